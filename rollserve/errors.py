@@ -1,0 +1,63 @@
+"""Failures that explain themselves. Each message names the cause and, where there is one, the remedy."""
+
+from typing import ClassVar
+
+
+class StartupError(Exception):
+    """The server, or one of its models, cannot start. Shown once, without a traceback."""
+
+
+class RequestError(Exception):
+    """One request cannot be answered. `status` is the plain HTTP reading; a dialect may have its own."""
+
+    status: ClassVar[int] = 500
+
+
+class InvalidRequestError(RequestError):
+    """The body asks for something malformed or impossible."""
+
+    status = 400
+
+
+class AmbiguousModelError(RequestError):
+    status = 400
+
+
+class UnauthorizedError(RequestError):
+    status = 401
+
+
+class RouteNotFoundError(RequestError):
+    status = 404
+
+
+class ModelNotFoundError(RequestError):
+    status = 404
+
+
+class MethodNotAllowedError(RequestError):
+    status = 405
+
+
+class BodyTooLargeError(RequestError):
+    status = 413
+
+
+class UnsupportedMediaTypeError(RequestError):
+    status = 415
+
+
+class GenerationError(RequestError):
+    """The model failed on this request, and goes on serving the others."""
+
+    status = 500
+
+
+class UnavailableError(RequestError):
+    """No worker can take the request, or the one that had it is gone."""
+
+    status = 503
+
+
+class OverloadedError(RequestError):
+    status = 503

@@ -1,0 +1,87 @@
+"""What this process may really use: a container's limits count, not only the machine's size."""
+
+import math
+import os
+import subprocess
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+
+@dataclass(frozen=True)
+class Host:
+    num_cpus: int
+    gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
+
+    @classmethod
+    def detect(cls, environ: Mapping[str, str]) -> "Host":
+        return cls(usable_cpus(), visible_gpus(environ))
+
+
+def usable_cpus(root: Path = ROOT) -> int:
+    """The CPUs this process may run on, capped by its cgroup's quota. Spinning threads waste a fraction of one."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for group in _cgroups("cpu", root):
+        match _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
+            case [quota, period] if quota > 0:
+                counts.append(max(1, math.floor(quota / period)))
+    return min(counts)
+
+
+def available_memory(root: Path = ROOT) -> int:
+    """Bytes that can still be used before the machine, or the cgroup, runs out. File cache counts as free."""
+    amounts = [int(psutil.virtual_memory().available)]
+    for group in _cgroups("memory", root):
+        match _numbers(group / "memory.max", group / "memory.current") or _numbers(
+            group / "memory.limit_in_bytes", group / "memory.usage_in_bytes"
+        ):
+            case [limit, used]:
+                amounts.append(max(0, limit - used + _file_cache(group)))
+    return min(amounts)
+
+
+def visible_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
+    """Asks the NVIDIA driver, since the front-end never imports torch."""
+    command = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    try:
+        installed = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ()
+    if "CUDA_VISIBLE_DEVICES" not in environ:
+        return tuple(installed.split())
+    chosen = environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split()
+    return tuple(gpu for gpu in chosen if gpu in installed.split() or gpu.startswith(("GPU-", "MIG-")))
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """This process's cgroup folder and its ancestors, in version 1 and 2. Some may not be visible in a container."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _file_cache(group: Path) -> int:
+    stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+    return sum(int(stats.get(f"total_{key}", stats.get(key, 0))) for key in ("active_file", "inactive_file"))
+
+
+def _numbers(*paths: Path) -> list[int]:
+    """The integers in these files; none if one says "max"."""
+    try:
+        return [int(word) for path in paths for word in _read(path).split()]
+    except ValueError:
+        return []
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
