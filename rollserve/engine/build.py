@@ -1,0 +1,180 @@
+"""Puts an engine together for a checkpoint: chooses the runner, and sizes the KV cache."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import PretrainedConfig
+
+from rollserve import host
+from rollserve.engine.blocks import BlockPool
+from rollserve.engine.interface import Limits
+from rollserve.engine.rolling import RollingBatchEngine
+from rollserve.engine.runners import rope
+from rollserve.engine.runners.base import Runner, UnsupportedModelError
+from rollserve.engine.runners.native.runner import NativeRunner
+from rollserve.engine.scheduler import Scheduler
+from rollserve.engine.sequence import BLOCK_SIZE, blocks_for
+from rollserve.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_MB = 1 << 20
+_WINDOW_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_DEFAULT_WINDOW = 2048  # for a model that states none
+_CPU_MEMORY_FRACTION = 0.6  # of what is free once the weights are loaded
+_IDLE_WINDOWS = 2  # how much finished requests' prefixes may add to memory, unless the cache's size was given
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    runner: str = "auto"
+    dtype: torch.dtype | None = None
+    int8: bool = False
+    trust_remote_code: bool = False
+    max_sequences: int = 32
+    max_prefill_tokens: int | None = None
+    max_model_len: int | None = None
+    kv_cache_mb: float | None = None
+    prefix_caching: bool = True
+    num_threads: int = 1
+    num_gpus: int = 0
+    gpu_memory_utilization: float = 0.9
+    memory_share: float = 1.0  # the part of the free memory that is this engine's, where workers share it
+
+
+def build_engine(
+    folder: Path, config: PretrainedConfig, options: EngineOptions, report: Callable[[str], None] = lambda _: None
+) -> RollingBatchEngine:
+    torch.set_num_threads(options.num_threads)
+    window = _context_window(config, options.max_model_len)
+    runner = _choose_runner(folder, config, options, window, report)
+
+    windows_per_sequence = 2 if config.is_encoder_decoder else 1  # the input and the output have one each
+    num_blocks = _kv_bytes(options) // (runner.bytes_per_token * BLOCK_SIZE)
+    window = _fit_window(window, num_blocks * BLOCK_SIZE // windows_per_sequence, runner, options)
+    blocks_per_sequence = blocks_for(window * windows_per_sequence)
+    max_idle_blocks = num_blocks if options.kv_cache_mb or options.num_gpus else _IDLE_WINDOWS * blocks_per_sequence
+    num_blocks = min(num_blocks, options.max_sequences * blocks_per_sequence + max_idle_blocks)
+    runner.allocate(num_blocks)
+    logger.info(
+        "context window of %d tokens; KV cache of up to %d tokens (%d MB)",
+        window,
+        num_blocks * BLOCK_SIZE,
+        num_blocks * BLOCK_SIZE * runner.bytes_per_token // _MB,
+    )
+
+    scheduler = Scheduler(
+        BlockPool(num_blocks, max_idle_blocks, share_prefixes=runner.paged and options.prefix_caching),
+        max_sequences=options.max_sequences,
+        max_prefill_tokens=options.max_prefill_tokens or runner.default_prefill_tokens,
+        split_prompts=runner.paged,
+        on_release=runner.release,
+    )
+    limits = Limits(
+        vocab_size=runner.vocab_size,
+        max_prompt_tokens=window if config.is_encoder_decoder else window - 1,
+        max_new_tokens=window - 1,
+        max_total_tokens=window * windows_per_sequence,
+        continues_prompt=not config.is_encoder_decoder,
+    )
+    return RollingBatchEngine(runner, scheduler, limits)
+
+
+def _choose_runner(
+    folder: Path, config: PretrainedConfig, options: EngineOptions, window: int, report: Callable[[str], None]
+) -> Runner:
+    """The fastest runner that computes this model exactly."""
+    reasons: list[str] = []
+
+    def attempt(name: str, make: Callable[[], Runner]) -> Runner | None:
+        if options.runner not in ("auto", name):
+            return None
+        try:
+            switch = rope.switch_length(config.get_text_config())
+            if switch is not None and switch < window:
+                raise UnsupportedModelError(
+                    f"the model's RoPE changes beyond {switch} tokens (option.max_model_len={switch} avoids that)"
+                )
+            return make()
+        except UnsupportedModelError as reason:
+            if options.runner == name:
+                raise StartupError(f"option.runner={name} cannot serve this model: {reason}. Use auto.") from reason
+            reasons.append(f"not {name}, because {reason}")
+            return None
+
+    runner = attempt("native", lambda: _native_runner(folder, config, options, report))
+    if runner is None:
+        if options.int8:
+            why = reasons[0] if reasons else f"option.runner={options.runner}"
+            raise StartupError(f"option.quantize=int8 needs the native runner ({why}). Remove option.quantize.")
+        # Imported late: transformers' model classes cost seconds and memory that the native runner does not need.
+        from rollserve.engine.runners.fallback import FallbackRunner
+        from rollserve.engine.runners.hooked import TorchRunner
+        from rollserve.engine.runners.pretrained import load_pretrained
+
+        report("loading weights")
+        model = load_pretrained(
+            folder, config, num_gpus=options.num_gpus, dtype=options.dtype, trust_remote_code=options.trust_remote_code
+        )
+        runner = attempt("torch", lambda: TorchRunner(model, window)) or FallbackRunner(model)
+    why = "; ".join(reasons) or ("the fastest" if options.runner == "auto" else "as option.runner asks")
+    logger.info("%s runner (%s, %d threads): %s", runner.name, runner.description, options.num_threads, why)
+    return runner
+
+
+def _native_runner(
+    folder: Path, config: PretrainedConfig, options: EngineOptions, report: Callable[[str], None]
+) -> Runner:
+    if options.num_gpus:
+        raise UnsupportedModelError("it runs on CPU only")
+    if options.trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
+        raise UnsupportedModelError("the model brings its own code")
+    narrow_to = torch.int8 if options.int8 else options.dtype
+    return NativeRunner(folder, config, num_threads=options.num_threads, narrow_to=narrow_to, report=report)
+
+
+def _context_window(config: PretrainedConfig, requested: int | None) -> int:
+    text_config = config.get_text_config()
+    stated = next((size for name in _WINDOW_NAMES if (size := getattr(text_config, name, None) or 0) > 0), None)
+    rotary = rope.rope_parameters(text_config)
+    if stated and rotary["rope_type"] == "yarn" and rotary.get("factor"):
+        stated = max(stated, int(rotary["factor"] * rotary.get("original_max_position_embeddings", stated)))
+    if requested and stated and requested > stated:
+        raise StartupError(
+            f"option.max_model_len={requested} is more than the {stated} positions that this model has. "
+            "Lower it, or leave it out."
+        )
+    return int(requested or stated or _DEFAULT_WINDOW)
+
+
+def _kv_bytes(options: EngineOptions) -> int:
+    if options.kv_cache_mb:
+        if not options.num_gpus and options.kv_cache_mb * _MB > (available := host.available_memory()):
+            raise StartupError(
+                f"option.kv_cache_mb={options.kv_cache_mb:g} is more than the {available // _MB} MB of memory that "
+                "are left. Lower it, or leave it out."
+            )
+        return int(options.kv_cache_mb * _MB)
+    if not options.num_gpus:
+        return int(host.available_memory() * _CPU_MEMORY_FRACTION * options.memory_share)
+    devices = [torch.cuda.mem_get_info(index) for index in range(options.num_gpus)]
+    spare = min(free - total * (1 - options.gpu_memory_utilization) for free, total in devices)
+    return max(0, int(spare * options.num_gpus * options.memory_share))
+
+
+def _fit_window(window: int, capacity: int, runner: Runner, options: EngineOptions) -> int:
+    """One sequence of full length must fit the cache, or it could never finish."""
+    if capacity >= window:
+        return window
+    problem = (
+        f"The KV cache has room for {capacity} tokens, and one sequence of {window} needs "
+        f"{window * runner.bytes_per_token / _MB:.1f} MB"
+    )
+    remedy = "Raise option.kv_cache_mb" if options.kv_cache_mb else "Give the server more memory or fewer workers"
+    if options.max_model_len or capacity < BLOCK_SIZE:
+        raise StartupError(f"{problem}. {remedy}, or lower option.max_model_len.")
+    logger.warning("%s, so the context window is cut to %d. %s to have all of it.", problem, capacity, remedy)
+    return capacity

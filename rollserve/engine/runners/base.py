@@ -1,0 +1,39 @@
+"""What the engine asks of a runner."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollserve.engine.sequence import Chunk, Sequence
+
+
+class UnsupportedModelError(Exception):
+    """This runner cannot compute this model exactly; the message says why, and the next runner is tried."""
+
+
+class Runner(ABC):
+    name: ClassVar[str]
+    # A paged runner keeps keys and values in the scheduler's blocks, so it can split prompts and share prefixes.
+    # For any other, blocks only account for memory.
+    paged: ClassVar[bool] = True
+
+    description: str  # for the start-up log
+    vocab_size: int
+    bytes_per_token: int  # of keys and values
+    default_prefill_tokens: int  # a step's worth: enough to be efficient, few enough not to stall running streams
+
+    @abstractmethod
+    def allocate(self, num_blocks: int) -> None:
+        """Reserves the KV cache, without touching it where the device allows."""
+
+    @abstractmethod
+    def forward(self, chunks: list[Chunk]) -> NDArray[np.float32]:
+        """Computes the chunks and returns the logits they want, in order, valid until the next call.
+
+        A chunk may attend to blocks that an earlier chunk of the same call fills.
+        """
+
+    def release(self, sequence: Sequence) -> None:  # noqa: B027
+        """Forgets whatever is kept for a sequence outside its blocks."""

@@ -1,0 +1,35 @@
+"""Memory that costs nothing until it is written."""
+
+import contextlib
+import mmap
+
+import torch
+
+_HUGE_PAGE = 2 << 20
+
+
+def reserve(num_bytes: int, *, huge_pages: bool = True) -> torch.Tensor:
+    """Zeroed bytes straight from the kernel. Huge pages spare a streaming read most of its TLB misses."""
+    pages = mmap.mmap(-1, num_bytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if huge_pages:
+        with contextlib.suppress(AttributeError, OSError):  # not Linux, or not built in
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    memory = torch.frombuffer(pages, dtype=torch.uint8)
+    start = -memory.data_ptr() % _HUGE_PAGE
+    return memory[start : start + num_bytes]
+
+
+class Arena:
+    """Many tensors side by side in a few large reservations, each starting on a cache line."""
+
+    _RESERVATION = 256 << 20
+    _ALIGNMENT = 64
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, num_bytes: int) -> torch.Tensor:
+        if num_bytes > len(self._rest):
+            self._rest = reserve(max(num_bytes, self._RESERVATION))
+        taken, self._rest = self._rest[:num_bytes], self._rest[num_bytes + -num_bytes % self._ALIGNMENT :]
+        return taken

@@ -1,0 +1,1 @@
+"""Llama-shaped decoders on CPU, a whole step in one call to a small C extension."""

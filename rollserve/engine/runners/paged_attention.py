@@ -1,0 +1,132 @@
+"""Attention over paged keys and values, in torch, for transformers' attention hook.
+
+A hook with no mask function of its own is given no mask, so causality, the boundaries between sequences and sliding
+windows are all enforced here.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from rollserve.engine.runners.memory import reserve
+from rollserve.engine.sequence import BLOCK_SIZE, Chunk, blocks_for
+
+
+class PagedCache:
+    """Keys and values as [slot, KV head, size], for each attention call of a forward pass.
+
+    A layer's tensors are made at its first write, which shows their shape, type and device.
+    """
+
+    def __init__(self, num_blocks: int) -> None:
+        self._num_slots = num_blocks * BLOCK_SIZE
+        self.layers: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(tensor[0].nbytes for layer in self.layers for tensor in layer)
+
+    def write(self, layer: int, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
+        if layer == len(self.layers):
+            self.layers.append((self._reserve_like(keys), self._reserve_like(values)))
+        for stored, new in zip(self.layers[layer], (keys, values), strict=True):
+            stored.index_copy_(0, slots.to(new.device), new)
+
+    def read(self, layer: int, slots: torch.Tensor) -> list[torch.Tensor]:
+        """Keys and values as [KV head, token, size]."""
+        return [stored.index_select(0, slots.to(stored.device)).transpose(0, 1) for stored in self.layers[layer]]
+
+    def _reserve_like(self, rows: torch.Tensor) -> torch.Tensor:
+        shape = (self._num_slots, *rows.shape[1:])
+        if rows.device.type != "cpu":
+            return rows.new_empty(shape)
+        return reserve(self._num_slots * rows[0].nbytes, huge_pages=False).view(rows.dtype).view(shape)
+
+
+@dataclass
+class _Span:
+    rows: slice  # of the packed batch
+    start: int
+    slots: torch.Tensor  # of every token up to the chunk's end
+
+
+class PagedBatch:
+    """One forward pass: all its chunks packed into a single row."""
+
+    def __init__(self, cache: PagedCache, chunks: list[Chunk], device: torch.device) -> None:
+        self.cache = cache
+        self.spans: list[_Span] = []
+        self.num_layers_done = 0
+        self.was_told_window = False
+        row = 0
+        for chunk in chunks:
+            blocks = torch.tensor(chunk.sequence.block_table[: blocks_for(chunk.end)])
+            slots = (blocks[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten()[: chunk.end]
+            self.spans.append(_Span(slice(row, row + chunk.end - chunk.start), chunk.start, slots.to(device)))
+            row += chunk.end - chunk.start
+        self.new_slots = torch.cat([span.slots[span.start :] for span in self.spans])
+
+
+def paged_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    paged_batch: PagedBatch,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    """Takes [1, head, token, size] and returns [1, token, head, size]."""
+    layer, window = paged_batch.num_layers_done, options.get("sliding_window")
+    paged_batch.num_layers_done += 1
+    paged_batch.was_told_window |= "sliding_window" in options
+    paged_batch.cache.write(layer, paged_batch.new_slots, key[0].transpose(0, 1), value[0].transpose(0, 1))
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    outputs = []
+    for span in paged_batch.spans:
+        first = max(0, span.start + 1 - window) if window else 0
+        keys, values = paged_batch.cache.read(layer, span.slots[first:])
+        visible = _visibility(span.start - first, keys.shape[1], window, query.device)
+        outputs.append(_attend(query[0, :, span.rows], keys, values, visible, scale, softcap, s_aux))
+    return torch.cat(outputs, dim=1).transpose(0, 1).contiguous().unsqueeze(0), None
+
+
+def _visibility(start: int, end: int, window: int | None, device: torch.device) -> torch.Tensor | None:
+    """[query, key] for queries `start` to `end`; None when a lone query sees every key."""
+    if end - start == 1:
+        return None
+    distance = torch.arange(start, end, device=device)[:, None] - torch.arange(end, device=device)
+    return (distance >= 0) & (distance < (window or end))
+
+
+def _attend(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    visible: torch.Tensor | None,
+    scale: float,
+    softcap: float | None,
+    sinks: torch.Tensor | None,
+) -> torch.Tensor:
+    """The heads that share a KV head become extra query rows, so keys and values are never repeated."""
+    num_heads, num_tokens, _ = queries.shape
+    rows = queries.reshape(len(keys), -1, queries.shape[-1])
+    mask = None if visible is None else visible.repeat(num_heads // len(keys), 1)
+    if softcap is None and sinks is None:
+        output = scaled_dot_product_attention(rows[None], keys[None], values[None], attn_mask=mask, scale=scale)
+        return output.reshape(num_heads, num_tokens, -1)
+    scores = (rows @ keys.transpose(1, 2)).float() * scale
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    if mask is not None:
+        scores.masked_fill_(~mask, -torch.inf)
+    if sinks is not None:  # a learned score for each head, which takes its share of the softmax and has no value
+        scores = torch.cat([scores, sinks.float().repeat_interleave(num_tokens).view(len(keys), -1, 1)], dim=-1)
+    weights = scores.softmax(dim=-1)[..., : keys.shape[1]]
+    return (weights.to(values.dtype) @ values).reshape(num_heads, num_tokens, -1)

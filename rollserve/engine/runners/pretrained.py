@@ -1,0 +1,34 @@
+"""Loads a transformers model for the torch and fallback runners."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PretrainedConfig, PreTrainedModel
+
+from rollserve.errors import StartupError
+
+
+def load_pretrained(
+    folder: Path, config: PretrainedConfig, *, num_gpus: int, dtype: torch.dtype | None, trust_remote_code: bool
+) -> PreTrainedModel:
+    """On CPU the model is always float32: most processors only emulate narrower arithmetic, and slowly."""
+    options: dict[str, Any] = {"dtype": (dtype or "auto") if num_gpus else torch.float32}
+    if num_gpus > 1:
+        options["device_map"] = "auto"
+    if getattr(config, "attn_logit_softcapping", None):  # transformers' default attention leaves the cap out
+        options["attn_implementation"] = "eager"
+    auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    model, outcome = auto_class.from_pretrained(
+        folder, config=config, trust_remote_code=trust_remote_code, output_loading_info=True, **options
+    )
+    if missing := sorted(outcome["missing_keys"]):
+        raise StartupError(
+            f"The checkpoint in {folder} lacks {len(missing)} of the weights that {type(model).__name__} needs, such "
+            f"as {missing[0]}, so its output would be random. Check that config.json and the weights belong together."
+        )
+    return (model.to("cuda") if num_gpus == 1 else model).eval()
+
+
+def describe(model: PreTrainedModel) -> str:
+    return f"{str(model.dtype).removeprefix('torch.')} on {model.device.type}"

@@ -1,0 +1,140 @@
+"""From a row of logits to a token."""
+
+import math
+import struct
+from collections.abc import Iterable
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rollserve.engine.interface import Score
+from rollserve.errors import GenerationError
+from rollserve.sampling import Sampling
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.intp]
+
+_GREEDY_BELOW = 1e-5  # a lower temperature is greedy in all but name, and would overflow
+_FLOAT_MAX = float(np.finfo(np.float32).max)
+_SEGMENT = 256
+
+
+class Sampler:
+    """One request's choices. Filters apply in transformers' order: temperature, top-k, top-p, min-p."""
+
+    def __init__(self, sampling: Sampling, context_ids: Iterable[int]) -> None:
+        """`context_ids` are the tokens that the repetition penalty counts from the start."""
+        self._sampling = sampling
+        self._seen = set(context_ids) if sampling.repetition_penalty != 1 else set()
+        self._counts: dict[int, int] = {}  # of generated tokens
+        self._num_generated = 0
+
+    def sample(self, logits: Floats, position: int) -> int:
+        """Chooses the token at `position` of the whole sequence. Leaves `logits` as they are."""
+        sampling = self._sampling
+        logits = self._adjust(logits)
+        token = int(logits.argmax())
+        if not math.isfinite(logits[token]):
+            raise GenerationError(
+                f"No token could be chosen: the best logit is {logits[token]}. "
+                "The model's weights may be damaged, or its numbers overflow in this option.dtype."
+            )
+        if sampling.temperature >= _GREEDY_BELOW and sampling.top_k != 1:
+            token = self._draw(logits, float(logits[token]), uniform(sampling.seed, position))
+        self._seen.add(token)
+        self._counts[token] = self._counts.get(token, 0) + 1
+        self._num_generated += 1
+        return token
+
+    def _adjust(self, logits: Floats) -> Floats:
+        sampling = self._sampling
+        too_early = self._num_generated < sampling.min_new_tokens
+        counted = sampling.presence_penalty or sampling.frequency_penalty
+        if not (sampling.logit_bias or sampling.repetition_penalty != 1 or counted or too_early):
+            return logits
+        logits = logits.copy()
+        if sampling.logit_bias:
+            logits[_ids(sampling.logit_bias)] += np.array(list(sampling.logit_bias.values()), np.float32)
+        if sampling.repetition_penalty != 1:
+            seen, penalty = _ids(self._seen), sampling.repetition_penalty
+            values = logits[seen].astype(np.float64)
+            with np.errstate(over="ignore"):
+                logits[seen] = np.where(values < 0, values * penalty, values / penalty).clip(-_FLOAT_MAX, _FLOAT_MAX)
+        if counted:
+            counts = np.array(list(self._counts.values()), np.float32)
+            logits[_ids(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        if too_early:
+            logits[_ids(sampling.stop_token_ids)] = -np.inf
+        return logits
+
+    def _draw(self, logits: Floats, best: float, fraction: float) -> int:
+        """Candidates stay in the order of their ids, so that a rounding error in the logits rarely changes the draw."""
+        sampling = self._sampling
+        candidates = None
+        if 0 < sampling.top_k < len(logits):
+            candidates = np.flatnonzero(logits >= np.partition(logits, -sampling.top_k)[-sampling.top_k])
+            logits = logits[candidates]
+        weights = _relative_weights(logits, best, min(sampling.temperature, _FLOAT_MAX))
+        floor = max(sampling.min_p, _nucleus_floor(weights, sampling.top_p) if sampling.top_p < 1 else 0)
+        if floor > 0:
+            kept = np.flatnonzero(weights >= floor)
+            candidates, weights = kept if candidates is None else candidates[kept], weights[kept]
+        index = _pick(weights, fraction)
+        return index if candidates is None else int(candidates[index])
+
+
+def uniform(seed: int, position: int) -> float:
+    """A number in [0, 1) that depends on nothing else, so that a sequence can be resumed in any process."""
+    digest = blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def score(logits: Floats, token: int, num_top: int) -> Score:
+    best = float(logits.max())
+    log_total = best + math.log(_relative_weights(logits, best).sum())
+    logprob = float(logits[token]) - log_total
+    if not num_top:
+        return Score(logprob)
+    top = np.argpartition(logits, -min(num_top, len(logits)))[-num_top:]
+    top = top[np.lexsort((top, -logits[top]))]
+    return Score(logprob, [(int(i), float(logits[i]) - log_total) for i in top])
+
+
+def _ids(tokens: Iterable[int]) -> Ids:
+    return np.fromiter(tokens, np.intp)
+
+
+def _relative_weights(logits: Floats, best: float, temperature: float = 1.0) -> Floats:
+    """Probabilities up to a factor: the best token weighs 1."""
+    with np.errstate(over="ignore"):
+        weights = logits - np.float32(best)
+        if temperature != 1:
+            weights /= np.float32(temperature)
+    np.exp(weights, out=weights)
+    return weights
+
+
+def _nucleus_floor(weights: Floats, top_p: float) -> float:
+    """The lightest weight among the fewest tokens that make up `top_p` of the whole."""
+    total = float(weights.sum())
+    # Tokens below this weight cannot add up to the mass that is left out, so they need no sorting.
+    negligible = (1 - top_p) * total / len(weights)
+    heavy = np.sort(weights[weights >= min(negligible, 1)])[::-1]
+    last = int(np.cumsum(heavy, dtype=np.float64).searchsorted(top_p * total))
+    return float(heavy[min(last, len(heavy) - 1)])
+
+
+def _pick(weights: Floats, fraction: float) -> int:
+    """The index at `fraction` of the total weight: found among segments first, as a full running sum is slow."""
+    segment, fraction = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _SEGMENT)), fraction)
+    start = segment * _SEGMENT
+    return start + _locate(weights[start : start + _SEGMENT], fraction)[0]
+
+
+def _locate(weights: Floats, fraction: float) -> tuple[int, float]:
+    """The index at `fraction` of the total weight, and how far through that index's own weight it lies."""
+    ends = np.cumsum(weights, dtype=np.float64)
+    target = min(fraction * ends[-1], np.nextafter(ends[-1], 0))
+    index = int(ends.searchsorted(target, side="right"))
+    return index, max(0.0, 1 - float(ends[index] - target) / float(weights[index]))

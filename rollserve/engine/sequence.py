@@ -1,0 +1,43 @@
+"""A request as the scheduler sees it, and the piece of one that a step computes."""
+
+from dataclasses import dataclass, field
+
+BLOCK_SIZE = 16  # tokens in a KV block; the native kernels are built around this number
+
+
+def blocks_for(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_SIZE)
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    rid: int
+    token_ids: list[int]  # the prompt, then what has been generated
+    num_prompt_tokens: int
+    next_logits_position: int  # logits are wanted from here on: the last token, unless the prompt is being scored
+    num_computed: int = 0  # tokens whose keys and values are in `block_table`, or will be after the step under way
+    num_cached_tokens: int = 0  # prompt tokens that it did not have to compute
+    block_table: list[int] = field(default_factory=list)
+    block_keys: list[bytes] = field(default_factory=list)  # a digest of the tokens up to the end of each full block
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.token_ids) - self.num_prompt_tokens
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.token_ids) - self.num_computed
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Positions `start` to `end` of a sequence. Logits are wanted for the last `num_logits` of them."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    num_logits: int
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.sequence.token_ids[self.start : self.end]
