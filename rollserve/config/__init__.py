@@ -1,0 +1,1 @@
+"""From files, variables and flags to typed settings that remember where they came from. Imports no model code."""

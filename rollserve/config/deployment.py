@@ -1,0 +1,104 @@
+"""The whole configuration, read once: this is where the order of precedence is."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollserve.config import kinds
+from rollserve.config.discovery import find_models
+from rollserve.config.entries import Entry
+from rollserve.config.environment import Environment
+from rollserve.config.model import ModelConfig, resolve_model
+from rollserve.config.properties import read_properties
+from rollserve.config.schema import parse
+from rollserve.config.server import ServerSettings, resolve_server
+from rollserve.config.specs import ModelSpec
+
+_PROPERTIES = "serving.properties"
+
+
+@dataclass(frozen=True)
+class Flags:
+    """The command line."""
+
+    model: str | None = None
+    host: str | None = None
+    port: str | None = None
+    model_store: str | None = None
+    models: Sequence[str] = ()
+    config_file: str | None = None
+
+
+@dataclass(frozen=True)
+class Deployment:
+    server: ServerSettings
+    models: list[ModelConfig]
+
+
+def load_deployment(flags: Flags, environ: Mapping[str, str], *, has_gpus: bool = False) -> Deployment:
+    environment = Environment(environ)
+    server = resolve_server([*environment.server(), *_flag_entries(flags), *_config_file(flags, environment)])
+    server = _with_host_and_port(server, flags, environment)
+    specs = find_models(server, environment, flags.model)
+    return Deployment(server, [_configure(spec, server, environment, has_gpus) for spec in specs])
+
+
+def _flag_entries(flags: Flags) -> Iterator[Entry]:
+    yield Entry("model_store", flags.model_store or "", "--model-store")
+    yield Entry("load_models", ",".join(flags.models), "--models")
+
+
+def _config_file(flags: Flags, environment: Environment) -> list[Entry]:
+    if flags.config_file:
+        return read_properties(Path(flags.config_file))
+    if home := environment.entry("MODEL_SERVER_HOME"):
+        for path in (Path(home.value, "conf/config.properties"), Path(home.value, "config.properties")):
+            if path.is_file():
+                return read_properties(path)
+    return []
+
+
+def _with_host_and_port(server: ServerSettings, flags: Flags, environment: Environment) -> ServerSettings:
+    """These change one half of the address, and beat every other source of it."""
+    port = Entry("port", flags.port, "--port") if flags.port else environment.entry("SAGEMAKER_BIND_TO_PORT", "port")
+    if not flags.host and not port:
+        return server
+    address = kinds.Address(
+        flags.host.strip("[]") if flags.host else server.inference_address.host,
+        parse(port, kinds.integer(0, 65535)) if port else server.inference_address.port,
+    )
+    source = " and ".join(filter(None, [flags.host and "--host", port and port.source]))
+    given = server.given | {"inference_address": Entry("inference_address", str(address), source)}
+    return dataclasses.replace(server, inference_address=address, given=given)
+
+
+def _configure(spec: ModelSpec, server: ServerSettings, environment: Environment, has_gpus: bool) -> ModelConfig:
+    file, notes = _model_file(spec.folder) if spec.folder else ([], [])
+    on_cpu = any(entry.key == "load_on_devices" and entry.value == kinds.CPU for entry in (*spec.overrides, *file))
+    settings = resolve_model(
+        [
+            *spec.overrides,
+            *environment.model_overrides(),
+            *_for_device(file, "gpu" if has_gpus and not on_cpu else "cpu"),
+            *environment.model_options(),
+            *spec.fallbacks,
+            *server.model_defaults,
+        ]
+    )
+    settings = dataclasses.replace(settings, notes=(*notes, *settings.notes))
+    return ModelConfig(spec.name, spec.version, str(spec.folder) if spec.folder else None, settings)
+
+
+def _model_file(folder: Path) -> tuple[list[Entry], list[str]]:
+    """The folder's entries; or, if it has no such file, a warning for each file that was probably meant as one."""
+    if (folder / _PROPERTIES).exists():
+        return read_properties(folder / _PROPERTIES), []
+    near_misses = [path for path in sorted(folder.iterdir()) if path.name.lower() in (_PROPERTIES, f"{_PROPERTIES}.txt")]
+    return [], [f"{path} is not read; rename it to {_PROPERTIES}" for path in near_misses]
+
+
+def _for_device(entries: list[Entry], device: str) -> list[Entry]:
+    """`gpu.minWorkers` beats `minWorkers` on a GPU and means nothing elsewhere; likewise `cpu.`."""
+    specific = [dataclasses.replace(e, key=e.key[4:]) for e in entries if e.key.lower().startswith(f"{device}.")]
+    return [*specific, *(entry for entry in entries if not entry.key.lower().startswith(("cpu.", "gpu.")))]

@@ -1,0 +1,94 @@
+"""Which models a deployment has."""
+
+import dataclasses
+from pathlib import Path
+
+from rollserve.config.entries import Entry
+from rollserve.config.environment import Environment
+from rollserve.config.schema import refusal
+from rollserve.config.server import ServerSettings
+from rollserve.config.specs import ModelSpec, is_archive, locate, name_for, parse_specs
+from rollserve.errors import StartupError
+
+_MODEL_FILES = ("serving.properties", "config.json", "model.py")
+
+
+def find_models(server: ServerSettings, environment: Environment, argument: str | None) -> list[ModelSpec]:
+    """`argument` is the MODEL of the command line, which stands for everything else."""
+    if argument:
+        spec = locate(argument, Entry("MODEL", argument, "the command line"))
+        return [_descend(spec)]
+    if server.load_models.upper() == "NONE":
+        return []
+    from_store = server.load_models.upper() == "ALL"
+    specs = _scan_store(server) if from_store else list(map(_descend, parse_specs(server.given["load_models"])))
+
+    if hub_model := environment.entry("HF_MODEL_ID", "option.model_id"):
+        specs = _with_hub_model(specs, hub_model, environment, from_store=from_store)
+    elif not specs and (model_id := environment.entry("OPTION_MODEL_ID", "option.model_id")):
+        specs = [dataclasses.replace(locate(model_id.value, model_id), overrides=())]
+    if not specs:
+        where = f" The model store {server.model_store} is empty or missing." if server.model_store else ""
+        raise StartupError(
+            f"There is no model to serve.{where} Name one with `rollserve serve MODEL`, HF_MODEL_ID, "
+            "SERVING_LOAD_MODELS or a model store (-s FOLDER)."
+        )
+    _check_unique(specs)
+    return specs
+
+
+def _with_hub_model(
+    specs: list[ModelSpec], model_id: Entry, environment: Environment, *, from_store: bool
+) -> list[ModelSpec]:
+    """HF_MODEL_ID gives the weights of a store's one model, or of one listed model that has none; else it is added."""
+    options = tuple(environment.hub_model_options())
+    lone = specs[0].folder if len(specs) == 1 else None
+    found = ModelSpec("") if lone and (lone / model_id.value).is_dir() else locate(model_id.value, model_id)
+    if lone and (from_store or not found.name or not (lone / "config.json").exists()):
+        return [dataclasses.replace(specs[0], fallbacks=(model_id, *options))]
+    if found.folder and any(spec.folder == found.folder for spec in specs):
+        return specs
+    return [*specs, dataclasses.replace(found, fallbacks=options)]
+
+
+def _scan_store(server: ServerSettings) -> list[ModelSpec]:
+    if server.model_store is None or not (store := Path(server.model_store).expanduser().resolve()).is_dir():
+        return []
+    children = _children(store)
+    if not _is_model(store) and (archives := list(filter(is_archive, children))):
+        raise refusal(server.given["model_store"], f"archives are not supported. Unpack {archives[0]} into a folder.")
+    specs = [_descend(ModelSpec(name_for(child.name), folder=child)) for child in children if child.is_dir()]
+    models = [spec for spec in specs if spec.folder and _is_model(spec.folder)]
+    # A SageMaker model folder may hold only code/ and weights/; that is one model, not a store of two.
+    if _is_model(store) or (store / "code" / "inference.py").is_file() or (children and not models):
+        return [ModelSpec(name_for(store.name), folder=store)]
+    return models
+
+
+def _descend(spec: ModelSpec) -> ModelSpec:
+    """An unpacked archive often wraps the model in one more folder."""
+    if spec.folder and len(children := _children(spec.folder)) == 1 and _is_model(children[0]):
+        return dataclasses.replace(spec, folder=children[0])
+    return spec
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        return sorted(child for child in folder.iterdir() if not child.name.startswith((".", "lost+found", "__")))
+    except OSError as error:
+        raise StartupError(f"Cannot read the folder {folder}: {error.strerror}. Check its permissions.") from error
+
+
+def _is_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _MODEL_FILES)
+
+
+def _check_unique(specs: list[ModelSpec]) -> None:
+    seen = set()
+    for spec in specs:
+        if (spec.name, spec.version) in seen:
+            raise StartupError(
+                f"Two models are both named {spec.name}. Give each a name or version of its own: "
+                "-m first=FOLDER second=FOLDER."
+            )
+        seen.add((spec.name, spec.version))

@@ -1,0 +1,44 @@
+"""Settings as they were written: text, with its source."""
+
+import re
+from dataclasses import dataclass
+
+_QUOTE_PAIRS = ('""', "''", "\u201c\u201d", "\u2018\u2019")
+_SECRET_KEY = re.compile(r"secret|passw|credential|authorization|token$|(?<!header_)key(_?id)?$|^option\.env$", re.I)
+_URL_SECRETS = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=\?)[^\s,]+=[^\s,]*")
+_HIDDEN = "<hidden>"
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    value: str
+    source: str  # "/opt/ml/model/serving.properties:3", "OPTION_DTYPE" or "--port"
+
+    @property
+    def shown(self) -> str:
+        """`key=value` for logs and errors: on one line, and without secrets."""
+        value = _HIDDEN if _SECRET_KEY.search(self.key) else hide_url_secrets(self.value)
+        return printable(f"{self.key}={value}")
+
+
+def fold(key: str) -> str:
+    """What two spellings of a key share, such as minWorkers and the MIN_WORKERS of a variable."""
+    return key.lower().replace("_", "").replace("-", "")
+
+
+def clean(value: str) -> str:
+    """Drops the blanks and quotes that people put around a value."""
+    value = value.strip()
+    if len(value) >= 2 and value[0] + value[-1] in _QUOTE_PAIRS and value[-1] not in value[1:-1]:
+        return value[1:-1]
+    return value
+
+
+def hide_url_secrets(text: str) -> str:
+    return _URL_SECRETS.sub(_HIDDEN, text) if "://" in text else text
+
+
+def printable(text: str) -> str:
+    """Escapes line breaks and terminal controls, so that text from outside cannot forge a log line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,0 +1,90 @@
+"""Environment variables as entries, in the layers that precedence needs."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from rollserve.config import kinds
+from rollserve.config.entries import Entry, clean
+from rollserve.config.schema import parse
+
+# Kubernetes injects these for a Service named, say, "serving" or "serving-gpu".
+_SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)")
+_SERVICE_URL = re.compile(r"(tcp|udp|sctp)://")
+
+_SAGEMAKER_MODEL = (
+    ("SAGEMAKER_NUM_MODEL_WORKERS", "minWorkers"),
+    ("SAGEMAKER_NUM_MODEL_WORKERS", "maxWorkers"),
+    ("SAGEMAKER_MODEL_SERVER_WORKERS", "minWorkers"),
+    ("SAGEMAKER_MODEL_SERVER_WORKERS", "maxWorkers"),
+    ("SAGEMAKER_STARTUP_TIMEOUT", "option.model_loading_timeout"),
+    ("SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS", "option.predict_timeout"),
+    ("SAGEMAKER_MODEL_SERVER_TIMEOUT", "option.predict_timeout"),
+)
+_MODEL_FALLBACKS = (
+    ("TENSOR_PARALLEL_DEGREE", "option.tensor_parallel_degree"),
+    ("PIPELINE_PARALLEL_DEGREE", "option.pipeline_parallel_degree"),
+    ("MODEL_LOADING_TIMEOUT", "option.model_loading_timeout"),
+    ("PREDICT_TIMEOUT", "option.predict_timeout"),
+    ("DJL_ENTRY_POINT", "option.entryPoint"),
+    ("PYTHON_EXECUTABLE", "option.pythonExecutable"),
+    # TGI's and the Hugging Face toolkit's names
+    ("HF_MODEL_QUANTIZE", "option.quantize"),
+    ("HF_MODEL_TRUST_REMOTE_CODE", "option.trust_remote_code"),
+    ("HF_TRUST_REMOTE_CODE", "option.trust_remote_code"),
+    ("SM_NUM_GPUS", "option.tensor_parallel_degree"),
+    ("MAX_BATCH_SIZE", "option.max_rolling_batch_size"),
+    ("MAX_BATCH_PREFILL_TOKENS", "option.max_rolling_batch_prefill_tokens"),
+    ("CUDA_MEMORY_FRACTION", "option.gpu_memory_utilization"),
+)
+_HUB_MODEL = (
+    ("HF_REVISION", "option.revision"),
+    ("HF_MODEL_REVISION", "option.revision"),
+    ("HF_TASK", "option.task"),
+)
+
+
+class Environment:
+    """Each method gives entries strongest first. An empty variable counts as unset."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._values = {name: value for name in sorted(environ) if (value := clean(environ[name]))}
+
+    def entry(self, name: str, key: str | None = None) -> Entry | None:
+        return Entry(key or name, self._values[name], name) if name in self._values else None
+
+    def server(self) -> Iterator[Entry]:
+        yield from self._renamed(("SAGEMAKER_MAX_REQUEST_SIZE", "max_request_size"))
+        if payload := self.entry("SAGEMAKER_MAX_PAYLOAD_IN_MB"):
+            megabytes = parse(payload, kinds.integer(0, 1024)) or 1024  # to SageMaker, 0 is no limit
+            yield Entry("max_request_size", str(megabytes << 20), payload.source)
+        for name, key in self._prefixed("SERVING_"):
+            yield Entry(key, self._values[name], name)
+        yield from self._renamed(("MAX_CONCURRENT_REQUESTS", "job_queue_size"))
+
+    def model_overrides(self) -> Iterator[Entry]:
+        """What beats serving.properties."""
+        return self._renamed(*_SAGEMAKER_MODEL)
+
+    def model_options(self) -> Iterator[Entry]:
+        """What serving.properties beats."""
+        for name, key in self._prefixed("OPTION_"):
+            yield Entry("engine" if key == "engine" else f"option.{key}", self._values[name], name)
+        for name, key in self._prefixed("ARGS_"):
+            yield Entry(key, self._values[name], name)
+        yield from self._renamed(*_MODEL_FALLBACKS)
+        if graphs := self.entry("ENABLE_CUDA_GRAPHS"):
+            yield Entry("option.enforce_eager", str(not parse(graphs, kinds.BOOLEAN)).lower(), graphs.source)
+
+    def hub_model_options(self) -> Iterator[Entry]:
+        """What goes with HF_MODEL_ID, and with no other model."""
+        return self._renamed(*_HUB_MODEL)
+
+    def _renamed(self, *pairs: tuple[str, str]) -> Iterator[Entry]:
+        return (entry for name, key in pairs if (entry := self.entry(name, key)))
+
+    def _prefixed(self, prefix: str) -> Iterator[tuple[str, str]]:
+        for name, value in self._values.items():
+            is_injected = _SERVICE_LINK.fullmatch(name) or (name.endswith("_PORT") and _SERVICE_URL.match(value))
+            if name.startswith(prefix) and not is_injected:
+                key = name.removeprefix(prefix)
+                yield name, key.lower() if key.isupper() else key

@@ -1,0 +1,110 @@
+"""The kinds of value that a setting can take. Each can say what it accepts."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+from urllib.parse import urlsplit
+
+T = TypeVar("T")
+
+CPU = "-1"
+_MAX_INTEGER = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Kind(Generic[T]):
+    accepts: str
+    parse: Callable[[str], T]  # raises ValueError
+    is_free_text: bool = False  # so that " #" in it is no misplaced comment
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where the server listens: a TCP port, or a Unix socket if `path` is set."""
+
+    host: str = "127.0.0.1"
+    port: int = 8080
+    path: str | None = None
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"unix:{self.path}" if self.path else f"http://{host}:{self.port}"
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def integer(minimum: int, maximum: int = _MAX_INTEGER) -> Kind[int]:
+    def parse(text: str) -> int:
+        _require(re.fullmatch(r"[+-]?[0-9]+", text) and minimum <= int(text) <= maximum)
+        return int(text)
+
+    return Kind(f"an integer from {minimum} to {maximum}", parse)
+
+
+def positive(maximum: float = _MAX_INTEGER) -> Kind[float]:
+    def parse(text: str) -> float:
+        _require(0 < float(text) <= maximum)
+        return float(text)
+
+    return Kind("a number above 0" + (f", up to {maximum:g}" if maximum < _MAX_INTEGER else ""), parse)
+
+
+def choice(*names: str, aliases: Mapping[str, str] | None = None) -> Kind[str]:
+    known = {name.lower(): name for name in names} | {old.lower(): new for old, new in (aliases or {}).items()}
+
+    def parse(text: str) -> str:
+        _require(text.lower() in known)
+        return known[text.lower()]
+
+    return Kind("one of " + ", ".join([*names, *(aliases or {})]), parse)
+
+
+def _boolean(text: str) -> bool:
+    _require(text.lower() in ("true", "yes", "on", "1", "false", "no", "off", "0"))
+    return text.lower() in ("true", "yes", "on", "1")
+
+
+def _degree(text: str) -> int:
+    return 0 if text.lower() == "max" else integer(1).parse(text)
+
+
+def _devices(text: str) -> tuple[str, ...]:
+    if text == "*":
+        return ()
+    names = [CPU if name == "cpu" else name.removeprefix("gpu") for name in re.split(r"\s*[;,]\s*", text.lower())]
+    _require(all(re.fullmatch(r"-1|(nc)?[0-9]+", name) for name in names))
+    return tuple(dict.fromkeys(names))
+
+
+def _variables(text: str) -> dict[str, str]:
+    pairs = [pair.strip().partition("=") for pair in re.split(r",(?=\s*[A-Za-z_]\w*=)", text)]
+    _require(all(name.isidentifier() and equals for name, equals, _ in pairs) and "\0" not in text)
+    return {name: value for name, _, value in pairs}
+
+
+def _address(text: str) -> Address:
+    if text.startswith("unix:"):
+        _require(text != "unix:")
+        return Address(path=text.removeprefix("unix:"))
+    url = urlsplit(text if "://" in text else f"http://{text}")
+    _require(url.scheme == "http" and url.hostname and url.path in ("", "/"))
+    return Address(url.hostname or "", 80 if url.port is None else url.port)
+
+
+def _header_name(text: str) -> str:
+    _require(re.fullmatch(r"[A-Za-z0-9_-]+", text))
+    return text
+
+
+TEXT = Kind("text", str)
+FREE_TEXT = Kind("text", str, is_free_text=True)
+BOOLEAN = Kind("true or false", _boolean)
+DEGREE = Kind("an integer from 1, or max", _degree)  # max is 0
+DEVICES = Kind("* or a list such as 0;1, where -1 is the CPU", _devices)  # * is empty
+VARIABLES = Kind("a list such as A=1,B=2", _variables, is_free_text=True)
+ADDRESS = Kind("http://HOST:PORT or unix:PATH (for https, put a proxy in front)", _address)
+HEADER_NAME = Kind("the name of an HTTP header", _header_name)

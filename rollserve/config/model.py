@@ -1,0 +1,158 @@
+"""A model's settings."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rollserve.config import kinds
+from rollserve.config.entries import Entry
+from rollserve.config.kinds import BOOLEAN, TEXT, choice, integer, positive
+from rollserve.config.schema import Settings, resolve, setting
+
+# DJL's names for its built-in handlers, without their "djl_python." prefix, and ours for the same.
+_ENTRYPOINT_ALIASES = {
+    "huggingface": "huggingface",
+    "deepspeed": "huggingface",
+    "fastertransformer": "huggingface",
+    "lmi_vllm.vllm_async_service": "huggingface",
+    "tensorrt_llm": "trtllm",
+    "tensorrt_llm_python": "trtllm",
+    "lmi_trtllm.trtllm_async_service": "trtllm",
+    "transformers-neuronx": "neuronx",
+    "transformers_neuronx": "neuronx",
+    "sagemaker": "sagemaker",
+}
+
+
+def _entrypoint(text: str) -> str:
+    return _ENTRYPOINT_ALIASES.get(text.removeprefix("djl_python."), text)
+
+
+_ENTRYPOINT = kinds.Kind("a built-in name, DJL's name for one, a module or a .py file", _entrypoint)
+_ENGINE = choice("Python", aliases={"MPI": "Python", "DeepSpeed": "Python"})
+_ROLLING_BATCH = choice(
+    "auto", "disable", "vllm", "trtllm", "tnx", aliases=dict.fromkeys(("scheduler", "lmi-dist", "deepspeed"), "auto")
+)
+_DTYPE = choice(
+    "auto", "fp32", "fp16", "bf16", "int8", aliases={"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(Settings):
+    # What to load
+    model_id: str | None = setting("option.model_id", TEXT, None, "Hub id or folder; unset, the model's own folder")
+    revision: str | None = setting("option.revision", TEXT, None, "Branch, tag or commit on the Hub")
+    trust_remote_code: bool = setting("option.trust_remote_code", BOOLEAN, False, "Run code that comes with the model")
+    engine: str = setting("engine", _ENGINE, "Python", "All mean the same; JVM engines are not served")
+    entrypoint: str | None = setting("option.entryPoint", _ENTRYPOINT, None, "What a worker loads")
+    task: str | None = setting("option.task", TEXT, None, "`text-generation` or `text2text-generation`")
+    chat_template: str | None = setting(
+        "option.chat_template", kinds.FREE_TEXT, None, "A Jinja template, or a file with one, in place of the model's"
+    )
+
+    # The engine
+    rolling_batch: str = setting("option.rolling_batch", _ROLLING_BATCH, "auto", "Which engine batches requests")
+    runner: str = setting(
+        "option.runner", choice("auto", "native", "torch", "fallback"), "auto", "Which runner computes the model"
+    )
+    dtype: str = setting("option.dtype", _DTYPE, "auto", "Width of the weights; on CPU, arithmetic is always fp32")
+    quantize: str | None = setting("option.quantize", TEXT, None, "`int8`, on the native runner")
+    max_sequences: int = setting(
+        "option.max_rolling_batch_size", integer(1), 32, "Sequences that one worker runs at once", "option.max_num_seqs"
+    )
+    max_prefill_tokens: int | None = setting(
+        "option.max_rolling_batch_prefill_tokens", integer(1), None, "Prompt tokens in one step; unset, by runner"
+    )
+    max_model_len: int | None = setting(
+        "option.max_model_len", integer(2), None, "Prompt plus output, in tokens; unset, all that the model allows"
+    )
+    kv_cache_mb: float | None = setting(
+        "option.kv_cache_mb", positive(), None, "KV cache for each worker; unset, sized from free memory"
+    )
+    gpu_memory_utilization: float = setting(
+        "option.gpu_memory_utilization", positive(1), 0.9, "Part of a GPU's memory for weights and KV cache"
+    )
+    prefix_caching: bool = setting("option.enable_prefix_caching", BOOLEAN, True, "Compute a shared prefix once")
+    batch_size: int = setting("batch_size", integer(1), 1, "Dynamic batching; must be 1", "max_dynamic_batch_size")
+
+    # Replies
+    output_formatter: str | None = setting(
+        "option.output_formatter", choice("json", "jsonlines", "sse"), None, "Format of LMI replies; beats `stream`"
+    )
+    tgi_compat: bool = setting("option.tgi_compat", BOOLEAN, False, "TGI's shapes on the LMI routes")
+
+    # Workers
+    min_workers: int = setting("minWorkers", integer(1, 1024), 1, "Workers on each device")
+    max_workers: int | None = setting("maxWorkers", integer(1), None, "Checked against `minWorkers`, which all run")
+    devices: tuple[str, ...] = setting("load_on_devices", kinds.DEVICES, (), "Unset, every GPU, or else the CPU")
+    tensor_parallel_degree: int = setting("option.tensor_parallel_degree", kinds.DEGREE, 1, "GPUs for each worker")
+    pipeline_parallel_degree: int = setting("option.pipeline_parallel_degree", integer(1), 1, "Multiplies the above")
+    job_queue_size: int = setting("job_queue_size", integer(0), 1000, "Sequences that may wait for a worker")
+    retry_threshold: int = setting("retry_threshold", integer(0), 10, "Restarts in a row before a worker is given up")
+    loading_timeout_s: float = setting(
+        "option.model_loading_timeout", positive(), 1200.0, "Seconds that loading may go without progress"
+    )
+    predict_timeout_s: float = setting(
+        "option.predict_timeout", positive(), 240.0, "Seconds that one step may take before the worker is replaced"
+    )
+    python_executable: str | None = setting("option.pythonExecutable", TEXT, None, "The interpreter that runs workers")
+    env: dict[str, str] | None = setting("option.env", kinds.VARIABLES, None, "Added to each worker's environment")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str
+    version: str | None
+    folder: str | None  # where serving.properties and any code are; a model from the Hub has none
+    settings: ModelSettings
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}:{self.version}" if self.version else self.name
+
+
+# Model keys that config.properties and SERVING_* variables may set for every model.
+SERVER_WIDE_KEYS = (
+    "minWorkers",
+    "maxWorkers",
+    "retry_threshold",
+    "job_queue_size",
+    "batch_size",
+    "max_batch_delay",
+    "max_idle_time",
+    "load_on_devices",
+    "reserved_memory_mb",
+)
+
+_INERT = (
+    "max_batch_delay",
+    "max_idle_time",
+    "required_memory_mb",
+    "reserved_memory_mb",
+    "option.async_mode",
+    "option.device_map",
+    "option.enable_venv",
+    "option.enforce_eager",
+    "option.low_cpu_mem_usage",
+    "option.max_loras",
+    "option.max_lora_rank",
+    "option.mpi_mode",
+    "option.paged_attention",
+    "option.parallel_loading",
+)
+_REFUSED = {
+    "option.enable_lora": "LoRA adapters are not supported. Merge the adapter into the model, and remove this.",
+    "option.enable_streaming": 'legacy streaming is not supported. Remove this, and send "stream": true.',
+    **dict.fromkeys(
+        ("option.load_in_4bit", "option.load_in_8bit"),
+        "bitsandbytes is not supported. Remove this; on CPU, option.quantize=int8 narrows the weights.",
+    ),
+}
+
+
+def resolve_model(entries: Iterable[Entry]) -> ModelSettings:
+    """`entries` come strongest first."""
+    settings = resolve(ModelSettings, entries, inert=_INERT, refused=_REFUSED)
+    if settings.max_workers is not None and settings.max_workers < settings.min_workers:
+        raise settings.refusal("max_workers", f"expected at least minWorkers, which is {settings.min_workers}.")
+    return settings

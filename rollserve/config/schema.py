@@ -1,0 +1,96 @@
+"""Turns entries into a dataclass of typed settings, whose fields say how."""
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from rollserve.config.entries import Entry, fold
+from rollserve.config.kinds import Kind
+from rollserve.errors import StartupError
+
+T = TypeVar("T")
+S = TypeVar("S", bound="Settings")
+
+_TRAILING_COMMENT = re.compile(r"\s[#!]")
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    kind: Kind[Any]
+    meaning: str
+    aliases: tuple[str, ...]
+
+
+def setting(name: str, kind: Kind[Any], default: T, meaning: str, *aliases: str) -> T:
+    return dataclasses.field(default_factory=lambda: default, metadata={"key": Key(name, kind, meaning, aliases)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    given: dict[str, Entry] = dataclasses.field(default_factory=dict)  # by field: the entry that set it
+    extra: tuple[Entry, ...] = ()  # entries for keys that have no field
+    notes: tuple[str, ...] = ()  # warnings for the start-up log
+
+    @classmethod
+    def keys(cls) -> dict[str, Key]:
+        return {field.name: field.metadata["key"] for field in dataclasses.fields(cls) if field.metadata}
+
+    def refusal(self, field: str, problem: str) -> StartupError:
+        return refusal(self.given[field], problem) if field in self.given else StartupError(problem)
+
+
+def refusal(entry: Entry, problem: str) -> StartupError:
+    return StartupError(f"{entry.source}: {entry.shown}: {problem}")
+
+
+def resolve(cls: type[S], entries: Iterable[Entry], *, inert: Iterable[str], refused: Mapping[str, str]) -> S:
+    """Of several entries for one key the first wins, and an empty one counts as absent.
+
+    `inert` keys are DJL's and have no effect here. `refused` keys would matter but cannot be honoured, for the reason
+    given, unless they are set to false.
+    """
+    keys = cls.keys()
+    fields = {fold(name): field for field, key in keys.items() for name in (key.name, *key.aliases)}
+    inert_keys, reasons = set(map(fold, inert)), {fold(key): reason for key, reason in refused.items()}
+    winners: dict[str, Entry] = {}
+    values, extra, notes = {}, [], []
+    for entry in entries:
+        folded = fold(entry.key)
+        field = fields.get(folded)
+        if field and not entry.value:
+            continue
+        winner = winners.setdefault(field or folded, entry)
+        if winner is not entry:
+            if winner.value != entry.value:
+                notes.append(f"{entry.source}: {entry.shown} is overridden by {winner.shown} from {winner.source}")
+        elif field:
+            values[field] = parse(entry, keys[field].kind)
+        elif folded in reasons and entry.value.lower() not in ("", "false"):
+            raise refusal(entry, reasons[folded])
+        else:
+            extra.append(entry)
+            if folded in inert_keys:
+                notes.append(f"{entry.source}: {entry.shown} has no effect in rollserve")
+            elif folded not in reasons:
+                notes.append(_unknown(entry, [key.name for key in keys.values()]))
+    return cls(**values, given={field: winners[field] for field in values}, extra=tuple(extra), notes=tuple(notes))
+
+
+def parse(entry: Entry, kind: Kind[T]) -> T:
+    if not kind.is_free_text and _TRAILING_COMMENT.search(entry.value):
+        raise refusal(entry, "a comment must have a line of its own; here it would be part of the value.")
+    try:
+        return kind.parse(entry.value)
+    except ValueError:
+        raise refusal(entry, f"expected {kind.accepts}.") from None
+
+
+def _unknown(entry: Entry, known: list[str]) -> str:
+    by_stem = {fold(name).removeprefix("option."): name for name in known}
+    nearest = difflib.get_close_matches(fold(entry.key).removeprefix("option."), by_stem, n=1, cutoff=0.7)
+    hint = f"; did you mean {by_stem[nearest[0]]}?" if nearest else ""
+    return f"{entry.source}: {entry.shown} is not a known setting and is ignored{hint}"

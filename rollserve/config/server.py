@@ -1,0 +1,67 @@
+"""The server's own settings."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rollserve.config import kinds
+from rollserve.config.entries import Entry, fold
+from rollserve.config.kinds import Address
+from rollserve.config.model import SERVER_WIDE_KEYS
+from rollserve.config.schema import Settings, resolve, setting
+
+_STATUS = kinds.integer(400, 599)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(Settings):
+    inference_address: Address = setting("inference_address", kinds.ADDRESS, Address(), "Where to listen")
+    model_store: str | None = setting("model_store", kinds.TEXT, None, "A model's folder, or a folder of them")
+    load_models: str = setting("load_models", kinds.TEXT, "ALL", "`ALL` (the store), `NONE`, or model specs")
+    max_request_size: int = setting("max_request_size", kinds.integer(1, 2**30), 64 << 20, "Largest body, in bytes")
+    api_key: str | None = setting("api_key", kinds.FREE_TEXT, None, "Bearer token that every route but `/ping` needs")
+    request_id_header: str = setting(
+        "request_id_header_key", kinds.HEADER_NAME, "x-request-id", "Header that carries a request's id"
+    )
+    bad_request_status: int = setting("bad_request_http_code", _STATUS, 400, "LMI status when no model is named")
+    throttle_status: int = setting("throttle_error_http_code", _STATUS, 503, "LMI status when the queue is full")
+    unavailable_status: int = setting("wlm_error_http_code", _STATUS, 503, "LMI status when no worker can serve")
+    server_error_status: int = setting("server_error_http_code", _STATUS, 500, "LMI status for a fault in the server")
+
+    model_defaults: tuple[Entry, ...] = ()  # model keys given at this level, for every model
+
+
+_INERT = (
+    "management_address",
+    "wait_model_loading",
+    "allow_multi_status",
+    "chunked_read_timeout",
+    "error_rate_wlm",
+    "error_rate_server",
+    "error_rate_model",
+    "error_rate_any",
+    "cors_allowed_origin",
+    "cors_allowed_methods",
+    "cors_allowed_headers",
+    "model_url_pattern",
+    "features",
+    "download_dir",
+    "fail_fast",
+    "health_check_override",
+    "prometheus",
+)
+_REFUSED = dict.fromkeys(
+    ("certificate_file", "private_key_file", "keystore"),
+    "rollserve does not speak TLS. Remove this setting, and end TLS in a proxy or load balancer.",
+)
+
+
+def resolve_server(entries: Iterable[Entry]) -> ServerSettings:
+    """`entries` come strongest first."""
+    model_keys = set(map(fold, SERVER_WIDE_KEYS))
+    own: list[Entry] = []
+    model_defaults: list[Entry] = []
+    for entry in entries:
+        (model_defaults if fold(entry.key) in model_keys else own).append(entry)
+    settings = resolve(ServerSettings, own, inert=_INERT, refused=_REFUSED)
+    return dataclasses.replace(settings, model_defaults=tuple(model_defaults))
