@@ -1,0 +1,77 @@
+"""Reads a Hugging Face checkpoint's config and tokenizer, and says what is wrong when that fails."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import AutoConfig, AutoTokenizer, PretrainedConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+from rollserve.config.model import ModelConfig
+from rollserve.errors import StartupError
+
+
+def load_config(folder: Path, name: str, *, trust_remote_code: bool) -> PretrainedConfig:
+    if not (folder / "config.json").is_file():
+        raise StartupError(
+            f"{name} has no config.json, so it is not a Hugging Face checkpoint. "
+            "Set option.model_id (or HF_MODEL_ID) to a Hub id, or to the folder that holds the weights."
+        )
+    raw = _read_object(folder / "config.json")
+    model_type = raw.get("model_type")
+    has_own_code = "AutoConfig" in (raw.get("auto_map") or {})
+    if not (isinstance(model_type, str) and model_type in CONFIG_MAPPING) and not (has_own_code and trust_remote_code):
+        remedy = (
+            "It comes with code of its own: read that, and set option.trust_remote_code=true."
+            if has_own_code
+            else "If the model is newer, run `pip install --upgrade transformers`; otherwise check its config.json."
+        )
+        raise StartupError(
+            f"{name} has model_type {model_type!r}, which the installed transformers {transformers.__version__} "
+            f"does not know. {remedy}"
+        )
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise StartupError(f"transformers rejects {folder / 'config.json'}: {error}") from error
+
+
+def load_tokenizer(folder: Path, model: ModelConfig) -> Any:
+    settings = model.settings
+    remedy = "Save the model's tokenizer beside its weights, with tokenizer.save_pretrained()."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+    except Exception as error:
+        raise StartupError(f"Cannot load a tokenizer from {folder}: {error} {remedy}") from error
+    # Given no files, transformers 5 makes an empty tokenizer instead of failing.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+        raise StartupError(f"{folder} has no tokenizer files. {remedy}")
+    if template := settings.chat_template:
+        try:
+            is_inline = "{{" in template or "{%" in template
+            tokenizer.chat_template = template if is_inline else Path(model.folder or ".", template).read_text("utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise settings.refusal("chat_template", f"expected a Jinja template or a file with one ({error}).") from error
+    return tokenizer
+
+
+def eos_token_ids(folder: Path, config: PretrainedConfig, tokenizer: Any) -> frozenset[int]:
+    """Every id that any of the checkpoint's files says ends a text. Chat models often name theirs in only one."""
+    generation = folder / "generation_config.json"
+    sources = (
+        _read_object(generation).get("eos_token_id") if generation.is_file() else None,
+        getattr(config.get_text_config(decoder=True), "eos_token_id", None),
+        tokenizer.eos_token_id,
+    )
+    return frozenset(i for ids in sources for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_text("utf-8"))
+    except (OSError, ValueError) as error:
+        raise StartupError(f"Cannot read {path}: {error}. It must be JSON, in UTF-8 with no byte-order mark.") from error
+    if not isinstance(value, dict):
+        raise StartupError(f"{path} must hold a JSON object.")
+    return value

@@ -1,0 +1,161 @@
+"""What the front-end and a worker say to each other over their Unix socket.
+
+A frame is a big-endian 4-byte length and one MessagePack map, whose "type" names the message. The front-end sends
+Load, then any number of Generate and Cancel under ids of its making, and closes the socket to end the worker. The
+worker answers Load with Progress and then Ready or LoadFailed. From then on it paces itself, and sends one Step for
+the whole batch after each step of its engine.
+
+Every Generate gets exactly one terminal event: an Update with a finish reason, or a Failure.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+
+from rollserve.config.model import ModelConfig
+from rollserve.sampling import Sampling
+
+MAX_FRAME_BYTES = 2**30 + 2**20  # the largest body that can be configured, and its envelope
+_LENGTH = struct.Struct(">I")
+
+FinishReason = Literal["eos_token", "length", "stop_sequence", "abort"]
+
+
+class ProtocolError(Exception):
+    """The other process broke the protocol; the connection is of no more use."""
+
+
+class _Message(msgspec.Struct, tag=True, omit_defaults=True):
+    pass
+
+
+# From the front-end
+
+
+class Placement(msgspec.Struct, frozen=True):
+    """A worker's share of the machine."""
+
+    gpus: tuple[str, ...]
+    num_threads: int
+    memory_share: float
+
+
+class Load(_Message):
+    model: ModelConfig
+    placement: Placement
+
+
+class Chat(msgspec.Struct, frozen=True):
+    messages: list[dict[str, Any]]
+
+
+class Generation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One sequence to generate, in no dialect."""
+
+    prompt: str | list[int] | Chat
+    sampling: Sampling
+    stop: tuple[str, ...] = ()
+    include_stop: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    truncate: int | None = None  # keep only this many of the prompt's last tokens
+    echo: bool = False  # send the prompt's tokens back
+
+
+class Generate(_Message):
+    id: int
+    generation: Generation
+
+
+class Cancel(_Message):
+    id: int
+
+
+# From the worker
+
+
+class Progress(_Message):
+    text: str
+
+
+class Ready(_Message):
+    pass
+
+
+class LoadFailed(_Message):
+    message: str
+
+
+class Token(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
+    """The texts of a sequence's tokens, joined, are its text."""
+
+    id: int
+    text: str
+    logprob: float | None = None
+    special: bool = False
+    top: tuple["Token", ...] = ()  # the likeliest tokens in its place
+
+
+class PromptReport(msgspec.Struct, omit_defaults=True):
+    num_tokens: int
+    num_cached_tokens: int = 0
+    tokens: list[Token] = []  # with `echo`
+
+
+class Update(_Message):
+    id: int
+    tokens: list[Token] = []
+    prompt: PromptReport | None = None  # in a request's first update
+    finish: FinishReason | None = None
+
+
+class Failure(_Message):
+    id: int
+    message: str
+    is_invalid: bool = False  # the request's own fault
+
+
+class Step(_Message):
+    events: list[Update | Failure]
+
+
+ToWorker = Load | Generate | Cancel
+FromWorker = Progress | Ready | LoadFailed | Step
+M = TypeVar("M", ToWorker, FromWorker)
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def frame(message: ToWorker | FromWorker) -> bytes:
+    payload = _encode(message)
+    return _LENGTH.pack(_checked_length(len(payload))) + payload
+
+
+class FrameReader(Generic[M]):
+    """Turns bytes, cut anywhere, into messages."""
+
+    def __init__(self, message_type: Any) -> None:
+        self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(message_type)
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> Iterator[M]:
+        self._buffer += data
+        while len(self._buffer) >= _LENGTH.size:
+            end = _LENGTH.size + _checked_length(_LENGTH.unpack_from(self._buffer)[0])
+            if len(self._buffer) < end:
+                return
+            payload = self._buffer[_LENGTH.size : end]
+            del self._buffer[:end]
+            try:
+                message = self._decoder.decode(payload)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise ProtocolError(f"unreadable frame: {error}") from error
+            yield message
+
+
+def _checked_length(length: int) -> int:
+    if length > MAX_FRAME_BYTES:
+        raise ProtocolError(f"a frame of {length} bytes is over the limit of {MAX_FRAME_BYTES}")
+    return length

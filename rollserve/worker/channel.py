@@ -1,0 +1,63 @@
+"""The worker's end of the socket."""
+
+import contextlib
+import logging
+import os
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from rollserve.protocol import Cancel, FrameReader, FromWorker, Generate, Load, ToWorker, frame
+
+logger = logging.getLogger(__name__)
+
+Receiver = Callable[[Generate | Cancel | None], None]
+
+_EXIT_GRACE_S = 2
+
+
+class Channel:
+    """Reads on a thread of its own, so that the worker ends with the front-end even while it loads or hangs."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.set_inheritable(False)  # or a child of ours would keep it open after we die
+        self._connection = connection
+        self._sending = threading.Lock()
+        self._loads: queue.SimpleQueue[Load] = queue.SimpleQueue()
+        self._receiver: Receiver | None = None
+        threading.Thread(target=self._read, name="channel", daemon=True).start()
+
+    def wait_for_load(self) -> Load:
+        return self._loads.get()
+
+    def deliver_to(self, receiver: Receiver) -> None:
+        """`receiver` is called on the reading thread with each request, and at the end with None."""
+        self._receiver = receiver
+
+    def send(self, message: FromWorker) -> None:
+        with self._sending, contextlib.suppress(ConnectionError):  # the reading thread deals with that
+            self._connection.sendall(frame(message))
+
+    def _read(self) -> None:
+        frames: FrameReader[ToWorker] = FrameReader(ToWorker)
+        try:
+            with contextlib.suppress(ConnectionError):
+                while data := self._connection.recv(1 << 16):
+                    for message in frames.feed(data):
+                        self._deliver(message)
+        except Exception:
+            logger.exception("cannot read from the front-end")
+            os._exit(1)
+        if self._receiver:
+            self._receiver(None)
+            time.sleep(_EXIT_GRACE_S)
+        os._exit(0)
+
+    def _deliver(self, message: ToWorker) -> None:
+        if isinstance(message, Load):
+            self._loads.put(message)
+        else:
+            assert self._receiver, "the front-end sends no request before Ready"
+            self._receiver(message)

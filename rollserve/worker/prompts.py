@@ -1,0 +1,81 @@
+"""From a request's prompt to token ids, checked against what the engine can take."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from rollserve.engine.interface import Limits
+from rollserve.errors import InvalidRequestError
+from rollserve.handlers.backend import Backend
+from rollserve.protocol import Chat, Generation
+from rollserve.sampling import Sampling
+
+
+class Prompts:
+    def __init__(self, backend: Backend, longest_token: int) -> None:
+        self._tokenizer: Any = backend.tokenizer
+        self._limits: Limits = backend.engine.limits
+        self._eos_token_ids = frozenset(i for i in backend.eos_token_ids if 0 <= i < self._limits.vocab_size)
+        self._longest_token = longest_token
+
+    def token_ids(self, generation: Generation) -> list[int]:
+        prompt, truncate = generation.prompt, generation.truncate
+        if isinstance(prompt, Chat):  # a template writes its own special tokens
+            ids = self._tokenize(self._render(prompt), truncate, add_special_tokens=False)
+        elif isinstance(prompt, str):
+            ids = self._tokenize(prompt, truncate, add_special_tokens=True)
+        else:
+            ids = prompt
+        ids = ids[-truncate:] if truncate else ids
+        if not ids:
+            raise InvalidRequestError("The prompt has no tokens. Send some text.")
+        if len(ids) > self._limits.max_prompt_tokens:
+            raise self._too_long(str(len(ids)))
+        self._check_ids("The prompt", ids)
+        return ids
+
+    def sampling(self, generation: Generation, num_prompt_tokens: int) -> Sampling:
+        """The request's sampling with its length and its end-of-text ids made explicit."""
+        sampling, limits = generation.sampling, self._limits
+        self._check_ids("logit_bias", sampling.logit_bias)
+        self._check_ids("stop_token_ids", sampling.stop_token_ids)
+        room = min(limits.max_new_tokens, limits.max_total_tokens - num_prompt_tokens)
+        return msgspec.structs.replace(
+            sampling,
+            max_new_tokens=min(sampling.max_new_tokens, room),
+            stop_token_ids=sampling.stop_token_ids | (frozenset() if generation.ignore_eos else self._eos_token_ids),
+        )
+
+    def _render(self, chat: Chat) -> str:
+        if not self._tokenizer.chat_template:
+            raise InvalidRequestError(
+                "This model has no chat template, so it cannot take messages. "
+                "Send a plain prompt, or start the server with option.chat_template."
+            )
+        try:
+            return str(self._tokenizer.apply_chat_template(chat.messages, add_generation_prompt=True, tokenize=False))
+        except Exception as error:  # a template is a program, and says no in any way it likes
+            raise InvalidRequestError(f"The model's chat template rejects these messages: {error}") from error
+
+    def _tokenize(self, text: str, truncate: int | None, *, add_special_tokens: bool) -> list[int]:
+        # Tokenizing takes far more memory than the text does, so text that cannot possibly fit is never tokenized.
+        max_characters = (self._limits.max_prompt_tokens + 1) * self._longest_token
+        if len(text) > max_characters:
+            if not truncate:
+                raise self._too_long(f"at least {len(text) // self._longest_token}")
+            text = text[-max_characters:]
+        return list(self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
+
+    def _too_long(self, count: str) -> InvalidRequestError:
+        limits = self._limits
+        window = f" (its context window is {limits.max_total_tokens} tokens)" if limits.continues_prompt else ""
+        return InvalidRequestError(
+            f"The prompt has {count} tokens, and this model takes at most {limits.max_prompt_tokens}{window}. "
+            "Shorten the prompt."
+        )
+
+    def _check_ids(self, what: str, ids: Iterable[int]) -> None:
+        size = self._limits.vocab_size
+        if (bad := next((i for i in ids if not 0 <= i < size), None)) is not None:
+            raise InvalidRequestError(f"{what} has token id {bad}, but this model's ids run from 0 to {size - 1}.")
