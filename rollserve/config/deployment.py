@@ -68,7 +68,7 @@ def _with_host_and_port(server: ServerSettings, flags: Flags, environment: Envir
         flags.host.strip("[]") if flags.host else server.inference_address.host,
         parse(port, kinds.integer(0, 65535)) if port else server.inference_address.port,
     )
-    source = " and ".join(filter(None, [flags.host and "--host", port and port.source]))
+    source = " and ".join(filter(None, ["--host" if flags.host else "", port.source if port else ""]))
     given = server.given | {"inference_address": Entry("inference_address", str(address), source)}
     return dataclasses.replace(server, inference_address=address, given=given)
 
@@ -94,7 +94,9 @@ def _model_file(folder: Path) -> tuple[list[Entry], list[str]]:
     """The folder's entries; or, if it has no such file, a warning for each file that was probably meant as one."""
     if (folder / _PROPERTIES).exists():
         return read_properties(folder / _PROPERTIES), []
-    near_misses = [path for path in sorted(folder.iterdir()) if path.name.lower() in (_PROPERTIES, f"{_PROPERTIES}.txt")]
+    near_misses = [
+        path for path in sorted(folder.iterdir()) if path.name.lower() in (_PROPERTIES, f"{_PROPERTIES}.txt")
+    ]
     return [], [f"{path} is not read; rename it to {_PROPERTIES}" for path in near_misses]
 
 

@@ -120,7 +120,9 @@ def _choose_runner(
             folder, config, num_gpus=options.num_gpus, dtype=options.dtype, trust_remote_code=options.trust_remote_code
         )
         runner = attempt("torch", lambda: TorchRunner(model, window)) or FallbackRunner(model)
-    why = "; ".join(reasons) or ("the fastest" if options.runner == "auto" else "as option.runner asks")
+    why = "; ".join(reasons) or (
+        f"it knows the {config.model_type} family" if options.runner == "auto" else "as option.runner asks"
+    )
     logger.info("%s runner (%s, %d threads): %s", runner.name, runner.description, options.num_threads, why)
     return runner
 

@@ -50,9 +50,13 @@ def load_tokenizer(folder: Path, model: ModelConfig) -> Any:
     if template := settings.chat_template:
         try:
             is_inline = "{{" in template or "{%" in template
-            tokenizer.chat_template = template if is_inline else Path(model.folder or ".", template).read_text("utf-8-sig")
+            tokenizer.chat_template = (
+                template if is_inline else Path(model.folder or ".", template).read_text("utf-8-sig")
+            )
         except (OSError, UnicodeDecodeError) as error:
-            raise settings.refusal("chat_template", f"expected a Jinja template or a file with one ({error}).") from error
+            raise settings.refusal(
+                "chat_template", f"expected a Jinja template or a file with one ({error})."
+            ) from error
     return tokenizer
 
 
@@ -71,7 +75,9 @@ def _read_object(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_text("utf-8"))
     except (OSError, ValueError) as error:
-        raise StartupError(f"Cannot read {path}: {error}. It must be JSON, in UTF-8 with no byte-order mark.") from error
+        raise StartupError(
+            f"Cannot read {path}: {error}. It must be JSON, in UTF-8 with no byte-order mark."
+        ) from error
     if not isinstance(value, dict):
         raise StartupError(f"{path} must hold a JSON object.")
     return value

@@ -46,14 +46,17 @@ def _check_settings(settings: ModelSettings) -> None:
         raise settings.refusal("rolling_batch", "generation is served only in a rolling batch. Set this to auto.")
     if settings.batch_size > 1:
         raise settings.refusal(
-            "batch_size", "dynamic batching is not supported. Remove this; option.max_rolling_batch_size sets the batch."
+            "batch_size",
+            "dynamic batching is not supported. Remove this; option.max_rolling_batch_size sets the batch.",
         )
     if settings.rolling_batch == "vllm":
         logger.warning("option.rolling_batch=vllm: serving on rollserve's own engine, not on vLLM")
     if settings.task not in (None, *_TASKS):
         raise settings.refusal("task", f"only these tasks are supported: {', '.join(_TASKS)}.")
     if (settings.quantize or "none").lower() not in ("none", "int8"):
-        raise settings.refusal("quantize", "the huggingface entrypoint supports int8, on CPU. Use that, or remove this.")
+        raise settings.refusal(
+            "quantize", "the huggingface entrypoint supports int8, on CPU. Use that, or remove this."
+        )
 
 
 def _check_generative(config: PretrainedConfig, name: str, settings: ModelSettings) -> None:

@@ -18,6 +18,7 @@ from rollserve.handlers.backend import LoadContext
 
 logger = logging.getLogger(__name__)
 
+_WORTH_REPORTING = 10e6  # bytes
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py")
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")  # the first kind that is there
 
@@ -40,6 +41,7 @@ class ModelSource:
         """A folder with everything but the weights."""
         if self._folder:
             return self._folder
+        self._report(f"fetching {self.name} from the Hub")
         with self._explained():
             try:
                 info = huggingface_hub.model_info(self.name, revision=self._commit, timeout=30)
@@ -63,7 +65,6 @@ class ModelSource:
         return [name for name in self._hub_files if any(fnmatch(name, pattern) for pattern in patterns)]
 
     def _download(self, files: list[str]) -> Path:
-        self._report(f"fetching {self.name}")
         progress = _progress_bar(lambda text: self._report(f"downloading {self.name}: {text}"))
         return Path(
             huggingface_hub.snapshot_download(
@@ -114,7 +115,7 @@ def _progress_bar(report: Callable[[str], None]) -> Any:
 
         def update(self, n: float | None = 1) -> None:
             super().update(n or 0)
-            if n and self.unit == "B" and self.total:
+            if n and self.unit == "B" and (self.total or 0) >= _WORTH_REPORTING:
                 report(f"{self.n / 1e6:.0f} of {max(self.n, self.total) / 1e6:.0f} MB")
 
     return Bar

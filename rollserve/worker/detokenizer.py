@@ -41,7 +41,8 @@ class Detokenizer:
         text = self._vocabulary.decode(self._context + self._pending)
         if text.startswith(self._context_text):
             return text[len(self._context_text) :]
-        return text[len(commonprefix([text, self._context_text])) :]  # the prompt ended in mid-character
+        # The prompt ended in mid-character.
+        return text[len(commonprefix([text, self._context_text])) :]  # noqa: RUF071
 
     def flush(self) -> str:
         return self._release(self.peek()) if self._pending else ""

@@ -30,7 +30,9 @@ def _choose(model: ModelConfig) -> str:
         return model.settings.entrypoint
     for file in _USER_CODE:
         if model.folder and Path(model.folder, file).is_file():
-            raise StartupError(f"{Path(model.folder, file)} is a custom handler, and those are not supported. {_REMEDY}")
+            raise StartupError(
+                f"{Path(model.folder, file)} is a custom handler, and those are not supported. {_REMEDY}"
+            )
     return _BY_ROLLING_BATCH.get(model.settings.rolling_batch, "huggingface")
 
 
@@ -41,7 +43,9 @@ def _import(name: str, model: ModelConfig) -> ModuleType:
     if name in _UNAVAILABLE or name.startswith("djl_python."):
         raise model.settings.refusal(field, f"the {name} entrypoint is not supported. {_REMEDY}")
     try:
-        module = _import_file(Path(model.folder or ".", name)) if name.endswith(".py") else importlib.import_module(name)
+        module = (
+            _import_file(Path(model.folder or ".", name)) if name.endswith(".py") else importlib.import_module(name)
+        )
     except (ImportError, FileNotFoundError) as error:
         raise model.settings.refusal(field, f"cannot import it ({error}). {_REMEDY}") from error
     if not hasattr(module, "load_backend"):

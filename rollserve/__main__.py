@@ -1,0 +1,5 @@
+import sys
+
+from rollserve.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The HTTP process: routes, dialects, the model registry and the worker pools. Never imports torch."""

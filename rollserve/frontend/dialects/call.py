@@ -1,0 +1,71 @@
+"""What a dialect makes of a request."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from rollserve.errors import RequestError
+from rollserve.protocol import FinishReason, Generation, PromptReport, Token, Update
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How a stream sets its JSON chunks apart. Every chunk ends with its delimiter, since proxies cut anywhere."""
+
+    content_type: str
+    prefix: bytes
+    suffix: bytes
+    terminator: bytes = b""
+
+
+JSON_LINES = Framing("application/jsonlines", b"", b"\n")
+SSE = Framing("text/event-stream", b"data: ", b"\n\n")
+OPENAI_SSE = Framing("text/event-stream", b"data: ", b"\n\n", b"data: [DONE]\n\n")
+
+
+@dataclass
+class Transcript:
+    """One generation's updates so far."""
+
+    prompt: PromptReport = field(default_factory=lambda: PromptReport(0))
+    tokens: list[Token] = field(default_factory=list)
+    finish: FinishReason | None = None
+
+    def record(self, update: Update) -> None:
+        self.prompt = update.prompt or self.prompt
+        self.tokens += update.tokens
+        self.finish = update.finish
+
+    @property
+    def text(self) -> str:
+        return joined(self.tokens)
+
+    @property
+    def logprob(self) -> float:
+        return sum(token.logprob or 0.0 for token in self.tokens)
+
+
+def joined(tokens: Iterable[Token]) -> str:
+    return "".join(token.text for token in tokens)
+
+
+class Call(ABC):
+    """A parsed request. Transcripts and indices are in the order of `generations`."""
+
+    generations: list[Generation]
+    framing: Framing | None  # None for a reply in one piece
+
+    @abstractmethod
+    def whole(self, transcripts: list[Transcript]) -> object:
+        """The reply in one piece."""
+
+    @abstractmethod
+    def chunks(self, index: int, update: Update, transcript: Transcript) -> Iterable[object]:
+        """What to stream for an update, which `transcript` already includes."""
+
+    def last_chunks(self, transcripts: list[Transcript]) -> Iterable[object]:
+        return ()
+
+    @abstractmethod
+    def error_chunk(self, error: RequestError) -> object:
+        """What ends a stream that has begun."""

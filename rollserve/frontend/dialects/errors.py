@@ -1,0 +1,48 @@
+"""Each dialect's statuses and bodies for our errors."""
+
+from rollserve import errors
+from rollserve.config.server import ServerSettings
+from rollserve.errors import RequestError
+
+_LMI_TYPES: dict[type[RequestError], str] = {
+    errors.AmbiguousModelError: "BadRequestException",
+    errors.UnauthorizedError: "UnauthorizedException",
+    errors.RouteNotFoundError: "ResourceNotFoundException",
+    errors.ModelNotFoundError: "ModelNotFoundException",
+    errors.MethodNotAllowedError: "MethodNotAllowedException",
+    errors.BodyTooLargeError: "RequestTooLargeException",
+    errors.UnsupportedMediaTypeError: "UnsupportedMediaTypeException",
+    errors.OverloadedError: "WlmCapacityException",
+    errors.UnavailableError: "WlmException",
+}
+_OPENAI_CODES: dict[type[RequestError], str] = {
+    errors.UnauthorizedError: "invalid_api_key",
+    errors.ModelNotFoundError: "model_not_found",
+    errors.OverloadedError: "rate_limit_exceeded",
+}
+_FAILED_DEPENDENCY = 424
+
+
+def lmi_error(error: RequestError, settings: ServerSettings) -> tuple[int, object]:
+    if isinstance(error, errors.InvalidRequestError | errors.GenerationError):
+        return _FAILED_DEPENDENCY, lmi_generation_error(error)
+    status = {
+        errors.AmbiguousModelError: settings.bad_request_status,
+        errors.OverloadedError: settings.throttle_status,
+        errors.UnavailableError: settings.unavailable_status,
+        RequestError: settings.server_error_status,
+    }.get(type(error), error.status)
+    kind = _LMI_TYPES.get(type(error), "InternalServerException")
+    return status, {"code": status, "type": kind, "message": str(error)}
+
+
+def lmi_generation_error(error: RequestError) -> object:
+    code = error.status if isinstance(error, errors.UnavailableError) else _FAILED_DEPENDENCY
+    return {"code": code, "error": str(error)}
+
+
+def openai_error(error: RequestError) -> tuple[int, object]:
+    status = 429 if isinstance(error, errors.OverloadedError) else error.status
+    kind = "rate_limit_error" if status == 429 else "server_error" if status >= 500 else "invalid_request_error"
+    body = {"message": str(error), "type": kind, "param": None, "code": _OPENAI_CODES.get(type(error))}
+    return status, {"error": body}

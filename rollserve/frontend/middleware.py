@@ -1,0 +1,75 @@
+"""What every route shares: the request id, the API key, and errors in the caller's dialect."""
+
+import hmac
+import logging
+import re
+import uuid
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from rollserve.config.server import ServerSettings
+from rollserve.errors import (
+    MethodNotAllowedError,
+    OverloadedError,
+    RequestError,
+    RouteNotFoundError,
+    UnauthorizedError,
+    UnavailableError,
+)
+from rollserve.frontend.dialects import errors
+from rollserve.frontend.replies import json_reply
+
+logger = logging.getLogger(__name__)
+
+_REQUEST_ID = re.compile(r"[!-~]{1,128}")
+_ERROR_HEADERS: dict[type[RequestError], dict[str, str]] = {
+    OverloadedError: {"Retry-After": "1"},
+    UnavailableError: {"Retry-After": "5"},
+    UnauthorizedError: {"WWW-Authenticate": "Bearer"},
+}
+
+
+def install_middleware(app: web.Application, settings: ServerSettings) -> None:
+    def refuse(request: web.Request, error: RequestError) -> web.Response:
+        is_openai = request.path.startswith("/v1/")
+        status, body = errors.openai_error(error) if is_openai else errors.lmi_error(error, settings)
+        response = json_reply(body, status)
+        response.headers.update(_ERROR_HEADERS.get(type(error), {}))
+        return response
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if settings.api_key and request.path != "/ping":
+                _check_key(request, settings.api_key)
+            return await handler(request)
+        except RequestError as error:
+            return refuse(request, error)
+        except web.HTTPNotFound:
+            paths = ", ".join(dict.fromkeys(resource.canonical for resource in app.router.resources()))
+            return refuse(request, RouteNotFoundError(f"There is no such route. The routes are: {paths}."))
+        except web.HTTPMethodNotAllowed as error:
+            response = refuse(request, MethodNotAllowedError(f"This route takes only {error.headers['Allow']}."))
+            response.headers["Allow"] = error.headers["Allow"]
+            return response
+        except Exception:
+            if request.writer.output_size:  # in mid-stream; aiohttp logs it and drops the connection
+                raise
+            logger.exception("a request failed")
+            return refuse(request, RequestError("The server failed on this request; its log has the details."))
+
+    async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+        given = request.headers.get(settings.request_id_header) or request.headers.get("X-Amzn-SageMaker-Inference-Id")
+        is_usable = given is not None and _REQUEST_ID.fullmatch(given)
+        response.headers[settings.request_id_header] = given if given and is_usable else str(uuid.uuid4())
+
+    app.middlewares.append(guard)
+    app.on_response_prepare.append(add_request_id)
+
+
+def _check_key(request: web.Request, key: str) -> None:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    given, expected = (text.strip().encode(errors="surrogateescape") for text in (token, key))
+    if scheme.lower() != "bearer" or not hmac.compare_digest(given, expected):
+        raise UnauthorizedError("This server needs its API key. Send the header `Authorization: Bearer KEY`.")

@@ -1,0 +1,57 @@
+"""Shares the machine's GPUs, cores and memory among all the workers of all the models."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from rollserve.config import kinds
+from rollserve.config.environment import Environment
+from rollserve.config.model import ModelConfig, ModelSettings
+from rollserve.config.schema import parse
+from rollserve.host import Host
+from rollserve.protocol import Placement
+
+logger = logging.getLogger(__name__)
+
+_GPU_ONLY = ("tensor_parallel_degree", "pipeline_parallel_degree", "gpu_memory_utilization")
+
+Devices = tuple[str, ...]  # one worker's GPUs; none on the CPU
+
+
+def place(models: Sequence[ModelConfig], host: Host, environ: Mapping[str, str]) -> list[list[Placement]]:
+    """For each model, its workers. Cores are divided and never shared, since a waiting thread spins."""
+    workers = [_device_groups(model.settings, host) * model.settings.min_workers for model in models]
+    tenants = Counter(device for groups in workers for devices in groups for device in devices or (kinds.CPU,))
+    if threads := Environment(environ).entry("OMP_NUM_THREADS"):
+        num_threads = parse(threads, kinds.integer(1, 4096))
+    else:
+        num_threads = max(1, host.num_cpus // max(1, sum(map(len, workers))))
+    return [
+        [Placement(gpus, num_threads, 1 / max(tenants[device] for device in gpus or (kinds.CPU,))) for gpus in groups]
+        for groups in workers
+    ]
+
+
+def _device_groups(settings: ModelSettings, host: Host) -> list[Devices]:
+    for name in settings.devices:
+        if name.startswith("nc"):
+            raise settings.refusal("devices", "Neuron cores are not supported. Name GPUs, or -1 for the CPU.")
+        if name != kinds.CPU and int(name) >= len(host.gpus):
+            raise settings.refusal(
+                "devices", f"there is no GPU {name}; this machine shows {len(host.gpus)}. Use *, or -1 for the CPU."
+            )
+    gpus = [host.gpus[int(name)] for name in settings.devices if name != kinds.CPU] if settings.devices else host.gpus
+    if not gpus:
+        for field in _GPU_ONLY:
+            if entry := settings.given.get(field):
+                logger.warning("%s: %s is for GPUs, and this model runs on the CPU", entry.source, entry.shown)
+        return [()]
+    stages = settings.pipeline_parallel_degree
+    size = (settings.tensor_parallel_degree or max(1, len(gpus) // stages)) * stages
+    if size > len(gpus):
+        raise settings.refusal(
+            "pipeline_parallel_degree" if stages > len(gpus) else "tensor_parallel_degree",
+            f"a worker would need {size} GPUs, and there are {len(gpus)}. Lower it.",
+        )
+    groups = [tuple(gpus[first : first + size]) for first in range(0, len(gpus) - size + 1, size)]
+    return [*groups, ()] if kinds.CPU in settings.devices else groups
