@@ -59,7 +59,7 @@ def visible_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
     """This process's cgroup folder and its ancestors, in version 1 and 2. Some may not be visible in a container."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in _read(root / "proc/self/cgroup").strip().splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")

@@ -27,7 +27,7 @@ class Routes:
         self._settings = settings
 
     def application(self) -> web.Application:
-        app = web.Application(client_max_size=self._settings.max_request_size + 1)  # aiohttp's limit is exclusive
+        app = web.Application(client_max_size=self._settings.max_request_size)
         install_middleware(app, self._settings)
         app.router.add_get("/ping", self._ping)
         app.router.add_post("/ping", self._ping)

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from jinja2 import TemplateError
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from rollserve.config.model import ModelConfig
 from rollserve.errors import StartupError
@@ -47,17 +49,20 @@ def load_tokenizer(folder: Path, model: ModelConfig) -> Any:
     # Given no files, transformers 5 makes an empty tokenizer instead of failing.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise StartupError(f"{folder} has no tokenizer files. {remedy}")
-    if template := settings.chat_template:
-        try:
-            is_inline = "{{" in template or "{%" in template
-            tokenizer.chat_template = (
-                template if is_inline else Path(model.folder or ".", template).read_text("utf-8-sig")
-            )
-        except (OSError, UnicodeDecodeError) as error:
-            raise settings.refusal(
-                "chat_template", f"expected a Jinja template or a file with one ({error})."
-            ) from error
+    if settings.chat_template:
+        tokenizer.chat_template = _chat_template(settings.chat_template, model)
     return tokenizer
+
+
+def _chat_template(setting: str, model: ModelConfig) -> str:
+    is_inline = "{{" in setting or "{%" in setting
+    try:
+        template = setting if is_inline else Path(model.folder or ".", setting).read_text("utf-8-sig")
+        _compile_jinja_template(template)
+    except (OSError, UnicodeDecodeError, TemplateError) as error:
+        problem = f"expected a Jinja template or a file with one ({error})."
+        raise model.settings.refusal("chat_template", problem) from error
+    return template
 
 
 def eos_token_ids(folder: Path, config: PretrainedConfig, tokenizer: Any) -> frozenset[int]:

@@ -50,9 +50,10 @@ class ModelSource:
             except Exception as error:
                 self._folder = self._cached_copy(error)
                 return self._folder
-            self._commit = info.sha or self._commit  # so that both stages see the same files
             self._hub_files = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
-            return self._download(self._matching(*_SMALL_FILES))
+            folder = self._download(self._matching(*_SMALL_FILES))
+        self._commit = folder.name  # so that both stages see the same files
+        return folder
 
     def fetch_weights(self) -> Path:
         """The same folder, now complete."""

@@ -20,8 +20,18 @@ def load_pretrained(
         options["attn_implementation"] = "eager"
     auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     model, outcome = auto_class.from_pretrained(
-        folder, config=config, trust_remote_code=trust_remote_code, output_loading_info=True, **options
+        folder,
+        config=config,
+        trust_remote_code=trust_remote_code,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # reported below
+        **options,
     )
+    if misfits := sorted(key if isinstance(key, str) else key[0] for key in outcome["mismatched_keys"]):
+        raise StartupError(
+            f"The weights in {folder} do not fit its config.json: {misfits[0]} has another shape. "
+            "Check that the two belong together."
+        )
     if missing := sorted(outcome["missing_keys"]):
         raise StartupError(
             f"The checkpoint in {folder} lacks {len(missing)} of the weights that {type(model).__name__} needs, such "

@@ -57,6 +57,9 @@ class _Parameters(Parameters):
 
 
 def parse(body: dict[str, Any], model: ModelConfig) -> Call:
+    for name in body.keys() - _Body.__struct_fields__:
+        if body[name] is not None and _ALIASES.get(name, name) in _Parameters.__struct_fields__:
+            raise InvalidRequestError(f"{name} belongs inside `parameters`, and would have no effect where it is.")
     request = read(body, _Body, harmless=("model",))
     parameters = read(
         request.parameters,

@@ -1,0 +1,1 @@
+"""Speed and quality measurements; docs/performance.md has the results."""

@@ -1,0 +1,116 @@
+"""The C kernels, on every instruction set that this processor has."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoTokenizer
+
+from rollserve.engine.runners.native import _kernels
+from rollserve.engine.runners.native.runner import NativeRunner
+from rollserve.engine.sequence import Chunk, Sequence
+from tests.support import models
+
+SHAPES = {
+    "odd": {},
+    "one KV head of 80": {"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 80, "hidden_size": 33},
+    "deep products": {"intermediate_size": 2100, "head_dim": 128, "num_attention_heads": 2, "hidden_size": 66},
+    "wide groups": {"num_attention_heads": 50, "num_key_value_heads": 1, "hidden_size": 50},
+}
+TOKENS = random.Random(1).choices(range(211), k=150)
+
+instruction_sets = pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
+
+
+def runner_for(folder, num_threads=2, **options):
+    runner = NativeRunner(folder, AutoConfig.from_pretrained(folder), num_threads=num_threads, **options)
+    runner.allocate(80)
+    return runner
+
+
+def sequence(token_ids=TOKENS, first_block=0):
+    blocks = list(range(first_block, first_block + -(-len(token_ids) // 16)))
+    return Sequence(0, token_ids, len(token_ids), 0, block_table=random.Random(2).sample(blocks, len(blocks)))
+
+
+def all_logits(runner, token_ids=TOKENS):
+    return runner.forward([Chunk(sequence(token_ids), 0, len(token_ids), len(token_ids))]).copy()
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return models.save_tiny(tmp_path_factory.mktemp("tiny"), "mistral", "bfloat16", sliding_window=70)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_logits_match_float64(tmp_path, shape, dtype):
+    folder = models.save_tiny(tmp_path, "llama", dtype, attention_bias=True, mlp_bias=True, **SHAPES[shape])
+    with torch.no_grad():
+        expected = models.reference_model(folder, "float64")(torch.tensor([TOKENS])).logits[0].numpy()
+    for instruction_set in _kernels.instruction_sets():
+        runner = runner_for(folder, instruction_set=instruction_set)
+        assert runner.description == f"{dtype} weights, {instruction_set} kernels"
+        np.testing.assert_allclose(all_logits(runner), expected, atol=2e-4)
+
+
+@instruction_sets
+@pytest.mark.parametrize("narrow_to", [None, torch.int8])
+def test_logits_are_the_same_bits_in_any_batch(tiny, instruction_set, narrow_to):
+    expected = all_logits(runner_for(tiny, 1, instruction_set=instruction_set, narrow_to=narrow_to))
+    runner, rng = runner_for(tiny, 3, instruction_set=instruction_set, narrow_to=narrow_to), random.Random(3)
+    runner._cache[:] = 0xFF  # NaN wherever a token has not been written
+    subject, neighbour, start = sequence(), sequence(TOKENS[::-1], first_block=20), 0
+    while start < len(TOKENS):
+        end = min(len(TOKENS), start + rng.choice([1, 1, 2, 3, 4, 5, 7, 23]))
+        logits = runner.forward([Chunk(neighbour, 0, rng.randint(1, 150), 1), Chunk(subject, start, end, end - start)])
+        np.testing.assert_array_equal(logits[1:], expected[start:end])
+        start = end
+
+
+@instruction_sets
+def test_int8_products_do_not_saturate(tmp_path, instruction_set):
+    """Equal weights and equal activations are the worst case for sums of pairs in 16 bits."""
+    model = models.reference_model(models.save_tiny(tmp_path, "llama"))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.fill_(0.5)
+        model.save_pretrained(tmp_path)
+        expected = model(torch.tensor([TOKENS[:3]])).logits[0].numpy()
+    actual = all_logits(runner_for(tmp_path, instruction_set=instruction_set, narrow_to=torch.int8), TOKENS[:3])
+    np.testing.assert_allclose(actual, expected, rtol=0.02)
+
+
+def test_int8_stays_close_to_float32_on_prose():
+    from benchmarks.quality import PROSE, divergence
+
+    folder = models.download(models.SMOLLM)
+    token_ids = AutoTokenizer.from_pretrained(folder).encode(PROSE.read_text())
+    assert len(token_ids) >= 1000
+    exact, quantized = (all_logits(runner_for(folder, narrow_to=to), token_ids) for to in (None, torch.int8))
+    mean_kl, agreement = divergence(exact, quantized)
+    assert 0 < mean_kl <= 0.01
+    assert agreement >= 0.94
+
+
+def test_dtype_narrows_weights_and_never_widens_them(tmp_path, tiny):
+    assert runner_for(models.save_tiny(tmp_path, "llama"), narrow_to=torch.float16).description.startswith("float16")
+    assert runner_for(tiny, narrow_to=torch.float32).description.startswith("bfloat16")
+    assert runner_for(tiny, narrow_to=torch.float16).description.startswith("bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("chunk", "complaint"),
+    [
+        (Chunk(sequence([211]), 0, 1, 1), "token ids within the vocabulary"),
+        (Chunk(sequence([-1]), 0, 1, 1), "token ids within the vocabulary"),
+        (Chunk(sequence([1], first_block=80), 0, 1, 1), "blocks within the cache"),
+        (Chunk(Sequence(0, TOKENS, 1, 0, block_table=[0]), 0, 17, 1), "within their tokens and block tables"),
+        (Chunk(sequence([1]), 0, 2, 1), "within their tokens and block tables"),
+        (Chunk(sequence([1]), 0, 1, 2), "within their tokens and block tables"),
+    ],
+)
+def test_a_bad_index_is_an_exception(tiny, chunk, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        runner_for(tiny).forward([chunk])

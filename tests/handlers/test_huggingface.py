@@ -1,0 +1,84 @@
+"""Loading a checkpoint, in process."""
+
+import json
+import shutil
+
+import pytest
+from huggingface_hub import constants
+
+from rollserve.config.deployment import Flags, load_deployment
+from rollserve.errors import StartupError
+from rollserve.handlers.backend import LoadContext
+from rollserve.handlers.huggingface import load_backend
+from rollserve.handlers.sources import ModelSource
+from rollserve.protocol import Placement
+from tests.support import models
+
+
+def context_for(model, report=lambda _: None, **environ):
+    (config,) = load_deployment(Flags(model=str(model)), environ).models
+    return LoadContext(config, Placement((), 1, 1.0), report)
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    folder = models.save_tiny(tmp_path, "llama", eos_token_id=[7, 8])
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(models.download(models.SMOLLM) / name, folder)
+    return folder
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+def test_end_of_text_ids_come_from_every_file(tiny):
+    (tiny / "generation_config.json").write_text('{"eos_token_id": 9}')
+    assert load_backend(context_for(tiny)).eos_token_ids == {2, 7, 8, 9}
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: (f / "config.json").unlink(), "has no config.json"),
+        (lambda f: (f / "config.json").write_text("{"), r"Cannot read .*config\.json"),
+        (lambda f: edit_config(f, model_type="mine", auto_map={"AutoConfig": "a.B"}), "option.trust_remote_code=true"),
+        (lambda f: edit_config(f, intermediate_size=64), "do not fit its config.json"),
+        (lambda f: [(f / name).unlink() for name in ("tokenizer.json", "tokenizer_config.json")], "save_pretrained"),
+        (lambda f: (f / "model.safetensors").unlink(), "Cannot load the weights"),
+        (lambda f: (f / "model.safetensors").write_bytes((f / "model.safetensors").read_bytes()[:9999]), "cut short"),
+    ],
+)
+def test_a_broken_checkpoint_explains_itself(tiny, damage, message):
+    damage(tiny)
+    with pytest.raises(StartupError, match=message):
+        load_backend(context_for(tiny))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("OPTION_QUANTIZE", "awq", "supports int8"),
+        ("OPTION_MODEL_ID", "/no/such/folder", "there is no such folder"),
+        ("OPTION_CHAT_TEMPLATE", "missing.jinja", "expected a Jinja template or a file"),
+        ("OPTION_CHAT_TEMPLATE", "{% for %}", "expected a Jinja template or a file"),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_is_refused_by_name(tiny, name, value, message):
+    with pytest.raises(StartupError, match=f"^{name}: .*{message}"):
+        load_backend(context_for(tiny, **{name: value}))
+
+
+def test_a_download_shows_progress_and_then_serves_offline(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    reports = []
+    source = ModelSource(context_for(models.PYTHIA, reports.append))
+    assert not list(source.fetch_config().glob("*.safetensors"))
+    folder = source.fetch_weights()
+    assert (folder / "model.safetensors").stat().st_size == 166_029_852
+    assert reports[-1] == f"downloading {models.PYTHIA}: 166 of 166 MB"
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert ModelSource(context_for(models.PYTHIA)).fetch_config() == folder
+    with pytest.raises(StartupError, match="Cannot download org/absent from the Hub"):
+        ModelSource(context_for("org/absent")).fetch_config()

@@ -1,0 +1,33 @@
+"""Drives an engine in process."""
+
+from collections import defaultdict
+
+from transformers import AutoConfig
+
+from rollserve.engine.build import EngineOptions, build_engine
+
+
+def engine_for(folder, **options):
+    return build_engine(folder, AutoConfig.from_pretrained(folder), EngineOptions(**{"num_threads": 2} | options))
+
+
+def run(engine, requests, *, steps_between=0):
+    """Adds each (prompt, sampling), some steps apart, and returns the deltas of each."""
+    pending, live, deltas, step = list(enumerate(requests)), set(), defaultdict(list), 0
+    while pending or live:
+        while pending and (not live or step >= pending[0][0] * steps_between):
+            rid, (prompt, sampling) = pending.pop(0)
+            engine.add(rid, prompt, sampling)
+            live.add(rid)
+        for delta in engine.step():
+            assert delta.rid in live
+            deltas[delta.rid].append(delta)
+            if delta.finish:
+                live.remove(delta.rid)
+        step += 1
+    assert engine.scheduler.blocks.num_free == engine.scheduler.blocks.num_blocks
+    return [deltas[rid] for rid in range(len(requests))]
+
+
+def tokens(results):
+    return [[token for delta in deltas for token in delta.token_ids] for deltas in results]

@@ -1,0 +1,77 @@
+"""Small real models from the Hub, and tiny ones with random weights."""
+
+import functools
+from pathlib import Path
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILGPT2 = "distilbert/distilgpt2"
+PYTHIA = "EleutherAI/pythia-70m"
+FLAN_T5 = "google/flan-t5-small"
+
+# Odd on purpose: none of these fills a vector, a strip or a quantization group.
+TINY = {
+    "vocab_size": 211,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+@functools.cache
+def download(model_id):
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.txt", "*.model", "model.safetensors"]
+    return Path(snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+
+def save_tiny(folder, model_type, dtype="float32", **overrides):
+    """Every parameter is random, norms and biases too, so that a runner which skips one gives other tokens."""
+    import torch
+    from transformers import AutoConfig
+
+    config = AutoConfig.for_model(model_type, **{k: v for k, v in (TINY | overrides).items() if v is not ...})
+    torch.manual_seed(0)
+    model = _auto_class(config).from_config(config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.dim() == 1:
+                parameter.add_(torch.randn_like(parameter) * 0.2)
+            elif "A_log" not in name:
+                parameter.normal_(std=0.2)
+    model.to(getattr(torch, dtype)).save_pretrained(folder)
+    return folder
+
+
+def reference_model(folder, dtype="float32"):
+    """transformers' own model, with the attention that implements every feature."""
+    import torch
+    from transformers import AutoConfig
+
+    auto_class = _auto_class(AutoConfig.from_pretrained(folder))
+    return auto_class.from_pretrained(folder, dtype=getattr(torch, dtype), attn_implementation="eager").eval()
+
+
+def greedy(model, prompt_ids, num_tokens, **options):
+    """What `generate` gives for one prompt, going on past any end-of-text token."""
+    import torch
+
+    ids = torch.tensor([prompt_ids])
+    model.generation_config.eos_token_id = model.generation_config.forced_eos_token_id = None
+    output = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=num_tokens, do_sample=False, **options
+    )
+    return output[0, 1 if model.config.is_encoder_decoder else len(prompt_ids) :].tolist()
+
+
+def _auto_class(config):
+    from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
