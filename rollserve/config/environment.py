@@ -11,7 +11,7 @@ from rollserve.config.schema import parse
 _SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)")
 _SERVICE_URL = re.compile(r"(tcp|udp|sctp)://")
 
-_SAGEMAKER_MODEL = (
+SAGEMAKER_MODEL = (
     ("SAGEMAKER_NUM_MODEL_WORKERS", "minWorkers"),
     ("SAGEMAKER_NUM_MODEL_WORKERS", "maxWorkers"),
     ("SAGEMAKER_MODEL_SERVER_WORKERS", "minWorkers"),
@@ -20,7 +20,7 @@ _SAGEMAKER_MODEL = (
     ("SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS", "option.predict_timeout"),
     ("SAGEMAKER_MODEL_SERVER_TIMEOUT", "option.predict_timeout"),
 )
-_MODEL_FALLBACKS = (
+MODEL_FALLBACKS = (
     ("TENSOR_PARALLEL_DEGREE", "option.tensor_parallel_degree"),
     ("PIPELINE_PARALLEL_DEGREE", "option.pipeline_parallel_degree"),
     ("MODEL_LOADING_TIMEOUT", "option.model_loading_timeout"),
@@ -63,7 +63,7 @@ class Environment:
 
     def model_overrides(self) -> Iterator[Entry]:
         """What beats serving.properties."""
-        return self._renamed(*_SAGEMAKER_MODEL)
+        return self._renamed(*SAGEMAKER_MODEL)
 
     def model_options(self) -> Iterator[Entry]:
         """What serving.properties beats."""
@@ -71,7 +71,7 @@ class Environment:
             yield Entry("engine" if key == "engine" else f"option.{key}", self._values[name], name)
         for name, key in self._prefixed("ARGS_"):
             yield Entry(key, self._values[name], name)
-        yield from self._renamed(*_MODEL_FALLBACKS)
+        yield from self._renamed(*MODEL_FALLBACKS)
         if graphs := self.entry("ENABLE_CUDA_GRAPHS"):
             yield Entry("option.enforce_eager", str(not parse(graphs, kinds.BOOLEAN)).lower(), graphs.source)
 
