@@ -9,6 +9,7 @@ import uvloop
 
 from rollserve import __version__
 from rollserve.config.deployment import Flags, load_deployment
+from rollserve.config.entries import Entry
 from rollserve.errors import StartupError
 from rollserve.frontend.server import serve
 from rollserve.host import Host
@@ -16,11 +17,13 @@ from rollserve.host import Host
 logger = logging.getLogger(__name__)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str] | None = None, defaults: Sequence[Entry] = ()) -> int:
     options = _parser().parse_args(arguments)
     logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("rollserve").setLevel(logging.INFO)
-    flags = Flags(options.model, options.host, options.port, options.model_store, options.models, options.config_file)
+    flags = Flags(
+        options.model, options.host, options.port, options.model_store, options.models, options.config_file, defaults
+    )
     try:
         host = Host.detect(os.environ)
         return uvloop.run(serve(load_deployment(flags, os.environ, has_gpus=bool(host.gpus)), host))
@@ -42,7 +45,9 @@ def _parser() -> argparse.ArgumentParser:
         "OPTION_MODEL_ID. Settings come from serving.properties and OPTION_* variables.",
     )
     which = command.add_mutually_exclusive_group()
-    which.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face Hub id, or a folder")
+    which.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a Hugging Face Hub id, a folder, an archive, or an s3:// URL"
+    )
     which.add_argument(
         "-m",
         "--models",

@@ -7,6 +7,10 @@ class StartupError(Exception):
     """The server, or one of its models, cannot start. Shown once, without a traceback."""
 
 
+class OutOfMemoryError(StartupError):
+    """A model did not fit. SageMaker answers this by unloading another."""
+
+
 class RequestError(Exception):
     """One request cannot be answered. `status` is the plain HTTP reading; a dialect may have its own."""
 
@@ -19,12 +23,18 @@ class InvalidRequestError(RequestError):
     status = 400
 
 
-class AmbiguousModelError(RequestError):
+class BadRequestError(RequestError):
+    """The request is wrong in what it says to the server, as opposed to the model."""
+
     status = 400
 
 
 class UnauthorizedError(RequestError):
     status = 401
+
+
+class ForbiddenError(RequestError):
+    status = 403
 
 
 class RouteNotFoundError(RequestError):
@@ -37,6 +47,10 @@ class ModelNotFoundError(RequestError):
 
 class MethodNotAllowedError(RequestError):
     status = 405
+
+
+class ConflictError(RequestError):
+    status = 409
 
 
 class BodyTooLargeError(RequestError):
@@ -61,3 +75,7 @@ class UnavailableError(RequestError):
 
 class OverloadedError(RequestError):
     status = 503
+
+
+class InsufficientMemoryError(RequestError):
+    status = 507

@@ -1,16 +1,17 @@
 """What the front-end and a worker say to each other over their Unix socket.
 
 A frame is a big-endian 4-byte length and one MessagePack map, whose "type" names the message. The front-end sends
-Load, then any number of Generate and Cancel under ids of its making, and closes the socket to end the worker. The
-worker answers Load with Progress and then Ready or LoadFailed. From then on it paces itself, and sends one Step for
-the whole batch after each step of its engine.
+Load, then any number of Generate, Invoke and Cancel under ids of its making, and closes the socket to end the worker.
+The worker answers Load with Progress and then Ready or LoadFailed. From then on it paces itself, and sends one Step for
+the whole batch after each step of its work.
 
-Every Generate gets exactly one terminal event: an Update with a finish reason, or a Failure.
+There are two kinds of work. Generate is answered with Updates of tokens, which the front-end renders in the caller's
+dialect. Invoke is bytes in and bytes out, and is answered with Replies. Each gets exactly one terminal event.
 """
 
 import struct
 from collections.abc import Iterator
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
 
@@ -69,6 +70,30 @@ class Generate(_Message):
     generation: Generation
 
 
+class Invocation(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An HTTP request, for a handler that reads it by itself."""
+
+    body: bytes
+    headers: dict[str, str] = {}  # in the client's spelling
+    query: list[tuple[str, str]] = []
+    request_id: str = ""
+    function: str | None = None  # of a custom handler, in place of the usual one
+
+    def header(self, name: str) -> str | None:
+        return next((value for key, value in self.headers.items() if key.lower() == name.lower()), None)
+
+
+def custom_attributes(header: str | None) -> dict[str, str]:
+    """The pairs in X-Amzn-SageMaker-Custom-Attributes."""
+    pairs = (attribute.partition("=") for attribute in (header or "").split(";"))
+    return {key.strip(): value.strip() for key, equals, value in pairs if equals}
+
+
+class Invoke(_Message):
+    id: int
+    invocation: Invocation
+
+
 class Cancel(_Message):
     id: int
 
@@ -81,11 +106,14 @@ class Progress(_Message):
 
 
 class Ready(_Message):
-    pass
+    capacity: int  # how much work it takes at once
+    generates: bool = False
+    invokes: bool = False
 
 
 class LoadFailed(_Message):
     message: str
+    is_out_of_memory: bool = False
 
 
 class Token(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
@@ -110,18 +138,38 @@ class Update(_Message):
     prompt: PromptReport | None = None  # in a request's first update
     finish: FinishReason | None = None
 
+    @property
+    def is_terminal(self) -> bool:
+        return self.finish is not None
+
+
+class Reply(_Message):
+    """Some of a response's body. The first also has its status line and headers."""
+
+    id: int
+    body: bytes = b""
+    is_terminal: bool = True
+    status: int = 200
+    reason: str = ""
+    headers: dict[str, str] = {}
+
 
 class Failure(_Message):
     id: int
     message: str
     is_invalid: bool = False  # the request's own fault
+    is_terminal: ClassVar[bool] = True
+
+
+Event = Update | Reply | Failure
 
 
 class Step(_Message):
-    events: list[Update | Failure]
+    events: list[Event]
 
 
-ToWorker = Load | Generate | Cancel
+Request = Generate | Invoke | Cancel
+ToWorker = Load | Request
 FromWorker = Progress | Ready | LoadFailed | Step
 M = TypeVar("M", ToWorker, FromWorker)
 

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollserve.config import kinds
-from rollserve.config.discovery import find_models
-from rollserve.config.entries import Entry
+from rollserve.config.discovery import find_models, model_root
+from rollserve.config.entries import Entry, fold
 from rollserve.config.environment import Environment
 from rollserve.config.model import ModelConfig, resolve_model
 from rollserve.config.properties import read_properties
 from rollserve.config.schema import parse
 from rollserve.config.server import ServerSettings, resolve_server
 from rollserve.config.specs import ModelSpec
+from rollserve.errors import StartupError
 
 _PROPERTIES = "serving.properties"
 
@@ -28,20 +29,49 @@ class Flags:
     model_store: str | None = None
     models: Sequence[str] = ()
     config_file: str | None = None
+    defaults: Sequence[Entry] = ()  # server settings weaker than all others
 
 
 @dataclass(frozen=True)
 class Deployment:
     server: ServerSettings
-    models: list[ModelConfig]
+    specs: list[ModelSpec]  # to load at start-up
+    environment: Environment
+    has_gpus: bool
+
+    @property
+    def models(self) -> list[ModelConfig]:
+        return [self.configure(spec) for spec in self.specs]
+
+    def configure(self, spec: ModelSpec) -> ModelConfig:
+        """A remote model has only the settings of the environment until it has been fetched."""
+        folder = spec.folder and model_root(spec.folder)
+        file, notes = _model_file(folder) if folder else ([], [])
+        on_cpu = any(entry.key == "load_on_devices" and entry.value == kinds.CPU for entry in (*spec.overrides, *file))
+        settings = resolve_model(
+            [
+                *spec.overrides,
+                *self.environment.model_overrides(),
+                *_for_device(file, "gpu" if self.has_gpus and not on_cpu else "cpu"),
+                *self.environment.model_options(),
+                *spec.fallbacks,
+                *self.server.model_defaults,
+            ]
+        )
+        settings = dataclasses.replace(settings, notes=(*notes, *settings.notes))
+        model = ModelConfig(spec.name, spec.version, str(folder) if folder else None, settings)
+        if settings.problems and not (model.has_user_code or spec.remote):
+            raise StartupError(settings.problems[0])
+        return model
 
 
 def load_deployment(flags: Flags, environ: Mapping[str, str], *, has_gpus: bool = False) -> Deployment:
     environment = Environment(environ)
-    server = resolve_server([*environment.server(), *_flag_entries(flags), *_config_file(flags, environment)])
+    entries = [*environment.server(), *_flag_entries(flags), *_config_file(flags, environment)]
+    given = {fold(entry.key) for entry in entries if entry.value}
+    server = resolve_server([*entries, *(entry for entry in flags.defaults if fold(entry.key) not in given)])
     server = _with_host_and_port(server, flags, environment)
-    specs = find_models(server, environment, flags.model)
-    return Deployment(server, [_configure(spec, server, environment, has_gpus) for spec in specs])
+    return Deployment(server, find_models(server, environment, flags.model), environment, has_gpus)
 
 
 def _flag_entries(flags: Flags) -> Iterator[Entry]:
@@ -71,23 +101,6 @@ def _with_host_and_port(server: ServerSettings, flags: Flags, environment: Envir
     source = " and ".join(filter(None, ["--host" if flags.host else "", port.source if port else ""]))
     given = server.given | {"inference_address": Entry("inference_address", str(address), source)}
     return dataclasses.replace(server, inference_address=address, given=given)
-
-
-def _configure(spec: ModelSpec, server: ServerSettings, environment: Environment, has_gpus: bool) -> ModelConfig:
-    file, notes = _model_file(spec.folder) if spec.folder else ([], [])
-    on_cpu = any(entry.key == "load_on_devices" and entry.value == kinds.CPU for entry in (*spec.overrides, *file))
-    settings = resolve_model(
-        [
-            *spec.overrides,
-            *environment.model_overrides(),
-            *_for_device(file, "gpu" if has_gpus and not on_cpu else "cpu"),
-            *environment.model_options(),
-            *spec.fallbacks,
-            *server.model_defaults,
-        ]
-    )
-    settings = dataclasses.replace(settings, notes=(*notes, *settings.notes))
-    return ModelConfig(spec.name, spec.version, str(spec.folder) if spec.folder else None, settings)
 
 
 def _model_file(folder: Path) -> tuple[list[Entry], list[str]]:

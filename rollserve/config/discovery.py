@@ -5,28 +5,27 @@ from pathlib import Path
 
 from rollserve.config.entries import Entry
 from rollserve.config.environment import Environment
-from rollserve.config.schema import refusal
 from rollserve.config.server import ServerSettings
 from rollserve.config.specs import ModelSpec, is_archive, locate, name_for, parse_specs
 from rollserve.errors import StartupError
 
-_MODEL_FILES = ("serving.properties", "config.json", "model.py")
+_MODEL_FILES = ("serving.properties", "config.json", "model.py", "code/inference.py")
 
 
 def find_models(server: ServerSettings, environment: Environment, argument: str | None) -> list[ModelSpec]:
     """`argument` is the MODEL of the command line, which stands for everything else."""
     if argument:
-        spec = locate(argument, Entry("MODEL", argument, "the command line"))
-        return [_descend(spec)]
-    if server.load_models.upper() == "NONE":
+        return [locate(argument, Entry("MODEL", argument, "the command line"))]
+    if server.load_models.upper() == "NONE" or server.multi_model:
         return []
     from_store = server.load_models.upper() == "ALL"
-    specs = _scan_store(server) if from_store else list(map(_descend, parse_specs(server.given["load_models"])))
+    specs = _scan_store(server) if from_store else parse_specs(server.given["load_models"])
 
     if hub_model := environment.entry("HF_MODEL_ID", "option.model_id"):
         specs = _with_hub_model(specs, hub_model, environment, from_store=from_store)
     elif not specs and (model_id := environment.entry("OPTION_MODEL_ID", "option.model_id")):
-        specs = [dataclasses.replace(locate(model_id.value, model_id), overrides=())]
+        found = locate(model_id.value, model_id)
+        specs = [ModelSpec(found.name, folder=found.folder)]
     if not specs:
         where = f" The model store {server.model_store} is empty or missing." if server.model_store else ""
         raise StartupError(
@@ -55,21 +54,18 @@ def _scan_store(server: ServerSettings) -> list[ModelSpec]:
     if server.model_store is None or not (store := Path(server.model_store).expanduser().resolve()).is_dir():
         return []
     children = _children(store)
-    if not _is_model(store) and (archives := list(filter(is_archive, children))):
-        raise refusal(server.given["model_store"], f"archives are not supported. Unpack {archives[0]} into a folder.")
-    specs = [_descend(ModelSpec(name_for(child.name), folder=child)) for child in children if child.is_dir()]
-    models = [spec for spec in specs if spec.folder and _is_model(spec.folder)]
+    entry = server.given["model_store"]
+    models = [locate(str(child), entry) for child in children if is_archive(child.name) or _is_model(model_root(child))]
     # A SageMaker model folder may hold only code/ and weights/; that is one model, not a store of two.
-    if _is_model(store) or (store / "code" / "inference.py").is_file() or (children and not models):
+    if _is_model(store) or (children and not models):
         return [ModelSpec(name_for(store.name), folder=store)]
     return models
 
 
-def _descend(spec: ModelSpec) -> ModelSpec:
+def model_root(folder: Path) -> Path:
     """An unpacked archive often wraps the model in one more folder."""
-    if spec.folder and len(children := _children(spec.folder)) == 1 and _is_model(children[0]):
-        return dataclasses.replace(spec, folder=children[0])
-    return spec
+    children = _children(folder) if folder.is_dir() and not _is_model(folder) else []
+    return children[0] if len(children) == 1 and _is_model(children[0]) else folder
 
 
 def _children(folder: Path) -> list[Path]:

@@ -28,6 +28,7 @@ MODEL_FALLBACKS = (
     ("DJL_ENTRY_POINT", "option.entryPoint"),
     ("PYTHON_EXECUTABLE", "option.pythonExecutable"),
     # TGI's and the Hugging Face toolkit's names
+    ("HF_TASK", "option.task"),
     ("HF_MODEL_QUANTIZE", "option.quantize"),
     ("HF_MODEL_TRUST_REMOTE_CODE", "option.trust_remote_code"),
     ("HF_TRUST_REMOTE_CODE", "option.trust_remote_code"),
@@ -39,7 +40,6 @@ MODEL_FALLBACKS = (
 _HUB_MODEL = (
     ("HF_REVISION", "option.revision"),
     ("HF_MODEL_REVISION", "option.revision"),
-    ("HF_TASK", "option.task"),
 )
 
 
@@ -53,13 +53,18 @@ class Environment:
         return Entry(key or name, self._values[name], name) if name in self._values else None
 
     def server(self) -> Iterator[Entry]:
-        yield from self._renamed(("SAGEMAKER_MAX_REQUEST_SIZE", "max_request_size"))
+        yield from self._renamed(
+            ("SAGEMAKER_MAX_REQUEST_SIZE", "max_request_size"), ("SAGEMAKER_MULTI_MODEL", "multi_model")
+        )
         if payload := self.entry("SAGEMAKER_MAX_PAYLOAD_IN_MB"):
             megabytes = parse(payload, kinds.integer(0, 1024)) or 1024  # to SageMaker, 0 is no limit
             yield Entry("max_request_size", str(megabytes << 20), payload.source)
         for name, key in self._prefixed("SERVING_"):
             yield Entry(key, self._values[name], name)
-        yield from self._renamed(("MAX_CONCURRENT_REQUESTS", "job_queue_size"))
+        yield from self._renamed(
+            ("MAX_CONCURRENT_REQUESTS", "job_queue_size"),
+            ("ALLOW_REQUEST_HANDLER_OVERRIDE", "allow_request_handler_override"),
+        )
 
     def model_overrides(self) -> Iterator[Entry]:
         """What beats serving.properties."""

@@ -95,6 +95,13 @@ def _address(text: str) -> Address:
     return Address(url.hostname or "", 80 if url.port is None else url.port)
 
 
+def _pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise ValueError from error
+
+
 def _header_name(text: str) -> str:
     _require(re.fullmatch(r"[A-Za-z0-9_-]+", text))
     return text
@@ -107,4 +114,5 @@ DEGREE = Kind("an integer from 1, or max", _degree)  # max is 0
 DEVICES = Kind("* or a list such as 0;1, where -1 is the CPU", _devices)  # * is empty
 VARIABLES = Kind("a list such as A=1,B=2", _variables, is_free_text=True)
 ADDRESS = Kind("http://HOST:PORT or unix:PATH (for https, put a proxy in front)", _address)
+PATTERN = Kind("a regular expression", _pattern, is_free_text=True)
 HEADER_NAME = Kind("the name of an HTTP header", _header_name)

@@ -1,12 +1,17 @@
 """A model's settings."""
 
+import functools
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from rollserve.config import kinds
 from rollserve.config.entries import Entry
 from rollserve.config.kinds import BOOLEAN, TEXT, choice, integer, positive
 from rollserve.config.schema import Settings, resolve, setting
+
+BUILT_IN_ENTRYPOINTS = ("huggingface", "trtllm", "neuronx", "openvino", "vllm", "sagemaker")
 
 # DJL's names for its built-in handlers, without their "djl_python." prefix, and ours for the same.
 _ENTRYPOINT_ALIASES = {
@@ -27,7 +32,8 @@ def _entrypoint(text: str) -> str:
     return _ENTRYPOINT_ALIASES.get(text.removeprefix("djl_python."), text)
 
 
-_ENTRYPOINT = kinds.Kind("a built-in name, DJL's name for one, a module or a .py file", _entrypoint)
+_ENTRYPOINT = kinds.Kind("a built-in name, DJL's name for one, a module, or a .py file or its URL", _entrypoint)
+_ONLY_FALSE = kinds.Kind("false", lambda text: choice("false").parse(text) != "false")
 _ENGINE = choice("Python", aliases={"MPI": "Python", "DeepSpeed": "Python"})
 _ROLLING_BATCH = choice(
     "auto", "disable", "vllm", "trtllm", "tnx", aliases=dict.fromkeys(("scheduler", "lmi-dist", "deepspeed"), "auto")
@@ -37,66 +43,122 @@ _DTYPE = choice(
 )
 
 
+_built_in = functools.partial(setting, built_in=True)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(Settings):
     # What to load
-    model_id: str | None = setting("option.model_id", TEXT, None, "Hub id or folder; unset, the model's own folder")
-    revision: str | None = setting("option.revision", TEXT, None, "Branch, tag or commit on the Hub")
-    trust_remote_code: bool = setting("option.trust_remote_code", BOOLEAN, False, "Run code that comes with the model")
+    model_id: str | None = setting(
+        "option.model_id",
+        TEXT,
+        None,
+        "Hub id, folder, archive or `s3://` URL; unset, the model's own folder",
+        "option.s3url",
+    )
+    revision: str | None = _built_in("option.revision", TEXT, None, "Branch, tag or commit on the Hub")
+    trust_remote_code: bool = _built_in(
+        "option.trust_remote_code", BOOLEAN, False, "Run code that comes with the model"
+    )
     engine: str = setting("engine", _ENGINE, "Python", "All mean the same; JVM engines are not served")
     entrypoint: str | None = setting("option.entryPoint", _ENTRYPOINT, None, "What a worker loads")
-    task: str | None = setting("option.task", TEXT, None, "`text-generation` or `text2text-generation`")
-    chat_template: str | None = setting(
+    handler: str = setting("option.handler", TEXT, "handle", "The function to call in a custom handler")
+    task: str | None = _built_in("option.task", TEXT, None, "Unset, it follows from the model's architecture")
+    chat_template: str | None = _built_in(
         "option.chat_template", kinds.FREE_TEXT, None, "A Jinja template, or a file with one, in place of the model's"
     )
+    normalize: bool = _built_in("normalize", BOOLEAN, True, "Embeddings have length 1", "option.normalize")
+    reranking: bool = _built_in("reranking", BOOLEAN, False, "Same as `option.task=text-ranking`", "option.reranking")
 
     # The engine
-    rolling_batch: str = setting("option.rolling_batch", _ROLLING_BATCH, "auto", "Which engine batches requests")
-    runner: str = setting(
+    rolling_batch: str = setting("option.rolling_batch", _ROLLING_BATCH, "auto", "Which engine batches generation")
+    runner: str = _built_in(
         "option.runner", choice("auto", "native", "torch", "fallback"), "auto", "Which runner computes the model"
     )
-    dtype: str = setting("option.dtype", _DTYPE, "auto", "Width of the weights; on CPU, arithmetic is always fp32")
-    quantize: str | None = setting("option.quantize", TEXT, None, "`int8`, on the native runner")
+    dtype: str = _built_in("option.dtype", _DTYPE, "auto", "Width of the weights; on CPU, arithmetic is always fp32")
+    quantize: str | None = _built_in("option.quantize", choice("int8", "none"), None, "`int8` needs the native runner")
+    load_in_8bit: bool = _built_in(
+        "option.load_in_8bit", _ONLY_FALSE, False, "bitsandbytes is not supported", "option.load_in_4bit"
+    )
     max_sequences: int = setting(
         "option.max_rolling_batch_size", integer(1), 32, "Sequences that one worker runs at once", "option.max_num_seqs"
     )
-    max_prefill_tokens: int | None = setting(
+    max_prefill_tokens: int | None = _built_in(
         "option.max_rolling_batch_prefill_tokens", integer(1), None, "Prompt tokens in one step; unset, by runner"
     )
-    max_model_len: int | None = setting(
+    max_model_len: int | None = _built_in(
         "option.max_model_len", integer(2), None, "Prompt plus output, in tokens; unset, all that the model allows"
     )
-    kv_cache_mb: float | None = setting(
+    kv_cache_mb: float | None = _built_in(
         "option.kv_cache_mb", positive(), None, "KV cache for each worker; unset, sized from free memory"
     )
-    gpu_memory_utilization: float = setting(
+    gpu_memory_utilization: float = _built_in(
         "option.gpu_memory_utilization", positive(1), 0.9, "Part of a GPU's memory for weights and KV cache"
     )
-    prefix_caching: bool = setting("option.enable_prefix_caching", BOOLEAN, True, "Compute a shared prefix once")
-    batch_size: int = setting("batch_size", integer(1), 1, "Dynamic batching; must be 1", "max_dynamic_batch_size")
+    prefix_caching: bool = _built_in("option.enable_prefix_caching", BOOLEAN, True, "Compute a shared prefix once")
+
+    # Without a rolling batch
+    batch_size: int = setting(
+        "batch_size",
+        integer(1),
+        1,
+        "Requests in one dynamic batch; above 1, no rolling batch",
+        "max_dynamic_batch_size",
+    )
+    max_batch_delay_ms: int = setting("max_batch_delay", integer(0), 100, "Milliseconds to wait for a batch to fill")
+    async_mode: bool = setting(
+        "option.async_mode", BOOLEAN, False, "Keeps the rolling batch on; `async def` needs no flag"
+    )
 
     # Replies
-    output_formatter: str | None = setting(
+    output_formatter: str | None = _built_in(
         "option.output_formatter", choice("json", "jsonlines", "sse"), None, "Format of LMI replies; beats `stream`"
     )
-    tgi_compat: bool = setting("option.tgi_compat", BOOLEAN, False, "TGI's shapes on the LMI routes")
+    tgi_compat: bool = _built_in("option.tgi_compat", BOOLEAN, False, "TGI's shapes on the LMI routes")
+    enable_streaming: str = _built_in(
+        "option.enable_streaming",
+        choice("false", "true", "huggingface"),
+        "false",
+        "DJL's legacy streams; no rolling batch",
+    )
 
     # Workers
     min_workers: int = setting("minWorkers", integer(1, 1024), 1, "Workers on each device")
-    max_workers: int | None = setting("maxWorkers", integer(1), None, "Checked against `minWorkers`, which all run")
+    max_workers: int | None = setting(
+        "maxWorkers", integer(1, 1024), None, "The most on each device; unset, `minWorkers`"
+    )
+    max_idle_s: float = setting("max_idle_time", positive(), 60.0, "Seconds until an idle extra worker retires")
     devices: tuple[str, ...] = setting("load_on_devices", kinds.DEVICES, (), "Unset, every GPU, or else the CPU")
     tensor_parallel_degree: int = setting("option.tensor_parallel_degree", kinds.DEGREE, 1, "GPUs for each worker")
     pipeline_parallel_degree: int = setting("option.pipeline_parallel_degree", integer(1), 1, "Multiplies the above")
-    job_queue_size: int = setting("job_queue_size", integer(0), 1000, "Sequences that may wait for a worker")
+    job_queue_size: int = setting(
+        "job_queue_size", integer(0), 1000, "Requests or sequences that may wait for a worker"
+    )
     retry_threshold: int = setting("retry_threshold", integer(0), 10, "Restarts in a row before a worker is given up")
+    required_memory_mb: int = setting(
+        "required_memory_mb", integer(0), 0, "Free memory that registering needs, and ..."
+    )
+    reserved_memory_mb: int = setting("reserved_memory_mb", integer(0), 500, "... how much more must then be left")
     loading_timeout_s: float = setting(
         "option.model_loading_timeout", positive(), 1200.0, "Seconds that loading may go without progress"
     )
     predict_timeout_s: float = setting(
-        "option.predict_timeout", positive(), 240.0, "Seconds that one step may take before the worker is replaced"
+        "option.predict_timeout",
+        positive(),
+        240.0,
+        "Seconds that one step or call may take before the worker is replaced",
     )
     python_executable: str | None = setting("option.pythonExecutable", TEXT, None, "The interpreter that runs workers")
     env: dict[str, str] | None = setting("option.env", kinds.VARIABLES, None, "Added to each worker's environment")
+
+    @property
+    def allows_rolling_batch(self) -> bool:
+        is_disabled = self.rolling_batch == "disable" and not self.async_mode  # DJL's async mode asks for "disable"
+        return not is_disabled and self.batch_size == 1 and self.enable_streaming == "false"
+
+    @property
+    def most_workers(self) -> int:
+        return self.max_workers or self.min_workers
 
 
 @dataclass(frozen=True)
@@ -109,6 +171,19 @@ class ModelConfig:
     @property
     def label(self) -> str:
         return f"{self.name}:{self.version}" if self.version else self.name
+
+    @property
+    def sagemaker_script(self) -> Path | None:
+        """Where the SageMaker toolkit would find the user's hooks."""
+        name = os.environ.get("SAGEMAKER_PROGRAM") or "inference.py"
+        places = (Path(self.folder, "code", name), Path(self.folder, name)) if self.folder else ()
+        return next((place for place in places if place.is_file()), None)
+
+    @property
+    def has_user_code(self) -> bool:
+        if self.settings.entrypoint not in (None, "sagemaker"):
+            return self.settings.entrypoint not in BUILT_IN_ENTRYPOINTS
+        return bool(self.sagemaker_script or (self.folder and Path(self.folder, "model.py").is_file()))
 
 
 # Model keys that config.properties and SERVING_* variables may set for every model.
@@ -125,11 +200,6 @@ SERVER_WIDE_KEYS = (
 )
 
 _INERT = (
-    "max_batch_delay",
-    "max_idle_time",
-    "required_memory_mb",
-    "reserved_memory_mb",
-    "option.async_mode",
     "option.device_map",
     "option.enable_venv",
     "option.enforce_eager",
@@ -140,14 +210,7 @@ _INERT = (
     "option.paged_attention",
     "option.parallel_loading",
 )
-_REFUSED = {
-    "option.enable_lora": "LoRA adapters are not supported. Merge the adapter into the model, and remove this.",
-    "option.enable_streaming": 'legacy streaming is not supported. Remove this, and send "stream": true.',
-    **dict.fromkeys(
-        ("option.load_in_4bit", "option.load_in_8bit"),
-        "bitsandbytes is not supported. Remove this; on CPU, option.quantize=int8 narrows the weights.",
-    ),
-}
+_REFUSED = {"option.enable_lora": "LoRA adapters are not supported. Merge the adapter into the model, and remove this."}
 
 
 def resolve_model(entries: Iterable[Entry]) -> ModelSettings:

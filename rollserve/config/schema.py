@@ -23,10 +23,12 @@ class Key:
     kind: Kind[Any]
     meaning: str
     aliases: tuple[str, ...]
+    built_in: bool  # only built-in handlers read it, so a custom one may give it any meaning
 
 
-def setting(name: str, kind: Kind[Any], default: T, meaning: str, *aliases: str) -> T:
-    return dataclasses.field(default_factory=lambda: default, metadata={"key": Key(name, kind, meaning, aliases)})
+def setting(name: str, kind: Kind[Any], default: T, meaning: str, *aliases: str, built_in: bool = False) -> T:
+    key = Key(name, kind, meaning, aliases, built_in)
+    return dataclasses.field(default_factory=lambda: default, metadata={"key": key})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,9 @@ class Settings:
     given: dict[str, Entry] = dataclasses.field(default_factory=dict)  # by field: the entry that set it
     extra: tuple[Entry, ...] = ()  # entries for keys that have no field
     notes: tuple[str, ...] = ()  # warnings for the start-up log
+    # What matters only if a built-in handler serves, since a custom one gets such entries untouched:
+    unused_notes: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()
 
     @classmethod
     def keys(cls) -> dict[str, Key]:
@@ -57,7 +62,7 @@ def resolve(cls: type[S], entries: Iterable[Entry], *, inert: Iterable[str], ref
     fields = {fold(name): field for field, key in keys.items() for name in (key.name, *key.aliases)}
     inert_keys, reasons = set(map(fold, inert)), {fold(key): reason for key, reason in refused.items()}
     winners: dict[str, Entry] = {}
-    values, extra, notes = {}, [], []
+    values, extra, notes, unused_notes, problems = {}, [], [], [], []
     for entry in entries:
         folded = fold(entry.key)
         field = fields.get(folded)
@@ -68,16 +73,29 @@ def resolve(cls: type[S], entries: Iterable[Entry], *, inert: Iterable[str], ref
             if winner.value != entry.value:
                 notes.append(f"{entry.source}: {entry.shown} is overridden by {winner.shown} from {winner.source}")
         elif field:
-            values[field] = parse(entry, keys[field].kind)
+            try:
+                values[field] = parse(entry, keys[field].kind)
+            except StartupError as error:
+                if not keys[field].built_in:
+                    raise
+                extra.append(entry)
+                problems.append(str(error))
         elif folded in reasons and entry.value.lower() not in ("", "false"):
             raise refusal(entry, reasons[folded])
         else:
             extra.append(entry)
             if folded in inert_keys:
-                notes.append(f"{entry.source}: {entry.shown} has no effect in rollserve")
+                unused_notes.append(f"{entry.source}: {entry.shown} has no effect in rollserve")
             elif folded not in reasons:
-                notes.append(_unknown(entry, [key.name for key in keys.values()]))
-    return cls(**values, given={field: winners[field] for field in values}, extra=tuple(extra), notes=tuple(notes))
+                unused_notes.append(_unknown(entry, [key.name for key in keys.values()]))
+    return cls(
+        **values,
+        given={field: winners[field] for field in values},
+        extra=tuple(extra),
+        notes=tuple(notes),
+        unused_notes=tuple(unused_notes),
+        problems=tuple(problems),
+    )
 
 
 def parse(entry: Entry, kind: Kind[T]) -> T:

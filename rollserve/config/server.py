@@ -19,9 +19,19 @@ class ServerSettings(Settings):
     model_store: str | None = setting("model_store", kinds.TEXT, None, "A model's folder, or a folder of them")
     load_models: str = setting("load_models", kinds.TEXT, "ALL", "`ALL` (the store), `NONE`, or model specs")
     max_request_size: int = setting("max_request_size", kinds.integer(1, 2**30), 64 << 20, "Largest body, in bytes")
+    download_dir: str | None = setting(
+        "download_dir", kinds.TEXT, None, "The cache; unset, `$DJL_CACHE_DIR` or `~/.cache`"
+    )
     api_key: str | None = setting("api_key", kinds.FREE_TEXT, None, "Bearer token that every route but `/ping` needs")
     request_id_header: str = setting(
         "request_id_header_key", kinds.HEADER_NAME, "x-request-id", "Header that carries a request's id"
+    )
+    multi_model: bool = setting("multi_model", kinds.BOOLEAN, False, "SageMaker's multi-model mode")
+    model_url_pattern: str | None = setting(
+        "model_url_pattern", kinds.PATTERN, None, "The remote locations that may be registered over HTTP"
+    )
+    allow_handler_override: bool = setting(
+        "allow_request_handler_override", kinds.BOOLEAN, False, "Lets the `handler` header pick the function to call"
     )
     bad_request_status: int = setting("bad_request_http_code", _STATUS, 400, "LMI status when no model is named")
     throttle_status: int = setting("throttle_error_http_code", _STATUS, 503, "LMI status when the queue is full")
@@ -43,9 +53,7 @@ _INERT = (
     "cors_allowed_origin",
     "cors_allowed_methods",
     "cors_allowed_headers",
-    "model_url_pattern",
     "features",
-    "download_dir",
     "fail_fast",
     "health_check_override",
     "prometheus",

@@ -1,9 +1,11 @@
 """The grammar of load_models: `[name[:version[:engine[:devices]]]=]location`, separated by commas or blanks."""
 
+import dataclasses
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from rollserve.config.entries import Entry, hide_url_secrets
 from rollserve.config.schema import refusal
@@ -12,6 +14,7 @@ _GRAMMAR = "[name[:version[:engine[:devices]]]=]location"
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _ARCHIVE = re.compile(r"\.(zip|tar|tar\.gz|tgz)$")
+_FETCHED_URLS = ("s3://", "http://", "https://")
 _DJL_HUB = "djl://ai.djl.huggingface.pytorch/"
 
 
@@ -22,6 +25,7 @@ class ModelSpec:
     name: str
     version: str | None = None
     folder: Path | None = None
+    remote: str | None = None  # an archive or a URL, which becomes the folder once it is fetched
     overrides: tuple[Entry, ...] = ()  # stronger than everything else
     fallbacks: tuple[Entry, ...] = ()  # weaker than serving.properties and OPTION_*
 
@@ -31,29 +35,42 @@ def parse_specs(entry: Entry) -> list[ModelSpec]:
 
 
 def locate(location: str, entry: Entry) -> ModelSpec:
-    """The model at a folder, a file: or djl:// URL, or a Hub id; `entry` is where that was written."""
+    """The model at a folder, an archive, a URL or a Hub id; `entry` is where that was written."""
     shown = hide_url_secrets(location)
+    if location.startswith(_FETCHED_URLS):
+        last_part = location.partition("?")[0].rstrip("/").rpartition("/")[2]
+        return ModelSpec(name_for(_ARCHIVE.sub("", last_part)), remote=location)
     if location.startswith("file:"):
-        path, hub_id = Path(unquote(urlsplit(location).path)), ""
+        path, hub_id = Path(unquote(location.removeprefix("file:").removeprefix("//").removeprefix("localhost"))), ""
     else:
-        path, hub_id = Path(location).expanduser(), location.removeprefix(_DJL_HUB)
-    if path.is_dir():
+        path, hub_id = Path(os.path.expanduser(location)), location.removeprefix(_DJL_HUB)  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         return ModelSpec(name_for(path.resolve().name), folder=path.resolve())
-    if _ARCHIVE.search(location) or "://" in hub_id:
-        raise refusal(entry, f"archives and URLs are not supported. Unpack {shown} into a folder, and name that.")
-    if path.exists():
-        raise refusal(entry, f"{shown} is a file. Name the folder that holds the model.")
-    if not is_hub_id(hub_id):
-        raise refusal(entry, f"there is no folder {shown}, and it is not a Hub id such as org/name. Check the path.")
+    if os.path.isfile(path):  # noqa: PTH113
+        if not is_archive(path.name):
+            raise refusal(entry, f"{shown} is a file. Name the folder or the archive that holds the model.")
+        return ModelSpec(name_for(_ARCHIVE.sub("", path.name)), remote=str(path.resolve()))
+    if is_archive(location) or not is_hub_id(hub_id):
+        raise refusal(
+            entry, f"there is no folder or archive {shown}, and it is not a Hub id, nor an s3 or http URL. Check it."
+        )
     return ModelSpec(name_for(hub_id), overrides=(Entry("option.model_id", hub_id, entry.source),))
+
+
+def needs_fetching(location: str) -> bool:
+    return location.startswith(_FETCHED_URLS) or is_archive(location)
 
 
 def is_hub_id(text: str) -> bool:
     return bool(_HUB_ID.fullmatch(text))
 
 
-def is_archive(path: Path) -> bool:
-    return bool(_ARCHIVE.search(path.name))
+def is_archive(name: str) -> bool:
+    return bool(_ARCHIVE.search(name))
+
+
+def is_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(text))
 
 
 def name_for(text: str) -> str:
@@ -65,9 +82,11 @@ def _parse_spec(text: str, entry: Entry) -> ModelSpec:
     if not equals or "/" in head:  # any "=" belongs to the location
         return locate(text, entry)
     fields = head.removeprefix("[").removesuffix("]").split(":")
-    if len(fields) > 4 or not location or not all(_NAME.fullmatch(field) for field in fields[:2] if field):
+    if len(fields) > 4 or not location or not all(is_name(field) for field in fields[:2] if field):
         raise refusal(entry, f"expected {_GRAMMAR}, with letters, digits, '_', '.' and '-' in a name or version.")
     name, version, engine, devices = fields + [""] * (4 - len(fields))
     found = locate(location, entry)
     overrides = Entry("engine", engine, entry.source), Entry("load_on_devices", devices, entry.source)
-    return ModelSpec(name or found.name, version or None, found.folder, (*overrides, *found.overrides))
+    return dataclasses.replace(
+        found, name=name or found.name, version=version or None, overrides=(*overrides, *found.overrides)
+    )

@@ -22,6 +22,9 @@ from rollserve.frontend.replies import json_reply
 
 logger = logging.getLogger(__name__)
 
+KEEPS_NO_TYPE = web.ResponseKey("keeps_no_type", bool)  # aiohttp adds a Content-Type where a handler set none
+
+_ID = web.RequestKey("id", str)
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 _ERROR_HEADERS: dict[type[RequestError], dict[str, str]] = {
     OverloadedError: {"Retry-After": "1"},
@@ -59,13 +62,20 @@ def install_middleware(app: web.Application, settings: ServerSettings) -> None:
             logger.exception("a request failed")
             return refuse(request, RequestError("The server failed on this request; its log has the details."))
 
-    async def add_request_id(request: web.Request, response: web.StreamResponse) -> None:
-        given = request.headers.get(settings.request_id_header) or request.headers.get("X-Amzn-SageMaker-Inference-Id")
-        is_usable = given is not None and _REQUEST_ID.fullmatch(given)
-        response.headers[settings.request_id_header] = given if given and is_usable else str(uuid.uuid4())
+    async def finish_headers(request: web.Request, response: web.StreamResponse) -> None:
+        response.headers[settings.request_id_header] = request_id(request, settings)
+        if response.get(KEEPS_NO_TYPE):
+            response.headers.pop("Content-Type", None)
 
     app.middlewares.append(guard)
-    app.on_response_prepare.append(add_request_id)
+    app.on_response_prepare.append(finish_headers)
+
+
+def request_id(request: web.Request, settings: ServerSettings) -> str:
+    if _ID not in request:
+        given = request.headers.get(settings.request_id_header) or request.headers.get("X-Amzn-SageMaker-Inference-Id")
+        request[_ID] = given if given and _REQUEST_ID.fullmatch(given) else str(uuid.uuid4())
+    return request[_ID]
 
 
 def _check_key(request: web.Request, key: str) -> None:

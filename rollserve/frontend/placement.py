@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from rollserve.config import kinds
 from rollserve.config.environment import Environment
-from rollserve.config.model import ModelConfig, ModelSettings
+from rollserve.config.model import ModelSettings
 from rollserve.config.schema import parse
 from rollserve.host import Host
 from rollserve.protocol import Placement
@@ -18,18 +18,24 @@ _GPU_ONLY = ("tensor_parallel_degree", "pipeline_parallel_degree", "gpu_memory_u
 Devices = tuple[str, ...]  # one worker's GPUs; none on the CPU
 
 
-def place(models: Sequence[ModelConfig], host: Host, environ: Mapping[str, str]) -> list[list[Placement]]:
-    """For each model, its workers. Cores are divided and never shared, since a waiting thread spins."""
-    workers = [_device_groups(model.settings, host) * model.settings.min_workers for model in models]
-    tenants = Counter(device for groups in workers for devices in groups for device in devices or (kinds.CPU,))
-    if threads := Environment(environ).entry("OMP_NUM_THREADS"):
-        num_threads = parse(threads, kinds.integer(1, 4096))
-    else:
-        num_threads = max(1, host.num_cpus // max(1, sum(map(len, workers))))
-    return [
-        [Placement(gpus, num_threads, 1 / max(tenants[device] for device in gpus or (kinds.CPU,))) for gpus in groups]
-        for groups in workers
-    ]
+class Placer:
+    def __init__(self, host: Host, environ: Mapping[str, str]) -> None:
+        self._host = host
+        threads = Environment(environ).entry("OMP_NUM_THREADS")
+        self._num_threads = parse(threads, kinds.integer(1, 4096)) if threads else None
+
+    def groups(self, settings: ModelSettings) -> list[Devices]:
+        """The places where a model's workers run."""
+        return _device_groups(settings, self._host)
+
+    def place(self, gpus: Devices, everyone: Sequence[Devices]) -> Placement:
+        """One worker's share, given where every worker that may ever run would be, itself included.
+
+        Cores are divided and never shared, since a waiting thread spins.
+        """
+        tenants = Counter(device for devices in everyone for device in devices or (kinds.CPU,))
+        num_threads = self._num_threads or max(1, self._host.num_cpus // len(everyone))
+        return Placement(gpus, num_threads, 1 / max(tenants[device] for device in gpus or (kinds.CPU,)))
 
 
 def _device_groups(settings: ModelSettings, host: Host) -> list[Devices]:

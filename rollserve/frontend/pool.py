@@ -4,22 +4,21 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import time
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from rollserve.config.model import ModelConfig
 from rollserve.errors import InvalidRequestError, OverloadedError, StartupError, UnavailableError
-from rollserve.frontend.worker import Events, Job, Worker
-from rollserve.protocol import Generation, Placement
+from rollserve.frontend.placement import Devices
+from rollserve.frontend.supervisor import Supervisor
+from rollserve.frontend.worker import Events, Job, ProgressLog, Work, Worker
+from rollserve.protocol import Placement, Ready
 
 logger = logging.getLogger(__name__)
 
-_FIRST_BACKOFF_S = 0.1
-_MAX_BACKOFF_S = 30.0
-_STABLE_S = 300.0  # a worker that served this long was not in a crash loop
+_REVIEW_INTERVAL_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -28,102 +27,148 @@ class Health:
     reason: str = ""
 
 
+@dataclass
+class Group:
+    """The workers on one device, or on one set of GPUs."""
+
+    devices: Devices
+    min_workers: int
+    max_workers: int
+    supervisors: list[Supervisor]
+
+
 class Pool:
-    def __init__(self, model: ModelConfig, placements: Sequence[Placement]) -> None:
-        self.model = model
+    def __init__(self, model: ModelConfig, groups: Sequence[Devices], place: Callable[[Devices], Placement]) -> None:
         self.has_served = asyncio.Event()
-        self._placements = placements
-        self._workers: dict[int, Worker] = {}  # by their place in `placements`
-        self._queue: OrderedDict[int, Job] = OrderedDict()
+        self.progress = ProgressLog(model.label)  # of what comes before the first worker
+        self.queue: OrderedDict[int, Job] = OrderedDict()
+        self._place = place
+        self._abilities = Ready(capacity=0)
         self._job_ids = itertools.count(1)
-        self._last_crash = ""
+        self._worker_ids = itertools.count()
         self._failure: str | None = None
+        self.configure(model, groups)
+
+    def configure(self, model: ModelConfig, groups: Sequence[Devices]) -> None:
+        """Before run(): a remote model's own settings are known only once it has been fetched."""
+        self.model = model
+        self.groups = [
+            Group(devices, model.settings.min_workers, model.settings.most_workers, []) for devices in groups
+        ]
 
     @property
     def health(self) -> Health:
         if self._failure:
             return Health("FAILED", self._failure)
-        if any(worker.is_ready for worker in self._workers.values()):
+        if any(worker.is_ready for worker in self._workers):
             return Health("Healthy")
         if self.has_served.is_set():
             return Health("Unhealthy", f"restarting: {self._last_crash}")
-        return Health("PENDING", self._workers[0].progress if self._workers else "starting")
+        return Health("PENDING", next((worker.progress for worker in self._workers), self.progress).text)
+
+    @property
+    def abilities(self) -> Ready:
+        """Raises UnavailableError unless requests are being taken. During a restart they are, and wait in the queue."""
+        if self._failure or not self.has_served.is_set():
+            raise self._unavailable()
+        return self._abilities
 
     async def run(self) -> None:
         """Keeps the workers going until cancelled, or until none can restart. Raises StartupError if loading fails."""
         try:
-            async with asyncio.TaskGroup() as supervisors:
-                supervisors.create_task(self._supervise(0))
+            async with asyncio.TaskGroup() as tasks:
+                self._hire(self.groups[0], tasks, is_essential=True)
                 await self.has_served.wait()  # one download, and one message if the model is broken
-                for index in range(1, len(self._placements)):
-                    supervisors.create_task(self._supervise(index))
+                for group in self.groups:
+                    while len(group.supervisors) < group.min_workers:
+                        self._hire(group, tasks, is_essential=True)
+                while not all(supervisor.has_given_up for supervisor in self._supervisors):
+                    await asyncio.sleep(_REVIEW_INTERVAL_S)
+                    self._review(tasks)
         except* StartupError as errors:
-            self._fail(f"failed to load: {errors.exceptions[0]}")
-            raise StartupError(f"{self.model.label} {self._failure}") from None
-        self._fail(f"no worker can restart (retry_threshold={self.model.settings.retry_threshold}): {self._last_crash}")
+            raise errors.exceptions[0] from None
+        self.fail(f"no worker can restart (retry_threshold={self.model.settings.retry_threshold}): {self._last_crash}")
+
+    def fail(self, reason: str) -> None:
+        """Refuses what waits, and all that comes."""
+        self._failure = reason
+        while self.queue:
+            self.queue.popitem()[1].deliver(self._unavailable())
+
+    @property
+    def is_busy(self) -> bool:
+        return any(worker.jobs for worker in self._workers)
 
     @contextlib.contextmanager
-    def generate(self, generations: Sequence[Generation]) -> Iterator[Events]:
-        """Takes all of a request's sequences or none, and on leaving cancels those that have not finished."""
-        self._check_room(len(generations))
+    def submit(self, works: Sequence[Work]) -> Iterator[Events]:
+        """Takes all of a request's work or none, and on leaving cancels whatever has not finished."""
+        self._check_room(len(works))
         events: Events = asyncio.Queue()
-        jobs = [Job(next(self._job_ids), generation, events, index) for index, generation in enumerate(generations)]
+        jobs = [Job(next(self._job_ids), work, events, index) for index, work in enumerate(works)]
         try:
-            self._queue.update((job.id, job) for job in jobs)
+            self.queue.update((job.id, job) for job in jobs)
             self._dispatch()
             yield events
         finally:
             for job in jobs:
-                self._queue.pop(job.id, None)
+                self.queue.pop(job.id, None)
                 if job.worker:
                     job.worker.cancel_job(job)
             self._dispatch()
 
+    @property
+    def _supervisors(self) -> list[Supervisor]:
+        return [supervisor for group in self.groups for supervisor in group.supervisors]
+
+    @property
+    def _workers(self) -> list[Worker]:
+        return [supervisor.worker for group in self.groups for supervisor in group.supervisors]
+
+    @property
+    def _last_crash(self) -> str:
+        return next((supervisor.last_crash for supervisor in self._supervisors if supervisor.last_crash), "")
+
     def _check_room(self, num_jobs: int) -> None:
-        label, settings = self.model.label, self.model.settings
-        if self._failure or not self.has_served.is_set():  # during a restart, requests wait in the queue
-            raise self._unavailable()
-        if num_jobs > (most := len(self._placements) * settings.max_sequences + settings.job_queue_size):
+        label, size, capacity = self.model.label, self.model.settings.job_queue_size, self.abilities.capacity
+        if len(self.queue) + num_jobs <= size:
+            return
+        if num_jobs > (most := len(self._workers) * capacity + size):
             raise InvalidRequestError(f"This request makes {num_jobs} sequences, and {label} holds {most}. Split it.")
-        free_slots = sum(settings.max_sequences - len(w.jobs) for w in self._workers.values() if w.is_ready)
-        if len(self._queue) + num_jobs > free_slots + settings.job_queue_size:
-            raise OverloadedError(
-                f"The queue of {label} is full (job_queue_size={settings.job_queue_size}). Try again shortly."
-            )
+        if len(self.queue) + num_jobs > sum(worker.room for worker in self._workers) + size:
+            raise OverloadedError(f"The queue of {label} is full (job_queue_size={size}). Try again shortly.")
+
+    def _on_free(self, worker: Worker) -> None:
+        self._abilities = worker.abilities
+        self.has_served.set()
+        self._dispatch()
 
     def _dispatch(self) -> None:
         """Jobs wait here and not in a worker, so that the first worker with room gets the oldest."""
-        ready = [worker for worker in self._workers.values() if worker.is_ready]
-        if ready:
-            self.has_served.set()
-        while ready and self._queue:
-            worker = min(ready, key=lambda worker: len(worker.jobs))
-            if len(worker.jobs) >= self.model.settings.max_sequences:
-                return
-            worker.start_job(self._queue.popitem(last=False)[1])
+        while self.queue and (worker := max(self._workers, key=lambda worker: worker.room)).room > 0:
+            worker.start_job(self.queue.popitem(last=False)[1])
 
-    async def _supervise(self, index: int) -> None:
-        name, failures = f"{self.model.label}[{index}]", 0
-        while True:
-            worker = self._workers[index] = Worker(name, self.model, self._placements[index], self._dispatch)
-            try:
-                self._last_crash = f"worker {name} {await worker.run()}"
-            except StartupError as error:
-                if failures == 0:  # its first start
-                    raise
-                self._last_crash = f"worker {name} failed to load: {error}"
-            was_stable = worker.ready_since is not None and time.monotonic() - worker.ready_since > _STABLE_S
-            failures = 1 if was_stable else failures + 1
-            if failures > self.model.settings.retry_threshold:
-                logger.error("%s; not restarting it again", self._last_crash)
-                return
-            logger.error("%s; restarting it", self._last_crash)
-            await asyncio.sleep(min(_MAX_BACKOFF_S, _FIRST_BACKOFF_S * 2 ** min(failures - 1, 16)))
+    def _review(self, tasks: asyncio.TaskGroup) -> None:
+        """Brings each group within its bounds, and within them adds a worker for a backlog or retires an idle one."""
+        settings = self.model.settings
+        is_loading = any(not (s.worker.is_ready or s.has_given_up) for s in self._supervisors)
+        wants_more = len(self.queue) > 2 * settings.batch_size and not is_loading
+        for group in sorted(self.groups, key=lambda group: len(group.supervisors)):
+            count = len(group.supervisors)
+            spare = min(reversed(group.supervisors), key=lambda s: (s.worker.is_ready, -s.worker.idle_s), default=None)
+            if count < group.min_workers or (wants_more and count < group.max_workers):
+                self._hire(group, tasks, is_essential=False)
+                wants_more = False
+            elif spare and (
+                count > group.max_workers or (count > group.min_workers and spare.worker.idle_s > settings.max_idle_s)
+            ):
+                group.supervisors.remove(spare)
+                spare.retire()
 
-    def _fail(self, reason: str) -> None:
-        self._failure = reason
-        while self._queue:
-            self._queue.popitem()[1].deliver(self._unavailable())
+    def _hire(self, group: Group, tasks: asyncio.TaskGroup, *, is_essential: bool) -> None:
+        name = f"{self.model.label}[{next(self._worker_ids)}]"
+        supervisor = Supervisor(lambda: Worker(name, self.model, self._place(group.devices), self._on_free))
+        group.supervisors.append(supervisor)
+        supervisor.task = tasks.create_task(supervisor.run(self.model.settings.retry_threshold, is_essential))
 
     def _unavailable(self) -> UnavailableError:
         if self._failure:

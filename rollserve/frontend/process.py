@@ -15,6 +15,8 @@ from rollserve.protocol import FrameReader, FromWorker, Placement, ToWorker, fra
 
 logger = logging.getLogger(__name__)
 
+MEMORY_ENDING = "was killed by SIGKILL, which often means that memory ran out"
+
 _READ_BYTES = 1 << 16
 _EXIT_GRACE_S = 3
 
@@ -72,6 +74,10 @@ class WorkerProcess:
                 for message in frames.feed(data):
                     yield message
 
+    def hang_up(self) -> None:
+        """Asks it to exit."""
+        self._writer.close()
+
     def kill(self, reason: str) -> None:
         if self._process.returncode is None:
             self._kill_reason = self._kill_reason or reason
@@ -79,7 +85,7 @@ class WorkerProcess:
 
     async def close(self) -> str:
         """Ends the process, if it has not ended already, and says how it ended."""
-        self._writer.close()
+        self.hang_up()
         await asyncio.wait([self._reaper], timeout=_EXIT_GRACE_S)
         self.kill("did not exit when its socket closed")
         await asyncio.wait([self._reaper])
@@ -89,7 +95,7 @@ class WorkerProcess:
         if self._kill_reason:
             return f"{self._kill_reason}, and was killed"
         if code == -signal.SIGKILL:
-            return "was killed by SIGKILL, which often means that memory ran out"
+            return MEMORY_ENDING
         if code < 0:
             return f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}"
         return f"exited with code {code}"

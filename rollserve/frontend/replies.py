@@ -1,7 +1,7 @@
 """Runs a call on a pool and writes its reply, whole or as a stream."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator
 
 import msgspec
 from aiohttp import web
@@ -24,16 +24,17 @@ async def answer(request: web.Request, call: Call, pool: Pool) -> web.StreamResp
             return await _stream(request, call, call.framing, transcripts, updates)
         async for _ in updates:
             pass
-    return json_reply(call.whole(transcripts))
+    return web.Response(body=call.body(transcripts), content_type=call.content_type)
 
 
 async def _updates(call: Call, pool: Pool, transcripts: list[Transcript]) -> AsyncGenerator[tuple[int, Update]]:
-    with pool.generate(call.generations) as events:
+    with pool.submit(call.generations) as events:
         unfinished = len(transcripts)
         while unfinished:
             index, event = await events.get()
             if isinstance(event, RequestError):
                 raise event
+            assert isinstance(event, Update)
             transcripts[index].record(event)
             unfinished -= event.finish is not None
             yield index, event
@@ -49,20 +50,16 @@ async def _stream(
     # X-Accel-Buffering stops nginx, the usual ingress, from collecting the stream.
     headers = {"Content-Type": framing.content_type, "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     response = web.StreamResponse(headers=headers)
-
-    def encode(chunks: Iterable[object]) -> bytes:
-        return b"".join(framing.prefix + msgspec.json.encode(chunk) + framing.suffix for chunk in chunks)
-
     with contextlib.suppress(ConnectionError):
         try:
             async for index, update in updates:
                 await response.prepare(request)  # not before the first update, so that a refusal can set the status
-                if data := encode(call.chunks(index, update, transcripts[index])):
+                if data := framing.encode(call.chunks(index, update, transcripts[index])):
                     await response.write(data)
-            ending = encode(call.last_chunks(transcripts))
+            ending = framing.encode(call.last_chunks(transcripts))
         except RequestError as error:
             if not response.prepared:
                 raise
-            ending = encode([call.error_chunk(error)])
+            ending = framing.encode([call.error_chunk(error)])
         await response.write_eof(ending + framing.terminator)
     return response

@@ -1,22 +1,26 @@
-"""The HTTP routes: each picks a model and a dialect."""
+"""The routes for health and inference: each picks a model and a dialect."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from aiohttp import web
 
 from rollserve.config.model import ModelConfig
 from rollserve.config.server import ServerSettings
-from rollserve.errors import UnavailableError
-from rollserve.frontend.bodies import read_body, routing_value
-from rollserve.frontend.dialects import chat, completions, lmi
+from rollserve.errors import InvalidRequestError, UnavailableError
+from rollserve.frontend.bodies import read_payload, routing_value
+from rollserve.frontend.dialects import chat, completions, invocations
 from rollserve.frontend.dialects.call import Call
+from rollserve.frontend.management import Management
 from rollserve.frontend.middleware import install_middleware
-from rollserve.frontend.pool import Health
+from rollserve.frontend.pool import Health, Pool
 from rollserve.frontend.registry import Registry
+from rollserve.frontend.relay import relay
 from rollserve.frontend.replies import answer, json_reply
 
 _STOPPING = Health("Unhealthy", "the server is shutting down")
+_INVOCATION_PATHS = ("/invocations", "/predictions/{model}", "/predictions/{model}/{version}", "/models/{model}/invoke")
 
 
 class Routes:
@@ -31,55 +35,69 @@ class Routes:
         install_middleware(app, self._settings)
         app.router.add_get("/ping", self._ping)
         app.router.add_post("/ping", self._ping)
-        for path in ("/invocations", "/predictions/{model}", "/predictions/{model}/{version}"):
-            app.router.add_post(path, self._invoke)
-            app.router.add_put(path, self._invoke)
-            app.router.add_options(path, self._options)
+        for path in _INVOCATION_PATHS:
+            app.router.add_route("*", path, self._invoke)
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/v1/chat/completions", self._chat)
+        Management(self._registry, self._settings).add_routes(app.router)
         return app
 
     async def _ping(self, request: web.Request) -> web.Response:
-        healths = {pool.model.label: _STOPPING if self.is_draining else pool.health for pool in self._registry.pools}
+        """A model that was registered later cannot fail the check while another serves, or the platform would
+        replace a working server."""
+        models = self._registry.models
+        healths = {model.pool.model.label: _STOPPING if self.is_draining else model.pool.health for model in models}
+        serving = [model for model in models if model.pool.health.status == "Healthy"]
+        is_healthy = all(model in serving for model in models if model.is_from_startup) and bool(
+            serving or not models or self._settings.multi_model
+        )
         body = {name: {key: value for key, value in vars(health).items() if value} for name, health in healths.items()}
-        is_healthy = not self.is_draining and all(health.status == "Healthy" for health in healths.values())
-        return json_reply(body, 200 if is_healthy else 503)
-
-    async def _options(self, request: web.Request) -> web.Response:
-        return json_reply({})
+        return json_reply(body, 200 if is_healthy and not self.is_draining else 503)
 
     async def _invoke(self, request: web.Request) -> web.StreamResponse:
-        return await self._serve(request, _call_for_body, model_in_body=False)
+        if request.method == "OPTIONS":
+            return json_reply({})
+        with self._counted():
+            payload = await read_payload(request, self._settings.max_request_size)
+            pool = self._named_pool(request) or self._registry.find(None, routing_value(request, "model_version"))
+            if pool.abilities.invokes:
+                return await relay(request, payload.body, pool, self._settings)
+            return await answer(request, invocations.parse(payload, request.headers.get("Accept"), pool.model), pool)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        return await self._serve(request, completions.CompletionCall, model_in_body=True)
+        return await self._openai(request, completions.CompletionCall)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._serve(request, chat.ChatCall, model_in_body=True)
+        return await self._openai(request, chat.ChatCall)
 
-    async def _serve(
-        self, request: web.Request, parse: Callable[[dict[str, Any], ModelConfig], Call], *, model_in_body: bool
+    async def _openai(
+        self, request: web.Request, parse: Callable[[dict[str, Any], ModelConfig], Call]
     ) -> web.StreamResponse:
+        with self._counted():
+            payload = await read_payload(request, self._settings.max_request_size)
+            body = invocations.read_object(payload)
+            name = body.get("model")
+            pool = self._named_pool(request) or self._registry.find_openai(name if isinstance(name, str) else None)
+            if pool.abilities.generates:
+                return await answer(request, parse(body, pool.model), pool)
+            if not pool.model.has_user_code:
+                raise InvalidRequestError(
+                    f"{pool.model.label} does not generate text in a rolling batch. Send its requests to /invocations."
+                )
+            return await relay(request, payload.body, pool, self._settings)  # in DJL, these are aliases of /invocations
+
+    def _named_pool(self, request: web.Request) -> Pool | None:
+        name = request.match_info.get("model") or routing_value(request, "model_name")
+        if not name:
+            return None
+        return self._registry.find(name, request.match_info.get("version") or routing_value(request, "model_version"))
+
+    @contextlib.contextmanager
+    def _counted(self) -> Iterator[None]:
         if self.is_draining:
             raise UnavailableError("The server is shutting down. Send the request to another instance.")
         self.num_active += 1
         try:
-            body = await read_body(request, self._settings.max_request_size)
-            name = request.match_info.get("model") or routing_value(request, "model_name")
-            version = request.match_info.get("version") or routing_value(request, "model_version")
-            if model_in_body and not name:
-                pool = self._registry.find_openai(body["model"] if isinstance(body.get("model"), str) else None)
-            else:
-                pool = self._registry.find(name, version)
-            return await answer(request, parse(body, pool.model), pool)
+            yield
         finally:
             self.num_active -= 1
-
-
-def _call_for_body(body: dict[str, Any], model: ModelConfig) -> Call:
-    """On DJL's routes the body picks the schema, by its keys in this order."""
-    if "prompt" in body:
-        return completions.CompletionCall(body, model)
-    if "inputs" not in body and "messages" in body:
-        return chat.LmiChatCall(body, model)
-    return lmi.parse(body, model)

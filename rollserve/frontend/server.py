@@ -1,6 +1,7 @@
 """The server's life: open the port, load the models, serve, drain."""
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import os
@@ -12,11 +13,8 @@ from aiohttp import web
 from rollserve import __version__
 from rollserve.config.deployment import Deployment
 from rollserve.config.kinds import Address
-from rollserve.config.schema import Settings
 from rollserve.errors import StartupError
-from rollserve.frontend.placement import place
-from rollserve.frontend.pool import Pool
-from rollserve.frontend.registry import Registry
+from rollserve.frontend.registry import Model, Registry, log_settings
 from rollserve.frontend.routes import Routes
 from rollserve.host import Host
 
@@ -30,43 +28,49 @@ _BACKLOG = 2048
 async def serve(deployment: Deployment, host: Host) -> int:
     """Returns the process's exit code."""
     logger.info("rollserve %s: %d CPUs, %d GPUs", __version__, host.num_cpus, len(host.gpus))
-    _log_settings("server", deployment.server)
-    for model in deployment.models:
-        _log_settings(f"model {model.label}" + (f" in {model.folder}" if model.folder else ""), model.settings)
-    placements = place(deployment.models, host, os.environ)
-    pools = [Pool(model, workers) for model, workers in zip(deployment.models, placements, strict=True)]
-    routes = Routes(Registry(pools), deployment.server)
-
+    log_settings("server", deployment.server)
+    if deployment.server.download_dir:  # for this process and for the workers, which change their folder
+        os.environ["SERVING_DOWNLOAD_DIR"] = os.path.abspath(deployment.server.download_dir)  # noqa: ASYNC240, PTH100
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    registry = Registry(deployment, host)
+    routes = Routes(registry, deployment.server)
     runner = web.AppRunner(routes.application(), handler_cancellation=True, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    exit_code = 0
-    try:
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(runner.cleanup)
+        stack.push_async_callback(registry.close)
+        models = [registry.add(spec, is_from_startup=True) for spec in deployment.specs]
+        await runner.setup()
         address = await _listen(runner, deployment.server.inference_address)
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(job) for job in (*(pool.run() for pool in pools), _announce(pools, address))]
-            await stop.wait()
+        if await _serve_until(stop, models, address):
             await _drain(routes, stop)
-            for task in tasks:
-                task.cancel()
-    except* StartupError as failures:
-        logger.error("%s", failures.exceptions[0])
-        exit_code = 1
-        if runner.addresses:
-            await asyncio.sleep(_FAILURE_LINGER_S)
+            return 0
+        await asyncio.sleep(_FAILURE_LINGER_S)
+        return 1
+
+
+async def _serve_until(stop: asyncio.Event, models: list[Model], address: Address) -> bool:
+    """False if one of the models failed to load, which the registry has logged."""
+
+    async def announce() -> None:
+        for model in models:
+            await model.pool.has_served.wait()
+        logger.info("ready on %s", address)
+
+    announcing, stopping = asyncio.create_task(announce()), asyncio.create_task(stop.wait())
+    try:
+        running = {model.task for model in models}
+        while not stop.is_set():
+            await asyncio.wait([stopping, *running], return_when=asyncio.FIRST_COMPLETED)
+            if any(task.done() and not task.cancelled() and task.result() for task in running):
+                return False
+            running = {task for task in running if not task.done()}
+        return True
     finally:
-        await runner.cleanup()
-    return exit_code
-
-
-def _log_settings(title: str, settings: Settings) -> None:
-    logger.info("%s:%s", title, "" if settings.given else " default settings")
-    for entry in settings.given.values():
-        logger.info("  %s  (%s)", entry.shown, entry.source)
-    for note in settings.notes:
-        logger.warning("%s", note)
+        announcing.cancel()
+        stopping.cancel()
 
 
 async def _listen(runner: web.AppRunner, address: Address) -> Address:
@@ -80,12 +84,6 @@ async def _listen(runner: web.AppRunner, address: Address) -> Address:
         raise StartupError(f"Cannot listen on {address}: {error}. Choose another with --host and --port.") from error
     logger.info("listening on %s", address)
     return address
-
-
-async def _announce(pools: list[Pool], address: Address) -> None:
-    for pool in pools:
-        await pool.has_served.wait()
-    logger.info("ready on %s", address)
 
 
 async def _drain(routes: Routes, stop: asyncio.Event) -> None:

@@ -8,26 +8,38 @@ from dataclasses import dataclass
 
 from rollserve.config.entries import printable
 from rollserve.config.model import ModelConfig
-from rollserve.errors import GenerationError, InvalidRequestError, RequestError, StartupError, UnavailableError
-from rollserve.frontend.process import WorkerProcess
+from rollserve.errors import (
+    GenerationError,
+    InvalidRequestError,
+    OutOfMemoryError,
+    RequestError,
+    StartupError,
+    UnavailableError,
+)
+from rollserve.frontend.process import MEMORY_ENDING, WorkerProcess
 from rollserve.protocol import (
     Cancel,
+    Event,
     Failure,
     Generate,
     Generation,
+    Invocation,
+    Invoke,
     Load,
     LoadFailed,
     Placement,
     Progress,
     ProtocolError,
     Ready,
+    Reply,
     Step,
     Update,
 )
 
 logger = logging.getLogger(__name__)
 
-Events = asyncio.Queue[tuple[int, Update | RequestError]]
+Work = Generation | Invocation
+Events = asyncio.Queue[tuple[int, Update | Reply | RequestError]]
 
 _PROGRESS_LOG_INTERVAL_S = 2.0
 _WATCH_INTERVAL_S = 0.25
@@ -35,31 +47,52 @@ _WATCH_INTERVAL_S = 0.25
 
 @dataclass(slots=True, eq=False)
 class Job:
-    """One sequence of one HTTP request. It is delivered updates until one finishes it, or an error does."""
+    """An HTTP request, or one sequence of one. It is delivered events until a terminal one, or an error."""
 
     id: int
-    generation: Generation
+    work: Work
     events: Events  # shared by the request's jobs
     index: int
     worker: "Worker | None" = None
 
-    def deliver(self, event: Update | RequestError) -> None:
+    def deliver(self, event: Update | Reply | RequestError) -> None:
         self.events.put_nowait((self.index, event))
 
 
+class ProgressLog:
+    """Keeps the latest report of a download or load, and logs each new stage but only some of its steps."""
+
+    def __init__(self, name: str) -> None:
+        self.text = "starting"
+        self._name = name
+        self._last_logged = 0.0
+
+    def note(self, text: str) -> None:
+        is_new_stage = text.split(" ", 1)[0] != self.text.split(" ", 1)[0]
+        self.text = printable(text)
+        if is_new_stage or time.monotonic() - self._last_logged >= _PROGRESS_LOG_INTERVAL_S:
+            self._last_logged = time.monotonic()
+            logger.info("%s: %s", self._name, self.text)
+
+
 class Worker:
-    def __init__(self, name: str, model: ModelConfig, placement: Placement, on_free: Callable[[], None]) -> None:
+    def __init__(
+        self, name: str, model: ModelConfig, placement: Placement, on_free: Callable[["Worker"], None]
+    ) -> None:
         """`on_free` is called whenever the worker may have room for more jobs than before."""
         self.name = name
-        self.progress = "starting"
+        self.progress = ProgressLog(name)
         self.ready_since: float | None = None
         self.is_ready = False
+        self.abilities = Ready(capacity=0)
+        self.started_at = time.time()
         self.jobs: dict[int, Job] = {}
         self._model = model
         self._placement = placement
         self._on_free = on_free
+        self._is_ending = False
         self._cancelled: set[int] = set()  # until the worker confirms, which a hung one never does
-        self._last_heard = self._last_logged = time.monotonic()
+        self._last_heard = time.monotonic()
 
     async def run(self) -> str:
         """Loads and serves until the process ends, and says how it did. Raises StartupError if it never got ready."""
@@ -79,21 +112,36 @@ class Worker:
             self.jobs.clear()
         if self.ready_since is None:
             last_words = f" Its last output: {self._process.last_line}" if self._process.last_line else ""
-            raise StartupError(f"Its worker {ending} while {self.progress}.{last_words}")
+            kind = OutOfMemoryError if ending == MEMORY_ENDING else StartupError
+            raise kind(f"Its worker {ending} while {self.progress.text}.{last_words}")
         return ending
 
     def start_job(self, job: Job) -> None:
         if not self._owes_events:
             self._last_heard = time.monotonic()
-        self._process.send(Generate(job.id, job.generation))
+        self._process.send(Generate(job.id, job.work) if isinstance(job.work, Generation) else Invoke(job.id, job.work))
         self.jobs[job.id] = job
         job.worker = self
 
     def cancel_job(self, job: Job) -> None:
-        """Its slot is free at once, since the worker reads the cancellation before any later job."""
-        if self.jobs.pop(job.id, None):
-            self._cancelled.add(job.id)
+        """A sequence's slot is free at once, since the worker reads the cancellation before any later job. A handler
+        may be in mid-call, so its slot stays taken until the worker says otherwise."""
+        if job.id in self.jobs:
             self._process.send(Cancel(job.id))
+            self._cancelled.add(job.id)
+            if isinstance(job.work, Generation):
+                del self.jobs[job.id]
+
+    def end_when_idle(self) -> None:
+        self._is_ending = True
+
+    @property
+    def room(self) -> int:
+        return self.abilities.capacity - len(self.jobs) if self.is_ready else 0
+
+    @property
+    def idle_s(self) -> float:
+        return time.monotonic() - self._last_heard if self.is_ready and not self._owes_events else 0
 
     @property
     def _owes_events(self) -> bool:
@@ -107,36 +155,30 @@ class Worker:
                 case Step(events):
                     self._dispatch(events)
                 case Progress(text):
-                    self._note_progress(printable(text))
-                case LoadFailed(reason):
-                    raise StartupError(reason)
+                    self.progress.note(text)
+                case LoadFailed(reason, is_out_of_memory):
+                    raise (OutOfMemoryError if is_out_of_memory else StartupError)(reason)
                 case Ready():
+                    self.abilities = message
                     self.is_ready, self.ready_since = True, time.monotonic()
                     logger.info(
                         "%s: loaded in %.1f s (pid %d)", self.name, self.ready_since - started, self._process.pid
                     )
-                    self._on_free()
+                    self._on_free(self)
 
-    def _dispatch(self, events: list[Update | Failure]) -> None:
+    def _dispatch(self, events: list[Event]) -> None:
         num_jobs = len(self.jobs)
         for event in events:
-            job = self.jobs.get(event.id)
-            if isinstance(event, Failure) or event.finish:
+            job = None if event.id in self._cancelled else self.jobs.get(event.id)
+            if event.is_terminal:
                 self.jobs.pop(event.id, None)
                 self._cancelled.discard(event.id)
             if job and isinstance(event, Failure):
                 job.deliver((InvalidRequestError if event.is_invalid else GenerationError)(event.message))
-            elif job and isinstance(event, Update):
+            elif job and not isinstance(event, Failure):
                 job.deliver(event)
         if len(self.jobs) < num_jobs:
-            self._on_free()
-
-    def _note_progress(self, text: str) -> None:
-        is_new_stage = text.split(" ", 1)[0] != self.progress.split(" ", 1)[0]
-        self.progress = text
-        if is_new_stage or self._last_heard - self._last_logged >= _PROGRESS_LOG_INTERVAL_S:
-            self._last_logged = self._last_heard
-            logger.info("%s: %s", self.name, text)
+            self._on_free(self)
 
     async def _watch(self) -> None:
         """Health is progress: a worker that owes us something and stays silent is hung, however alive it looks."""
@@ -144,7 +186,9 @@ class Worker:
         while True:
             await asyncio.sleep(_WATCH_INTERVAL_S)
             silence = time.monotonic() - self._last_heard
-            if not self.is_ready and silence > settings.loading_timeout_s:
+            if self._is_ending and not self._owes_events:
+                self._process.hang_up()
+            elif not self.is_ready and silence > settings.loading_timeout_s:
                 self._process.kill(f"was stuck for {settings.loading_timeout_s:g} s (option.model_loading_timeout)")
             elif self._owes_events and silence > settings.predict_timeout_s:
                 self._process.kill(f"was stuck for {settings.predict_timeout_s:g} s (option.predict_timeout)")

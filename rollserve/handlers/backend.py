@@ -1,12 +1,17 @@
-"""What an entrypoint is given, and what it gives back."""
+"""What an entrypoint is given, and the three things that it can give back."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollserve.config.model import ModelConfig
 from rollserve.engine.interface import Engine
-from rollserve.protocol import Placement
+from rollserve.errors import InvalidRequestError, RequestError
+from rollserve.payloads import JSON, to_json
+from rollserve.protocol import Invocation, Placement, Reply
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -16,8 +21,59 @@ class LoadContext:
     report: Callable[[str], None]  # shows progress in the log and in /ping, and restarts the loading timeout
 
 
+@dataclass
+class Response:
+    body: bytes | Iterator[bytes] = b""
+    status: int = 200
+    reason: str = ""
+    headers: dict[str, str] = field(default_factory=dict)
+    finalize: Callable[[], object] | None = None  # runs once the body has been sent
+
+    @classmethod
+    def error(cls, text: str, status: int = 424, message: str = "invoke handler failure") -> "Response":
+        return cls(to_json({"code": status, "message": message, "error": text}), status, headers={"Content-Type": JSON})
+
+    @classmethod
+    def for_exception(cls, error: BaseException) -> "Response":
+        """Our own refusals explain themselves. Anything else is a fault, whose traceback goes to the log alone."""
+        if isinstance(error, RequestError):
+            return cls.error(str(error), 424 if isinstance(error, InvalidRequestError) else error.status)
+        logger.error("the handler failed", exc_info=error)
+        text = str(error) if str(error) and not isinstance(error, KeyError) else f"{type(error).__name__}: {error}"
+        return cls.error(text, 507 if is_out_of_memory(error) else 424)
+
+    def reply(self, rid: int) -> Reply:
+        """With the whole body, unless that is a stream."""
+        return Reply(
+            rid, self.body if isinstance(self.body, bytes) else b"", True, self.status, self.reason, self.headers
+        )
+
+
+Handle = Callable[[list[Invocation]], list[Response]]  # one response for each; it does not raise
+
+
 @dataclass(frozen=True)
-class Backend:
+class GenerationBackend:
     engine: Engine
     tokenizer: Any  # a transformers tokenizer
     eos_token_ids: frozenset[int]
+    config: Any = None  # the model's transformers config, for formatters
+
+
+@dataclass(frozen=True)
+class PipelineBackend:
+    task: str
+    pipeline: Any  # a transformers pipeline
+    predict: Callable[[list[Any], dict[str, Any]], list[Any]]  # inputs and parameters, to one result for each input
+
+
+@dataclass(frozen=True)
+class HandlerBackend:
+    handle: Handle
+
+
+Backend = GenerationBackend | PipelineBackend | HandlerBackend
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return any(kind.__name__ in ("MemoryError", "OutOfMemoryError") for kind in type(error).__mro__)

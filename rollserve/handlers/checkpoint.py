@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from jinja2 import TemplateError
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig
@@ -12,6 +13,8 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from rollserve.config.model import ModelConfig
 from rollserve.errors import StartupError
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def load_config(folder: Path, name: str, *, trust_remote_code: bool) -> PretrainedConfig:

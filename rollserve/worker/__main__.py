@@ -5,38 +5,40 @@ import socket
 import sys
 
 from rollserve.errors import StartupError
-from rollserve.handlers.backend import LoadContext
-from rollserve.protocol import LoadFailed, Progress, Ready
+from rollserve.handlers.backend import LoadContext, is_out_of_memory
+from rollserve.protocol import LoadFailed, Progress
 from rollserve.worker.channel import Channel
-from rollserve.worker.entrypoints import load_backend
-from rollserve.worker.loop import GenerationLoop
+from rollserve.worker.entrypoints import load_service
+from rollserve.worker.loop import Loop
 
 logger = logging.getLogger("rollserve.worker")
 
 
 def main() -> int:
-    logging.basicConfig(format="%(levelname)s %(message)s")  # the front-end adds the time and the worker's name
-    logging.getLogger("rollserve").setLevel(logging.INFO)
-    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    # The front-end adds the time and the worker's name. INFO is for everyone, as handlers expect.
+    logging.basicConfig(format="%(levelname)s %(message)s", level=logging.INFO)
+    for chatty in ("httpx", "httpx2", "botocore"):
+        logging.getLogger(chatty).setLevel(logging.WARNING)
+    channel = Channel(socket.socket(fileno=int(sys.argv.pop(1))))
     load = channel.wait_for_load()
     try:
-        backend = load_backend(LoadContext(load.model, load.placement, lambda text: channel.send(Progress(text))))
-        loop = GenerationLoop(backend, channel.send)
+        service = load_service(LoadContext(load.model, load.placement, lambda text: channel.send(Progress(text))))
         channel.send(Progress("warming up"))
-        loop.warm_up()
+        loop = Loop(service, channel.send)
     except StartupError as error:
         channel.send(LoadFailed(str(error)))
         return 1
     except Exception as error:
         logger.exception("loading failed")
-        channel.send(LoadFailed(f"{type(error).__name__}: {error} (the log above has the traceback)"))
+        message = f"{type(error).__name__}: {error} (the log has the traceback)"
+        channel.send(LoadFailed(message.encode(errors="replace").decode(), is_out_of_memory(error)))
         return 1
     channel.deliver_to(loop.receive)
-    channel.send(Ready())
+    channel.send(service.ready)
     try:
         loop.run()
     finally:
-        backend.engine.close()
+        service.close()
     return 0
 
 

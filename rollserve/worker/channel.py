@@ -9,11 +9,11 @@ import threading
 import time
 from collections.abc import Callable
 
-from rollserve.protocol import Cancel, FrameReader, FromWorker, Generate, Load, ToWorker, frame
+from rollserve.protocol import FrameReader, FromWorker, Load, Request, ToWorker, frame
 
 logger = logging.getLogger(__name__)
 
-Receiver = Callable[[Generate | Cancel | None], None]
+Receiver = Callable[[Request | None], None]
 
 _EXIT_GRACE_S = 2
 

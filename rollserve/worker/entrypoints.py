@@ -1,63 +1,90 @@
-"""Finds the entrypoint that a model's settings name, and has it load the back-end."""
+"""From a model's settings to the service that a worker runs."""
 
+import dataclasses
 import importlib
-import importlib.util
+import os
 import sys
 from pathlib import Path
-from types import ModuleType
 
-from rollserve.config.model import ModelConfig
+from rollserve.config.model import BUILT_IN_ENTRYPOINTS, ModelConfig
+from rollserve.config.specs import needs_fetching
 from rollserve.errors import StartupError
-from rollserve.handlers.backend import Backend, LoadContext
+from rollserve.handlers.backend import Backend, GenerationBackend, Handle, HandlerBackend, LoadContext, PipelineBackend
+from rollserve.sources.fetch import fetch_folder
+from rollserve.sources.requirements import use_requirements
+from rollserve.worker.batching import BatchService
+from rollserve.worker.generation import GenerationService
+from rollserve.worker.loop import Service
 
-_BUILT_IN = {"huggingface": "rollserve.handlers.huggingface"}
-_UNAVAILABLE = ("trtllm", "neuronx", "openvino", "vllm", "sagemaker")
+_AVAILABLE = ("huggingface", "sagemaker")
 _BY_ROLLING_BATCH = {"trtllm": "trtllm", "tnx": "neuronx"}
-_USER_CODE = ("model.py", "code/inference.py")
-_REMEDY = "Set option.entryPoint=huggingface to serve the model on rollserve's own engine."
+_DJL_LAYER = "djl_python._runtime.loader"  # it builds on rollserve, so it is found by name
 
 
-def load_backend(context: LoadContext) -> Backend:
-    name = _choose(context.model)
+def load_service(context: LoadContext) -> Service:
+    context = with_local_weights(context)
+    model = context.model
+    if model.folder:
+        _enter(Path(model.folder), context)
+    is_built_in = model.settings.entrypoint in (None, *BUILT_IN_ENTRYPOINTS)
+    if is_built_in and not (model.folder and Path(model.folder, "model.py").is_file()):
+        return service_for(load_backend(context), model)
+    service: Service = importlib.import_module(_DJL_LAYER).load_service(context)
+    return service
+
+
+def load_backend(context: LoadContext, name: str | None = None) -> Backend:
+    """From a built-in entrypoint: this one, or the one that the settings imply."""
+    model, settings = context.model, context.model.settings
+    if name is None and settings.entrypoint in BUILT_IN_ENTRYPOINTS:
+        name = settings.entrypoint
+    name = name or (
+        "sagemaker" if model.sagemaker_script else _BY_ROLLING_BATCH.get(settings.rolling_batch, "huggingface")
+    )
+    if name not in _AVAILABLE:
+        raise settings.refusal(
+            "entrypoint" if settings.entrypoint == name else "rolling_batch",
+            f"the {name} entrypoint is not supported. The huggingface entrypoint serves on rollserve's own engine.",
+        )
+    if settings.problems and name != "sagemaker":
+        raise StartupError(settings.problems[0])
     context.report(f"importing the entrypoint {name}")
-    module = _import(name, context.model)
-    backend: Backend = module.load_backend(context)
+    backend: Backend = importlib.import_module(f"rollserve.handlers.{name}").load_backend(context)
     return backend
 
 
-def _choose(model: ModelConfig) -> str:
-    if model.settings.entrypoint:
-        return model.settings.entrypoint
-    for file in _USER_CODE:
-        if model.folder and Path(model.folder, file).is_file():
-            raise StartupError(
-                f"{Path(model.folder, file)} is a custom handler, and those are not supported. {_REMEDY}"
-            )
-    return _BY_ROLLING_BATCH.get(model.settings.rolling_batch, "huggingface")
+def service_for(backend: Backend, model: ModelConfig) -> Service:
+    if isinstance(backend, GenerationBackend):
+        return GenerationService(backend, model.settings.max_sequences)
+    return BatchService(handle_for(backend, model), model.settings)
 
 
-def _import(name: str, model: ModelConfig) -> ModuleType:
-    if name in _BUILT_IN:
-        return importlib.import_module(_BUILT_IN[name])
-    field = "entrypoint" if model.settings.entrypoint else "rolling_batch"
-    if name in _UNAVAILABLE or name.startswith("djl_python."):
-        raise model.settings.refusal(field, f"the {name} entrypoint is not supported. {_REMEDY}")
-    try:
-        module = (
-            _import_file(Path(model.folder or ".", name)) if name.endswith(".py") else importlib.import_module(name)
-        )
-    except (ImportError, FileNotFoundError) as error:
-        raise model.settings.refusal(field, f"cannot import it ({error}). {_REMEDY}") from error
-    if not hasattr(module, "load_backend"):
-        raise model.settings.refusal(field, f"custom handlers are not supported. {_REMEDY}")
-    return module
+def handle_for(backend: Backend, model: ModelConfig) -> Handle:
+    if isinstance(backend, HandlerBackend):
+        return backend.handle
+    assert isinstance(backend, PipelineBackend)
+    from rollserve.worker.predictions import Predictions  # it imports numpy, which a plain handler may not need
+
+    return Predictions(backend, model.settings).handle
 
 
-def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    assert spec, "a .py file always has a spec"
-    assert spec.loader
-    sys.dont_write_bytecode = True  # the model's folder is not ours to write in
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+def with_local_weights(context: LoadContext) -> LoadContext:
+    """Makes option.model_id an absolute folder, unless it is a Hub id."""
+    model, location = context.model, context.model.settings.model_id
+    if not location:
+        return context
+    places = (Path(model.folder or ".", location), Path(os.path.expanduser(location)))  # noqa: PTH111
+    location = next((str(place.resolve()) for place in places if os.path.exists(place)), location)  # noqa: PTH110
+    if needs_fetching(location):
+        location = str(fetch_folder(location, context.report))
+    settings = dataclasses.replace(model.settings, model_id=location)
+    return dataclasses.replace(context, model=dataclasses.replace(model, settings=settings))
+
+
+def _enter(folder: Path, context: LoadContext) -> None:
+    """Handlers are ordinary Python: they open files and import their siblings by bare name."""
+    os.chdir(folder)
+    sys.dont_write_bytecode = True  # the folder is not ours to write in
+    for file in (folder / "requirements.txt", folder / "code" / "requirements.txt"):
+        if file.is_file():
+            use_requirements(file, folder, context.report)

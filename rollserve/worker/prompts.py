@@ -7,13 +7,13 @@ import msgspec
 
 from rollserve.engine.interface import Limits
 from rollserve.errors import InvalidRequestError
-from rollserve.handlers.backend import Backend
+from rollserve.handlers.backend import GenerationBackend
 from rollserve.protocol import Chat, Generation
 from rollserve.sampling import Sampling
 
 
 class Prompts:
-    def __init__(self, backend: Backend, longest_token: int) -> None:
+    def __init__(self, backend: GenerationBackend, longest_token: int) -> None:
         self._tokenizer: Any = backend.tokenizer
         self._limits: Limits = backend.engine.limits
         self._eos_token_ids = frozenset(i for i in backend.eos_token_ids if 0 <= i < self._limits.vocab_size)

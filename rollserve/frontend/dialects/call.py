@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import msgspec
+
 from rollserve.errors import RequestError
 from rollserve.protocol import FinishReason, Generation, PromptReport, Token, Update
 
@@ -16,6 +18,9 @@ class Framing:
     prefix: bytes
     suffix: bytes
     terminator: bytes = b""
+
+    def encode(self, chunks: Iterable[object]) -> bytes:
+        return b"".join(self.prefix + msgspec.json.encode(chunk) + self.suffix for chunk in chunks)
 
 
 JSON_LINES = Framing("application/jsonlines", b"", b"\n")
@@ -54,10 +59,14 @@ class Call(ABC):
 
     generations: list[Generation]
     framing: Framing | None  # None for a reply in one piece
+    content_type = "application/json"  # of a reply in one piece
+
+    def body(self, transcripts: list[Transcript]) -> bytes:
+        return msgspec.json.encode(self.whole(transcripts))
 
     @abstractmethod
     def whole(self, transcripts: list[Transcript]) -> object:
-        """The reply in one piece."""
+        """The reply in one piece, before it is encoded."""
 
     @abstractmethod
     def chunks(self, index: int, update: Update, transcript: Transcript) -> Iterable[object]:

@@ -5,8 +5,11 @@ from rollserve.config.server import ServerSettings
 from rollserve.errors import RequestError
 
 _LMI_TYPES: dict[type[RequestError], str] = {
-    errors.AmbiguousModelError: "BadRequestException",
+    errors.BadRequestError: "BadRequestException",
     errors.UnauthorizedError: "UnauthorizedException",
+    errors.ForbiddenError: "ForbiddenException",
+    errors.ConflictError: "ConflictStatusException",
+    errors.InsufficientMemoryError: "WlmOutOfMemoryException",
     errors.RouteNotFoundError: "ResourceNotFoundException",
     errors.ModelNotFoundError: "ModelNotFoundException",
     errors.MethodNotAllowedError: "MethodNotAllowedException",
@@ -27,7 +30,7 @@ def lmi_error(error: RequestError, settings: ServerSettings) -> tuple[int, objec
     if isinstance(error, errors.InvalidRequestError | errors.GenerationError):
         return _FAILED_DEPENDENCY, lmi_generation_error(error)
     status = {
-        errors.AmbiguousModelError: settings.bad_request_status,
+        errors.BadRequestError: settings.bad_request_status,
         errors.OverloadedError: settings.throttle_status,
         errors.UnavailableError: settings.unavailable_status,
         RequestError: settings.server_error_status,

@@ -1,7 +1,9 @@
-"""Finds a model's files: in a folder, or on the Hugging Face Hub."""
+"""Finds a checkpoint's files: in a folder, or on the Hugging Face Hub."""
 
 import io
 import logging
+import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -15,11 +17,13 @@ from tqdm import tqdm
 from rollserve.config.specs import is_hub_id
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext
+from rollserve.sources.cache import megabytes
 
 logger = logging.getLogger(__name__)
 
 _WORTH_REPORTING = 10e6  # bytes
-_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py")
+_WANTED = re.compile(r"(\d+_\w+/)?[^/]+")  # at the top, or in a module of sentence-transformers
+_SMALL_FILES = ("*/*", "*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py")
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")  # the first kind that is there
 
 
@@ -30,12 +34,14 @@ class ModelSource:
         self._settings, self._report = context.model.settings, context.report
         self._hub_files: list[str] = []
         self._commit = self._settings.revision
-        home, self.name = context.model.folder, self._settings.model_id or context.model.folder or ""
-        places = [Path(home or ".") / self.name, Path(self.name).expanduser()]
-        self._folder = next((place.resolve() for place in places if place.is_dir()), None)
+        self.name = self._settings.model_id or context.model.folder or ""
+        self._folder = Path(self.name) if os.path.isdir(self.name) else None  # noqa: PTH112
+        self._token = os.environ.get("HF_API_TOKEN")  # the SageMaker toolkit's name; the Hub's client knows the rest
         if self._folder is None and not is_hub_id(self.name):
-            problem = "URLs are not supported" if "://" in self.name else "there is no such folder"
-            raise self._settings.refusal("model_id", f"{problem}. Give a folder, or a Hub id such as org/name.")
+            raise self._settings.refusal(
+                "model_id",
+                "there is no such folder. Give a folder, an archive, an s3:// URL or a Hub id such as org/name.",
+            )
 
     def fetch_config(self) -> Path:
         """A folder with everything but the weights."""
@@ -44,13 +50,13 @@ class ModelSource:
         self._report(f"fetching {self.name} from the Hub")
         with self._explained():
             try:
-                info = huggingface_hub.model_info(self.name, revision=self._commit, timeout=30)
+                info = huggingface_hub.model_info(self.name, revision=self._commit, token=self._token, timeout=30)
             except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
                 raise
             except Exception as error:
                 self._folder = self._cached_copy(error)
                 return self._folder
-            self._hub_files = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
+            self._hub_files = [file.rfilename for file in info.siblings or () if _WANTED.fullmatch(file.rfilename)]
             folder = self._download(self._matching(*_SMALL_FILES))
         self._commit = folder.name  # so that both stages see the same files
         return folder
@@ -69,7 +75,11 @@ class ModelSource:
         progress = _progress_bar(lambda text: self._report(f"downloading {self.name}: {text}"))
         return Path(
             huggingface_hub.snapshot_download(
-                self.name, revision=self._commit, allow_patterns=["config.json", *files], tqdm_class=progress
+                self.name,
+                revision=self._commit,
+                allow_patterns=["config.json", *files],
+                tqdm_class=progress,
+                token=self._token,
             )
         )
 
@@ -117,6 +127,6 @@ def _progress_bar(report: Callable[[str], None]) -> Any:
         def update(self, n: float | None = 1) -> None:
             super().update(n or 0)
             if n and self.unit == "B" and (self.total or 0) >= _WORTH_REPORTING:
-                report(f"{self.n / 1e6:.0f} of {max(self.n, self.total) / 1e6:.0f} MB")
+                report(megabytes(self.n, self.total))
 
     return Bar

@@ -1,0 +1,1 @@
+"""Every task but rolling-batch generation, on transformers' own models."""

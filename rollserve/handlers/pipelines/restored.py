@@ -1,0 +1,185 @@
+"""The pipelines that transformers 5 dropped, under their old names and with their old inputs and results."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers.pipelines as pipelines
+from transformers import AutoModelForQuestionAnswering, AutoModelForSeq2SeqLM, Pipeline
+from transformers.pipelines import PIPELINE_REGISTRY
+
+_BATCH = 16
+
+
+def register() -> None:
+    """Lets transformers.pipeline() make them, for us and for users' scripts. Those that it still has are left alone."""
+    restored = {
+        "question-answering": (QuestionAnswering, AutoModelForQuestionAnswering),
+        "text2text-generation": (TextToText, AutoModelForSeq2SeqLM),
+        "summarization": (TextToText, AutoModelForSeq2SeqLM),
+        "translation": (TextToText, AutoModelForSeq2SeqLM),
+    }
+    tasks = PIPELINE_REGISTRY.supported_tasks
+    for task, (pipeline, model) in restored.items():
+        if task not in tasks:
+            tasks[task] = {"impl": pipeline, "pt": (model,), "default": {}, "type": "text"}
+            getattr(pipelines, "REMOVED_TASKS", {}).pop(task, None)
+    if tasks["translation"]["impl"] is TextToText:
+        PIPELINE_REGISTRY.supported_tasks = _WithLanguagePairs(tasks)
+
+
+class _WithLanguagePairs(dict[str, Any]):
+    """Knows every translation_XX_to_YY."""
+
+    def __contains__(self, task: object) -> bool:
+        return super().__contains__(task) or str(task).startswith("translation_")
+
+    def __missing__(self, task: str) -> Any:
+        if task not in self:
+            raise KeyError(task)
+        return self["translation"]
+
+
+class _WholePipeline(Pipeline):  # type: ignore[misc]
+    """Does all of its work in __call__, where it can batch."""
+
+    _load_tokenizer = True
+    _load_processor = _load_image_processor = _load_video_processor = _load_feature_extractor = False
+
+    def _sanitize_parameters(self, **parameters: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        return {}, parameters, {}
+
+    def preprocess(self, *_: Any, **__: Any) -> Any:
+        raise TypeError("call the pipeline itself")
+
+    _forward = postprocess = preprocess
+
+
+class TextToText(_WholePipeline):
+    def __call__(self, inputs: str | list[str], **parameters: Any) -> list[Any]:
+        texts = [inputs] if isinstance(inputs, str) else list(inputs)
+        # Some checkpoints say how each of their tasks is prompted and decoded.
+        options = dict((getattr(self.model.config, "task_specific_params", None) or {}).get(self.task, {}))
+        options |= self._forward_params | parameters
+        options |= options.pop("generate_kwargs", {})
+        if "max_new_tokens" in options:
+            options.pop("max_length", None)
+        elif "max_length" not in options and (self.model.generation_config.max_length or 20) == 20:
+            options["max_new_tokens"] = 256
+        prefix = options.pop("prefix", None) or getattr(self.model.config, "prefix", None) or ""
+        truncation, size = options.pop("truncation", False), options.pop("batch_size", None) or _BATCH
+        clean_up = options.pop("clean_up_tokenization_spaces", False)
+        if source := options.pop("src_lang", None):
+            self.tokenizer.src_lang = source
+        if target := options.pop("tgt_lang", None):
+            find_id = getattr(self.tokenizer, "get_lang_id", self.tokenizer.convert_tokens_to_ids)
+            options["forced_bos_token_id"] = find_id(target)
+
+        key = {"summarization": "summary_text", "translation": "translation_text"}.get(
+            self.task.split("_")[0], "generated_text"
+        )
+        results = []
+        for first in range(0, len(texts), size):
+            batch = [prefix + text for text in texts[first : first + size]]
+            encoded = self.tokenizer(batch, padding=True, truncation=truncation, return_tensors="pt").to(self.device)
+            output = self.model.generate(encoded["input_ids"], attention_mask=encoded["attention_mask"], **options)
+            decoded = self.tokenizer.batch_decode(
+                output, skip_special_tokens=True, clean_up_tokenization_spaces=clean_up
+            )
+            results += [{key: text} for text in decoded]
+        each = len(results) // len(texts)
+        if each == 1 or isinstance(inputs, str):
+            return results
+        return [results[first : first + each] for first in range(0, len(results), each)]
+
+
+class QuestionAnswering(_WholePipeline):
+    """Extracts the likeliest span of a context, reading a long one in overlapping windows."""
+
+    def __call__(self, inputs: Any = None, context: Any = None, *, question: Any = None, **parameters: Any) -> Any:
+        if context is None:
+            pairs = [inputs] if isinstance(inputs, dict) else list(inputs or ())
+        else:
+            pairs = [{"question": inputs if question is None else question, "context": context}]
+        examples = [example for pair in pairs for example in _examples(pair)]
+        parameters.pop("batch_size", None)
+        answers = self._answer(examples, **self._forward_params | parameters)
+        return answers[0] if len(answers) == 1 else answers
+
+    def _answer(
+        self,
+        examples: list[tuple[str, str]],
+        *,
+        top_k: int = 1,
+        max_answer_len: int = 15,
+        max_seq_len: int = 384,
+        doc_stride: int = 128,
+        handle_impossible_answer: bool = False,
+        align_to_words: bool = True,
+    ) -> list[Any]:
+        length = min(max_seq_len, self.tokenizer.model_max_length)
+        windows = self.tokenizer(
+            *map(list, zip(*examples, strict=True)),
+            truncation="only_second",
+            max_length=length,
+            stride=min(doc_stride, length // 2),
+            return_overflowing_tokens=True,
+            padding=True,
+            return_tensors="pt",
+        )
+        owners = windows.pop("overflow_to_sample_mapping").tolist()
+        found: list[list[dict[str, Any]]] = [[] for _ in examples]
+        no_answer = [1.0] * len(examples)
+        for index, (start_logits, end_logits) in enumerate(self._logits(windows)):
+            owner, encoding = owners[index], windows.encodings[index]
+            # The first token stands for "no answer": it shares in the softmax, and is then set aside.
+            outside = torch.tensor([side != 1 for side in [1, *encoding.sequence_ids[1:]]])
+            starts, ends = (
+                logits.masked_fill(outside, -torch.inf).softmax(-1) for logits in (start_logits, end_logits)
+            )
+            no_answer[owner] = min(no_answer[owner], float(starts[0] * ends[0]))
+            starts[0] = ends[0] = 0
+            scores = (starts[:, None] * ends).triu().tril(max_answer_len - 1).flatten()
+            for score, place in zip(*scores.topk(min(len(scores), 2 * top_k + 10)), strict=True):
+                if score > 0:
+                    span = _characters(encoding, *divmod(int(place), len(ends)), align_to_words)
+                    _add_answer(found[owner], examples[owner][1], *span, float(score))
+        for answers, score in zip(found, no_answer, strict=True):
+            if handle_impossible_answer or not answers:
+                answers.append({"score": score, "start": 0, "end": 0, "answer": ""})
+            answers.sort(key=lambda answer: -answer["score"])
+        return [answers[0] if top_k == 1 else answers[:top_k] for answers in found]
+
+    def _logits(self, windows: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        for first in range(0, len(windows["input_ids"]), _BATCH):
+            with torch.inference_mode():
+                output = self.model(
+                    **{name: rows[first : first + _BATCH].to(self.device) for name, rows in windows.items()}
+                )
+            yield from zip(output.start_logits.float().cpu(), output.end_logits.float().cpu(), strict=True)
+
+
+def _examples(pair: Any) -> list[tuple[str, str]]:
+    """Either side may be a list."""
+    sides: list[Any] = [pair.get(name) if isinstance(pair, dict) else None for name in ("question", "context")]
+    count = max((len(side) for side in sides if isinstance(side, list)), default=1)
+    questions, contexts = (side if isinstance(side, list) else [side] * count for side in sides)
+    if len(questions) != len(contexts) or not all(isinstance(text, str) and text for text in (*questions, *contexts)):
+        raise ValueError('each input needs a question and a context, as in {"question": "Who?", "context": "..."}')
+    return list(zip(questions, contexts, strict=True))
+
+
+def _characters(encoding: Any, first: int, last: int, whole_words: bool) -> tuple[int, int]:
+    if whole_words:
+        first_word, last_word = (encoding.word_to_chars(encoding.word_ids[token], 1) for token in (first, last))
+        return first_word[0], last_word[1]
+    return encoding.offsets[first][0], encoding.offsets[last][1]
+
+
+def _add_answer(answers: list[dict[str, Any]], context: str, start: int, end: int, score: float) -> None:
+    """Spans that spell the same answer pool their scores."""
+    text = context[start:end]
+    if same := next((answer for answer in answers if answer["answer"].lower() == text.lower()), None):
+        same["score"] += score
+    else:
+        answers.append({"score": score, "start": start, "end": end, "answer": text})

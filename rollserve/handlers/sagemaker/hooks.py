@@ -1,0 +1,81 @@
+"""Finds a script's hooks, and settles once how each is called."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from rollserve.errors import StartupError
+
+PARAMETERS = {
+    "model_fn": ("model_dir",),
+    "input_fn": ("data", "content_type"),
+    "predict_fn": ("data", "model"),
+    "output_fn": ("prediction", "accept"),
+    "transform_fn": ("model", "data", "content_type", "accept"),
+}
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@dataclass(frozen=True)
+class Hook:
+    function: Callable[..., Any]
+    context_as: str | None  # "position", "keyword", or None if it takes no context
+
+    def __call__(self, context: object, *arguments: Any) -> Any:
+        if self.context_as == "keyword":
+            return self.function(*arguments, context=context)
+        return self.function(*arguments, context) if self.context_as else self.function(*arguments)
+
+
+def find_hooks(module: ModuleType) -> dict[str, Hook]:
+    hooks = {name: _judge(name, getattr(module, name), module) for name in PARAMETERS if hasattr(module, name)}
+    if not hooks:
+        own = [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        found = f" It defines {', '.join(own)}." if own else ""
+        raise StartupError(f"{module.__file__} has none of the hooks {', '.join(PARAMETERS)}.{found} Check the names.")
+    if "transform_fn" in hooks and (others := [name for name in hooks if name not in ("model_fn", "transform_fn")]):
+        raise StartupError(
+            f"{module.__file__} has both transform_fn and {others[0]}. transform_fn replaces input_fn, predict_fn and "
+            "output_fn, so keep the one or the others."
+        )
+    return hooks
+
+
+def _judge(name: str, function: Any, module: ModuleType) -> Hook:
+    """From its own signature alone. A decorator's counts, unless it passes on whatever it is given."""
+    usual = PARAMETERS[name]
+    try:
+        signature = inspect.signature(inspect.unwrap(function, stop=_has_own_parameters), follow_wrapped=False)
+    except ValueError:  # a built-in, whose signature is unknown
+        return Hook(function, None)
+    except TypeError:
+        raise StartupError(f"{name} in {module.__file__} is not a function.") from None
+
+    def accepts(*arguments: str, **keywords: str) -> bool:
+        try:
+            signature.bind(*arguments, **keywords)
+        except TypeError:
+            return False
+        return True
+
+    positional = [parameter for parameter in signature.parameters.values() if parameter.kind in _POSITIONAL]
+    if "context" in signature.parameters and accepts(*usual, context=""):
+        return Hook(function, "keyword")
+    # As in the toolkit, one more parameter is the context, whatever its name; but not if it has a use of its own.
+    is_for_context = len(positional) == len(usual) + 1 and positional[-1].default in (None, inspect.Parameter.empty)
+    if is_for_context and accepts(*usual, ""):
+        return Hook(function, "position")
+    if accepts(*usual):
+        return Hook(function, None)
+    form = ", ".join(usual)
+    raise StartupError(
+        f"{name}{signature} in {module.__file__} cannot be called. "
+        f"Write it as {name}({form}) or {name}({form}, context)."
+    )
+
+
+def _has_own_parameters(function: Any) -> bool:
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    return not any(parameter.kind == inspect.Parameter.VAR_POSITIONAL for parameter in parameters)

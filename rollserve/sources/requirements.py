@@ -1,0 +1,89 @@
+"""Installs a model's requirements.txt, into the cache and never into the server's own environment."""
+
+import hashlib
+import importlib.util
+import os
+import site
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from rollserve.config.entries import hide_url_secrets
+from rollserve.errors import StartupError
+from rollserve.sources.cache import Report, cached
+
+_BUNDLED = ("*.whl", "*.tar.gz", "*.zip")
+_LINES_SHOWN = 8
+
+
+def use_requirements(file: Path, model_folder: Path, report: Report) -> None:
+    """Puts the packages ahead of the server's own, for this process and its children.
+
+    They go into a virtual environment that can see ours, so that pip fetches only what is missing: not a second torch.
+    """
+    wheel_folders = [folder for folder in (file.parent / "requirements", file.parent / "lib") if folder.is_dir()]
+    environment = cached(
+        "packages", _key(file), lambda folder: _install(file, model_folder, wheel_folders, folder, report)
+    )
+    packages, before = _site_packages(environment), list(sys.path)
+    site.addsitedir(str(packages))
+    sys.path[:] = [*(entry for entry in sys.path if entry not in before), *before]
+    importlib.invalidate_caches()
+    os.environ["PATH"] = os.pathsep.join([str(environment / "bin"), os.environ.get("PATH", "")])
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(packages), os.environ.get("PYTHONPATH")]))
+
+
+def _key(file: Path) -> str:
+    """Changes with the interpreter, what it has installed, the requirements, and any packages bundled beside them."""
+    digest = hashlib.sha256()
+    bundled = (path for pattern in (*_BUNDLED, "*requirements*.txt") for path in file.parent.rglob(pattern))
+    for path in sorted(bundled):
+        with path.open("rb") as content:
+            digest.update(path.name.encode() + hashlib.file_digest(content, "sha256").digest())
+    installed = sorted(path.name for folder in _our_packages() for path in Path(folder).glob("*.dist-info"))
+    return f"{sys.executable} {sys.version} {installed} {digest.hexdigest()}"
+
+
+def _install(file: Path, model_folder: Path, wheel_folders: list[Path], environment: Path, report: Report) -> None:
+    report(f"installing {file}")
+    venv.create(environment, symlinks=True, with_pip=importlib.util.find_spec("pip") is None)
+    bridge = _site_packages(environment) / "server.pth"
+    bridge.write_text("".join(f"import site; site.addsitedir({folder!r})\n" for folder in _our_packages()))
+    command = [str(environment / "bin/python"), "-P", "-m", "pip", "install", "--no-input", "--progress-bar=off"]
+    command += ["--disable-pip-version-check", f"--requirement={file}", *(f"--find-links={f}" for f in wheel_folders)]
+    # Bundled wheels are tried alone first: with no network, pip would wait minutes for an index.
+    attempts = [[*command, "--no-index"], command] if wheel_folders else [command]
+    for attempt in attempts:
+        if (failure := _run(attempt, _working_folder(file, model_folder), report)) is None:
+            return
+    raise StartupError(f"pip could not install {file}: {failure} Correct that file, or bundle the missing wheels.")
+
+
+def _run(command: list[str], folder: Path, report: Report) -> str | None:
+    """The end of pip's output, if it fails."""
+    lines = []
+    with subprocess.Popen(
+        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as pip:
+        for line in filter(str.strip, pip.stdout or ()):
+            lines.append(hide_url_secrets(line.strip()))
+            report(f"installing packages: {lines[-1]}")
+    errors = [line for line in lines if line.startswith("ERROR")]
+    return " ".join((errors or lines)[-_LINES_SHOWN:]) if pip.returncode else None
+
+
+def _working_folder(file: Path, model_folder: Path) -> Path:
+    """pip reads relative paths from where it runs. People write them from the file's folder, or from the model's."""
+    words = file.read_text(errors="replace").split()
+    is_from_model = any(word.endswith(".whl") and not (file.parent / word).exists() for word in words)
+    return model_folder if is_from_model else file.parent
+
+
+def _our_packages() -> list[str]:
+    return [entry for entry in sys.path if Path(entry).name in ("site-packages", "dist-packages")]
+
+
+def _site_packages(environment: Path) -> Path:
+    return Path(sysconfig.get_path("purelib", "venv", {"base": str(environment)}))

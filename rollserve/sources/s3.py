@@ -1,0 +1,78 @@
+"""Downloads from S3, with boto3's own credentials, region and endpoint."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollserve.errors import StartupError
+from rollserve.sources.archives import is_inside
+from rollserve.sources.cache import Report, megabytes
+
+_PAGE_SIZE = 1000
+
+
+@dataclass(frozen=True)
+class Object:
+    key: str
+    name: str  # relative to the prefix that was listed
+    etag: str
+    size: int
+
+
+class Location:
+    """s3://bucket/key, which is one object or a prefix of many."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._bucket, _, self._key = url.removeprefix("s3://").partition("/")
+        try:
+            import boto3
+        except ImportError as error:
+            raise StartupError(
+                f"{url} needs boto3. Install rollserve with its s3 extra, or `pip install boto3`."
+            ) from error
+        with self._explained():
+            self._client: Any = boto3.Session().client("s3")
+
+    def as_object(self) -> Object:
+        with self._explained():
+            head = self._client.head_object(Bucket=self._bucket, Key=self._key)
+        return Object(self._key, self._key.rpartition("/")[2], head["ETag"], head["ContentLength"])
+
+    def as_prefix(self) -> list[Object]:
+        prefix = f"{self._key.rstrip('/')}/".lstrip("/")  # or models/a would bring models/ab along
+        with self._explained():
+            pages = self._client.get_paginator("list_objects_v2").paginate(
+                Bucket=self._bucket, Prefix=prefix, PaginationConfig={"PageSize": _PAGE_SIZE}
+            )
+            listed = [item for page in pages for item in page.get("Contents", ()) if not item["Key"].endswith("/")]
+        if not listed:
+            raise StartupError(f"There are no files under {self._url}. Check the bucket and the prefix.")
+        return [Object(item["Key"], item["Key"].removeprefix(prefix), item["ETag"], item["Size"]) for item in listed]
+
+    def download(self, objects: list[Object], folder: Path, report: Report) -> None:
+        total, done = sum(item.size for item in objects), 0
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            report(f"downloading {self._url}: {megabytes(done, total)}")
+
+        for item in objects:
+            if not is_inside(item.name):
+                raise StartupError(f"The key {item.key!r} under {self._url} leads outside it. Rename that object.")
+            (folder / item.name).parent.mkdir(parents=True, exist_ok=True)
+            with self._explained():
+                self._client.download_file(self._bucket, item.key, str(folder / item.name), Callback=advance)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise StartupError(
+                f"Cannot read {self._url}: {error}. Check the URL, and that the server has AWS credentials which "
+                "allow s3:ListBucket and s3:GetObject on it."
+            ) from error
