@@ -1,0 +1,22 @@
+"""Decorators that mark functions in model.py for a built-in handler to use."""
+
+from typing import TypeVar
+
+F = TypeVar("F")
+
+
+def mark(function: F, role: str) -> F:
+    setattr(function, f"is_{role}", True)
+    return function
+
+
+def input_formatter(function: F) -> F:
+    return mark(function, "input_formatter")
+
+
+def init_handler(function: F) -> F:
+    return mark(function, "init_handler")
+
+
+def prediction_handler(function: F) -> F:
+    return mark(function, "prediction_handler")
