@@ -3,6 +3,7 @@ import contextlib
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.deploy import Deployed, write
 from tests.support.models import SMOLLM, download
 from tests.support.server import Server, scripted_model
 
@@ -38,3 +39,28 @@ def smollm(tmp_path_factory):
     download(SMOLLM)
     with Server(tmp_path_factory.mktemp("smollm"), SMOLLM) as server:
         yield server.wait_until_ready()
+
+
+@pytest.fixture(scope="session")
+def empty_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("empty")
+    env = {"SERVING_LOAD_MODELS": "NONE", "SERVING_DOWNLOAD_DIR": folder / "cache", "PIP_NO_INDEX": 1}
+    with Server(folder, env=env | {"ALLOW_REQUEST_HANDLER_OVERRIDE": "true"}) as server:
+        yield server.wait_until_ready()
+
+
+@pytest.fixture
+def deploy(empty_server, tmp_path_factory):
+    """Loads a model from its files, or from a folder. With `fails`, it returns why that was refused."""
+    names = []
+
+    def deploy(files, *, fails=False):
+        folder = write(tmp_path_factory.mktemp("model"), files) if isinstance(files, dict) else files
+        names.append(folder.name)
+        reply = empty_server.post("/models", {"url": str(folder), "model_name": folder.name})
+        assert reply.status == (400 if fails else 200), (reply.body, empty_server.log[-3000:])
+        return reply.json["message"] if fails else Deployed(empty_server, folder.name, folder)
+
+    yield deploy
+    for name in names:
+        empty_server.send(f"/models/{name}", method="DELETE").finish()

@@ -71,7 +71,7 @@ def test_a_real_worker_paces_itself_and_ends_each_request_once(tmp_path):
             return msgpack.unpackb(incoming.read(struct.unpack(">I", incoming.read(4))[0]))
 
         ours.sendall(frame(Load(model, Placement((), 1, 1.0))))
-        while receive() != {"type": "Ready"}:
+        while receive()["type"] != "Ready":
             pass
         ours.sendall(generate(1, "FOREVER") + generate(2, "one two three") + generate(3, ""))
         steps, endings = [], []

@@ -154,7 +154,7 @@ def test_load_specs(tmp_path):
 @pytest.mark.parametrize(
     ("specs", "message"),
     [
-        ("a=/no/such/folder", "there is no folder /no/such/folder"),
+        ("a=/no/such/folder", "there is no folder or archive /no/such/folder"),
         ("a:b:c:d:e=org/x", r"expected \[name\[:version"),
         ("a=", r"expected \[name\[:version"),
         ("a<b=org/x", "letters, digits"),

@@ -79,7 +79,7 @@ def test_an_unknown_key_is_kept_and_warned_of_with_the_nearest_known_one(tmp_pat
         tmp_path, "option.max_roling_batch_size=4\nmodel_id=x\noption.MyKey=1\noption.enable_lora=false"
     )
     assert {entry.key for entry in settings.extra} >= {"option.MyKey", "option.max_roling_batch_size"}
-    assert [note.partition("is ignored")[2] for note in settings.notes] == [
+    assert [note.partition("is ignored")[2] for note in settings.unused_notes] == [
         "",
         "; did you mean option.model_id?",
         "; did you mean option.max_rolling_batch_size?",
@@ -114,4 +114,4 @@ def test_the_example_loads_with_and_without_its_commented_lines(tmp_path):
     settings = settings_of(tmp_path, example)
     assert (settings.model_id, settings.max_model_len) == ("HuggingFaceTB/SmolLM2-135M-Instruct", 4096)
     settings = settings_of(tmp_path, example.replace("\n#option", "\noption"))
-    assert (settings.quantize, settings.kv_cache_mb, settings.notes) == ("int8", 2048, ())
+    assert (settings.quantize, settings.kv_cache_mb, settings.extra) == ("int8", 2048, ())

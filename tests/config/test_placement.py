@@ -2,7 +2,7 @@ import pytest
 
 from rollserve.config.deployment import Flags, load_deployment
 from rollserve.errors import StartupError
-from rollserve.frontend.placement import place
+from rollserve.frontend.placement import Placer
 from rollserve.host import Host
 from rollserve.protocol import Placement
 
@@ -10,7 +10,9 @@ GPUS = Host(8, ("4", "5", "6", "7"))
 
 
 def placed(host, *specs, **environ):
-    return place(load_deployment(Flags(models=specs or ["org/x"]), environ).models, host, environ)
+    placer, models = Placer(host, environ), load_deployment(Flags(models=specs or ["org/x"]), environ).models
+    workers = [placer.groups(model.settings) * model.settings.most_workers for model in models]
+    return [[placer.place(gpus, [gpus for own in workers for gpus in own]) for gpus in own] for own in workers]
 
 
 def test_p03_workers_and_threads_follow_the_usable_cpus():

@@ -6,18 +6,11 @@ import shutil
 import pytest
 from huggingface_hub import constants
 
-from rollserve.config.deployment import Flags, load_deployment
 from rollserve.errors import StartupError
-from rollserve.handlers.backend import LoadContext
+from rollserve.handlers.hub import ModelSource
 from rollserve.handlers.huggingface import load_backend
-from rollserve.handlers.sources import ModelSource
-from rollserve.protocol import Placement
 from tests.support import models
-
-
-def context_for(model, report=lambda _: None, **environ):
-    (config,) = load_deployment(Flags(model=str(model)), environ).models
-    return LoadContext(config, Placement((), 1, 1.0), report)
+from tests.support.loading import context_for
 
 
 @pytest.fixture
@@ -58,7 +51,8 @@ def test_a_broken_checkpoint_explains_itself(tiny, damage, message):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("OPTION_QUANTIZE", "awq", "supports int8"),
+        ("OPTION_QUANTIZE", "awq", "expected one of int8"),
+        ("OPTION_TASK", "dancing", "expected one of .*fill-mask"),
         ("OPTION_MODEL_ID", "/no/such/folder", "there is no such folder"),
         ("OPTION_CHAT_TEMPLATE", "missing.jinja", "expected a Jinja template or a file"),
         ("OPTION_CHAT_TEMPLATE", "{% for %}", "expected a Jinja template or a file"),

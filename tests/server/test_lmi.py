@@ -188,7 +188,7 @@ def test_a_huge_prompt_is_refused_without_being_tokenized(echo):
 
 
 def test_front_end_errors(echo):
-    replies = [echo.get("/nope"), echo.get("/invocations"), echo.invoke("a", path="/predictions/nope")]
+    replies = [echo.get("/nope"), echo.send("/ping", method="PUT").finish(), echo.invoke("a", path="/predictions/nope")]
     assert [(reply.status, reply.json["code"], reply.json["type"]) for reply in replies] == [
         (404, 404, "ResourceNotFoundException"),
         (405, 405, "MethodNotAllowedException"),
@@ -203,3 +203,22 @@ def test_request_ids(echo):
         reply.headers["x-request-id"] for reply in (echo.invoke("a", stream=True), echo.invoke(""), echo.get("/nope"))
     }
     assert [len(value) for value in ids] == [36] * 3
+
+
+def test_p12_batch_transform(echo):
+    prompts = ["one two three four", "five", "six seven"]
+    lines = "".join(json.dumps({"inputs": prompt}) + "\n" for prompt in prompts)
+    reply = echo.post("/invocations", lines, {"Content-Type": "application/jsonlines"})
+    assert (reply.headers["Content-Type"], reply.events) == (
+        "application/jsonlines",
+        [{"generated_text": p} for p in prompts],
+    )
+    table = echo.post(
+        "/invocations", "\r\n".join(["inputs", *prompts]), {"Content-Type": "text/csv", "Accept": "text/csv"}
+    )
+    assert table.body.decode().splitlines() == ["generated_text", *prompts]
+    assert (
+        echo.post("/invocations", lines + "{}", {"Content-Type": "application/jsonlines"})
+        .json["error"]
+        .startswith("Line 4: ")
+    )

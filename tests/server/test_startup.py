@@ -42,15 +42,12 @@ def test_p01_a_bad_value(start, tmp_path):
 
 
 def test_p02_p03_the_log_shows_settings_and_threads_follow_the_cpus(start, tmp_path):
-    folder = scripted_model(
-        tmp_path, "option.env=GREETING=hello", "option.dtype=fp16", "option.max_roling_batch_size=2"
-    )
+    folder = scripted_model(tmp_path, "option.env=GREETING=hello", "option.dtype=fp16")
     env = {"SERVING_PORT": "tcp://127.0.0.1:8080", "OPTION_DTYPE": "bf16", "SERVING_API_KEY": "s3cret"}
     server = start(folder, env=env, prefix=["taskset", "-c", str(min(os.sched_getaffinity(0)))])
     assert "threads: 1 greeting: hello" in server.log
     assert f"option.dtype=fp16  ({folder}/serving.properties:4)" in server.log
     assert "OPTION_DTYPE: option.dtype=bf16 is overridden by" in server.log
-    assert server.log.count("did you mean option.max_rolling_batch_size?") == 1
     assert "api_key=<hidden>  (SERVING_API_KEY)" in server.log
     assert "s3cret" not in server.log
     assert "SERVING_PORT" not in server.log
@@ -60,7 +57,7 @@ def test_p02_p03_the_log_shows_settings_and_threads_follow_the_cpus(start, tmp_p
 
 
 def test_p04_a_read_only_folder_is_served_and_left_alone(start, tiny):
-    (tiny / "serving.properties").write_text("option.quantize=int8\noption.chat_template=chat.jinja")
+    (tiny / "serving.properties").write_text("option.quantize=int8\noption.chat_template=chat.jinja\noption.dtpye=fp16")
     (tiny / "chat.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
 
     def snapshot():  # root may write whatever the permissions say, so look as well
@@ -71,6 +68,7 @@ def test_p04_a_read_only_folder_is_served_and_left_alone(start, tiny):
     before = snapshot()
     server = start(tiny)
     assert "native runner (int8 weights" in server.log
+    assert server.log.count("did you mean option.dtype?") == 1
     chat = server.invoke([[{"role": "user", "content": "Hi there"}]]).json
     assert chat[0]["generation"]["content"] == server.text("Hi there") != ""
     assert snapshot() == before
@@ -98,7 +96,7 @@ def test_a_port_in_use(start, tmp_path):
         ("option.model_loading_timeout=3", "stuck for 3 s (option.model_loading_timeout)"),
         ("option.pythonExecutable=/no/python", "option.pythonExecutable=/no/python: cannot run /no/python"),
         ("option.pythonExecutable=/bin/false", "exited with code 1 while starting"),
-        ("option.entryPoint=missing.py", "option.entryPoint=missing.py: cannot import it"),
+        ("option.entryPoint=missing.py", "option.entryPoint=missing.py: there is no file"),
     ],
 )
 def test_a_worker_that_cannot_start(start, tmp_path, line, message):

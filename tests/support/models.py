@@ -7,6 +7,15 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
 PYTHIA = "EleutherAI/pythia-70m"
 FLAN_T5 = "google/flan-t5-small"
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+SQUAD = "distilbert/distilbert-base-cased-distilled-squad"
+DISTILBERT = "distilbert/distilbert-base-uncased"
+NER = "dslim/bert-base-NER"
+NLI = "cross-encoder/nli-MiniLM2-L6-H768"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+RESNET = "microsoft/resnet-50"
+WHISPER = "openai/whisper-tiny"
 
 # Odd on purpose: none of these fills a vector, a strip or a quantization group.
 TINY = {
@@ -29,7 +38,7 @@ def download(model_id):
     from huggingface_hub import snapshot_download
 
     patterns = ["*.json", "*.txt", "*.model", "model.safetensors"]
-    return Path(snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    return Path(snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=["onnx/*", "coreml/*", "runs/*"]))
 
 
 def save_tiny(folder, model_type, dtype="float32", **overrides):

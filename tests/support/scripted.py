@@ -17,7 +17,7 @@ from pathlib import Path
 
 from rollserve.engine.interface import Delta, Limits, Score
 from rollserve.errors import StartupError
-from rollserve.handlers.backend import Backend
+from rollserve.handlers.backend import GenerationBackend
 
 WINDOW = 100_000
 EOS = 2
@@ -108,4 +108,4 @@ def load_backend(context):
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = PreTrainedTokenizerFast.from_pretrained(context.model.settings.model_id)
-    return Backend(ScriptedEngine(folder, tokenizer), tokenizer, frozenset({EOS}))
+    return GenerationBackend(ScriptedEngine(folder, tokenizer), tokenizer, frozenset({EOS}))

@@ -1,0 +1,188 @@
+"""Formatters in the forms that people wrote, and the service classes, on a real model."""
+
+import json
+import textwrap
+import types
+from pathlib import Path
+
+import pytest
+
+from djl_python._runtime.formatted import formatted_service
+from djl_python._runtime.formatters import Formatters
+from rollserve.errors import StartupError
+from rollserve.handlers.huggingface import load_backend
+from rollserve.protocol import Failure, Invocation, Invoke
+from tests.support import models
+from tests.support.deploy import djl
+from tests.support.loading import context_for
+
+PROMPT, TEXT = "The capital of France is", " Paris. Paris"
+BODY = {"inputs": PROMPT, "parameters": {"max_new_tokens": 3}}
+IMPORTS = """
+import json
+from djl_python import Input
+from djl_python.encode_decode import decode
+from djl_python.input_parser import input_formatter
+from djl_python.output_formatter import TextGenerationOutput, output_formatter
+from djl_python.request_io import RequestOutput, TextInput
+"""
+MODEL = f"option.model_id={models.SMOLLM}"
+
+NEW = """
+@output_formatter
+def write({signature}):
+    sequence = request_output.sequences[request_output.best_sequence_index]
+    {names} = sequence.get_next_token()
+    return "<" * is_first + token.text + (">" + request_output.input.input_text) * is_last
+"""
+OLD = """
+@output_formatter
+def write(token, first_token, last_token, details, generated_text{more}):
+    return "<" * first_token + (generated_text + ">" + "The capital of France is") * last_token
+"""
+WRITERS = {
+    "annotated": NEW.format(signature="request_output: TextGenerationOutput", names="token, is_first, is_last"),
+    "0.35": NEW.format(signature="request_output: 'RequestOutput'", names="token, index, is_first, is_last"),
+    "bare": NEW.format(signature="request_output", names="token, is_first, is_last"),
+    "stray self": NEW.format(signature="self, request_output: RequestOutput", names="token, is_first, is_last"),
+    "0.26": OLD.format(more=""),
+    "0.27": OLD.format(more=", id"),
+}
+READERS = {
+    "stray self": """
+        @input_formatter
+        def read(self, input_item: Input, **kwargs) -> TextInput:
+            body = decode(input_item, input_item.get_property("Content-Type"))
+            request = TextInput()
+            request.input_text = body.pop("prompt_text")
+            request.parameters = {"max_new_tokens": 3, "return_full_text": False}
+            assert kwargs["tokenizer"].eos_token and kwargs["model_config"].model_type == "llama"
+            return request
+    """,
+    "bare": """
+        @input_formatter
+        def read(item):
+            parameters = {"max_new_tokens": 3, "return_full_text": False}
+            return TextInput(input_text=item.get_as_json()["prompt_text"], parameters=parameters)
+    """,
+    "async": """
+        @input_formatter
+        def read(payload, tokenizer=None):
+            return {"inputs": payload["prompt_text"], "parameters": {"max_new_tokens": 3, "return_full_text": False}}
+    """,
+}
+
+
+@pytest.fixture(scope="module", params=["auto", "disable"])
+def serve(request):
+    """Serves one request behind these formatters, with and without a rolling batch."""
+    context = context_for(models.download(models.SMOLLM), OPTION_ROLLING_BATCH=request.param)
+    backend = load_backend(context)
+
+    def serve(source, body):
+        module = types.ModuleType("model")
+        exec(IMPORTS + textwrap.dedent(source), vars(module))
+        service = formatted_service(backend, Formatters.of(module, context.model.settings), context)
+        events = service.add(service.prepare(Invoke(1, Invocation(json.dumps(body).encode()))))
+        while service.patience_s() is not None:
+            events += service.step()
+        assert [event.is_terminal for event in events] == [False] * (len(events) - 1) + [True]
+        return "".join(event.message if isinstance(event, Failure) else event.body.decode() for event in events)
+
+    serve.is_rolling = request.param == "auto"
+    return serve
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("form", WRITERS)
+def test_p09_an_output_formatter_alone_is_applied(serve, form, stream):
+    body = {"inputs": PROMPT, "parameters": {"max_new_tokens": 3, "return_full_text": False}, "stream": stream}
+    assert serve(WRITERS[form], body) == f"<{TEXT}>{PROMPT}"
+
+
+@pytest.mark.parametrize("form", READERS)
+def test_input_formatters(serve, form):
+    reply = {"generated_text": TEXT}
+    assert json.loads(serve(READERS[form], {"prompt_text": PROMPT})) == (reply if serve.is_rolling else [reply])
+    assert "The input formatter failed: KeyError: 'prompt_text'" in serve(READERS[form], {})
+
+
+def test_an_async_style_output_formatter(serve):
+    source = """
+        @output_formatter
+        def write(response):
+            if isinstance(response, str):
+                return response.upper()
+            return {"text": response.choices[0].text if hasattr(response, "choices") else response[0]["generated_text"]}
+    """
+    assert json.loads(serve(source, BODY)) == {"text": TEXT if serve.is_rolling else PROMPT + TEXT}
+    if serve.is_rolling:
+        assert '"TEXT":" PARIS"' in serve(source, BODY | {"stream": True}).split("\n\n")[0]
+
+
+def test_a_formatter_that_raises_or_cannot_be_called(serve):
+    assert "division by zero" in serve("@output_formatter\ndef write(output: RequestOutput): 1 / 0", BODY)
+    with pytest.raises(StartupError, match=r"write\(a, b\) cannot be called"):
+        serve("@output_formatter\ndef write(a, b): pass", BODY)
+
+
+def test_the_example_and_openai_routes_beside_it(deploy):
+    model = deploy(Path(__file__).parents[2] / "examples/formatter")
+    assert model.post({"question": "What is the capital of France?"}).body.startswith(
+        b"The capital of France is Paris."
+    )
+    body = {"model": model.name, "prompt": PROMPT, "temperature": 0, "max_tokens": 3}
+    assert model.server.post("/v1/completions", body).json["choices"][0]["text"] == TEXT
+
+
+WRAPPER = """
+    from djl_python.huggingface import HuggingFaceService
+    from djl_python.tensorrt_llm import TRTLLMService
+
+    unused, service = TRTLLMService(), HuggingFaceService()
+
+    def handle(inputs):
+        if not service.initialized:
+            service.initialize(inputs.get_properties() | {"max_model_len": 3000})
+        return None if inputs.is_empty() else service.inference(inputs)
+"""
+
+
+def test_a_wrapped_service_under_a_rolling_batch(deploy):
+    model = deploy(djl(WRAPPER, MODEL, "option.max_rolling_batch_size=2"))
+    abandoned = model.send({"inputs": "a", "parameters": {"max_new_tokens": 10**6, "ignore_eos": True}, "stream": True})
+    abandoned.first_line()
+    whole, stream, long, bad = model.together([BODY, BODY | {"stream": True}, {"inputs": " a" * 3000}, {"inputs": 1}])
+    abandoned.hang_up()
+    assert (whole.headers["Content-Type"], whole.json) == ("application/json", {"generated_text": TEXT})
+    assert (stream.headers["Content-Type"], stream.events[-1]["generated_text"]) == ("application/jsonlines", TEXT)
+    assert (long.status, bad.status, "window is 3000" in long.json["error"]) == (424, 424, True)
+    assert [reply.json for reply in model.together([BODY] * 3)] == [whole.json] * 3
+
+
+def test_a_wrapped_service_in_a_dynamic_batch(deploy):
+    model = deploy(djl(WRAPPER, MODEL, "batch_size=2", "max_batch_delay=60000"))
+    short = {"inputs": [PROMPT], "parameters": {"max_new_tokens": 1}}
+    assert [r.json for r in model.together([BODY, short])] == [
+        [{"generated_text": PROMPT + t}] for t in (TEXT, " Paris")
+    ]
+
+
+def test_an_async_handler_falls_back_to_the_built_in(deploy):
+    source = """
+        from djl_python.async_utils import create_non_stream_output
+
+        async def handle(inputs):
+            if not inputs.is_empty() and "mine" in inputs.get_as_json():
+                return create_non_stream_output({"mine": True})
+    """
+    model = deploy(
+        djl(
+            source,
+            MODEL,
+            "option.entryPoint=djl_python.lmi_vllm.vllm_async_service",
+            "option.rolling_batch=disable",
+            "option.async_mode=true",
+        )
+    )
+    assert [reply.json for reply in model.together([BODY, {"mine": 1}])] == [{"generated_text": TEXT}, {"mine": True}]
