@@ -109,6 +109,9 @@ class Ready(_Message):
     capacity: int  # how much work it takes at once
     generates: bool = False
     invokes: bool = False
+    # It begins work in order, and only after it has reported the end of earlier work. So it can be sent more than its
+    # capacity, and if it dies, all but the oldest `capacity` are known not to have begun.
+    is_sequential: bool = False
 
 
 class LoadFailed(_Message):

@@ -20,5 +20,6 @@ async def read_payload(request: web.Request, max_bytes: int) -> Payload:
 
 def routing_value(request: web.Request, name: str) -> str | None:
     """From the query, else a header, else the custom attributes."""
+    value = (request.query.get(name) if request.query_string else None) or request.headers.get(name)
     attributes = request.headers.get("X-Amzn-SageMaker-Custom-Attributes")
-    return request.query.get(name) or request.headers.get(name) or custom_attributes(attributes).get(name) or None
+    return value or (custom_attributes(attributes).get(name) if attributes else None) or None

@@ -207,7 +207,7 @@ def _details(model: Model) -> dict[str, object]:
         "maxBatchDelayMillis": settings.max_batch_delay_ms,
         "maxIdleSeconds": settings.max_idle_s,
         "queueSize": settings.job_queue_size,
-        "requestInQueue": len(model.pool.queue),
+        "requestInQueue": model.pool.num_waiting,
         "loadedAtStartup": model.is_from_startup,
         "workerGroups": list(map(_group_details, model.pool.groups)),
     }

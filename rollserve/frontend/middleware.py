@@ -2,8 +2,8 @@
 
 import hmac
 import logging
+import random
 import re
-import uuid
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -72,10 +72,16 @@ def install_middleware(app: web.Application, settings: ServerSettings) -> None:
 
 
 def request_id(request: web.Request, settings: ServerSettings) -> str:
-    if _ID not in request:
+    if (known := request.get(_ID)) is None:
         given = request.headers.get(settings.request_id_header) or request.headers.get("X-Amzn-SageMaker-Inference-Id")
-        request[_ID] = given if given and _REQUEST_ID.fullmatch(given) else str(uuid.uuid4())
-    return request[_ID]
+        known = request[_ID] = given if given and _REQUEST_ID.fullmatch(given) else _new_id()
+    return known
+
+
+def _new_id() -> str:
+    """A version 4 UUID at a tenth of the cost of uuid4(), whose secrecy a request id does not need."""
+    digits = f"{random.getrandbits(120):030x}"
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[12:15]}-8{digits[15:18]}-{digits[18:]}"
 
 
 def _check_key(request: web.Request, key: str) -> None:

@@ -1,24 +1,25 @@
 """One model's workers and its queue."""
 
 import asyncio
-import contextlib
 import itertools
-import logging
+import operator
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from rollserve.config.model import ModelConfig
 from rollserve.errors import InvalidRequestError, OverloadedError, StartupError, UnavailableError
+from rollserve.frontend.jobs import Job, Ticket, Work
 from rollserve.frontend.placement import Devices
 from rollserve.frontend.supervisor import Supervisor
-from rollserve.frontend.worker import Events, Job, ProgressLog, Work, Worker
-from rollserve.protocol import Placement, Ready
-
-logger = logging.getLogger(__name__)
+from rollserve.frontend.worker import ProgressLog, Worker
+from rollserve.protocol import Invocation, Placement, Ready
 
 _REVIEW_INTERVAL_S = 0.25
+_LOOKAHEAD = 64
+_LOOKAHEAD_BYTES = 1 << 16
+_ROOM = operator.attrgetter("room")
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Pool:
     def __init__(self, model: ModelConfig, groups: Sequence[Devices], place: Callable[[Devices], Placement]) -> None:
         self.has_served = asyncio.Event()
         self.progress = ProgressLog(model.label)  # of what comes before the first worker
-        self.queue: OrderedDict[int, Job] = OrderedDict()
+        self._queue: OrderedDict[int, Job] = OrderedDict()
         self._place = place
         self._abilities = Ready(capacity=0)
         self._job_ids = itertools.count(1)
@@ -92,29 +93,33 @@ class Pool:
     def fail(self, reason: str) -> None:
         """Refuses what waits, and all that comes."""
         self._failure = reason
-        while self.queue:
-            self.queue.popitem()[1].deliver(self._unavailable())
+        while self._queue:
+            self._queue.popitem()[1].deliver(self._unavailable())
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._queue) + sum(max(0, -worker.room) for worker in self._workers)
 
     @property
     def is_busy(self) -> bool:
         return any(worker.jobs for worker in self._workers)
 
-    @contextlib.contextmanager
-    def submit(self, works: Sequence[Work]) -> Iterator[Events]:
-        """Takes all of a request's work or none, and on leaving cancels whatever has not finished."""
+    def submit(self, works: Sequence[Work]) -> Ticket:
+        """Takes all of a request's work, or none."""
         self._check_room(len(works))
-        events: Events = asyncio.Queue()
-        jobs = [Job(next(self._job_ids), work, events, index) for index, work in enumerate(works)]
-        try:
-            self.queue.update((job.id, job) for job in jobs)
-            self._dispatch()
-            yield events
-        finally:
-            for job in jobs:
-                self.queue.pop(job.id, None)
-                if job.worker:
-                    job.worker.cancel_job(job)
-            self._dispatch()
+        ticket = Ticket(self._withdraw)
+        for index, work in enumerate(works):
+            ticket.jobs.append(job := Job(next(self._job_ids), work, ticket, index))
+            self._queue[job.id] = job
+        self._dispatch()
+        return ticket
+
+    def _withdraw(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._queue.pop(job.id, None)
+            if job.holder and job.id in job.holder.jobs:
+                job.holder.cancel_job(job)
+        self._dispatch()
 
     @property
     def _supervisors(self) -> list[Supervisor]:
@@ -130,28 +135,39 @@ class Pool:
 
     def _check_room(self, num_jobs: int) -> None:
         label, size, capacity = self.model.label, self.model.settings.job_queue_size, self.abilities.capacity
-        if len(self.queue) + num_jobs <= size:
+        if len(self._queue) + _LOOKAHEAD + num_jobs <= size:
             return
         if num_jobs > (most := len(self._workers) * capacity + size):
             raise InvalidRequestError(f"This request makes {num_jobs} sequences, and {label} holds {most}. Split it.")
-        if len(self.queue) + num_jobs > sum(worker.room for worker in self._workers) + size:
+        if len(self._queue) + num_jobs > sum(worker.room for worker in self._workers) + size:
             raise OverloadedError(f"The queue of {label} is full (job_queue_size={size}). Try again shortly.")
 
-    def _on_free(self, worker: Worker) -> None:
-        self._abilities = worker.abilities
-        self.has_served.set()
+    def _on_free(self, worker: Worker, unstarted: list[Job]) -> None:
+        if worker.is_ready:
+            self._abilities = worker.abilities
+            self.has_served.set()
+        for job in reversed(unstarted):
+            job.holder = None
+            self._queue[job.id] = job
+            self._queue.move_to_end(job.id, last=False)
+        if self._failure:
+            self.fail(self._failure)
         self._dispatch()
 
     def _dispatch(self) -> None:
         """Jobs wait here and not in a worker, so that the first worker with room gets the oldest."""
-        while self.queue and (worker := max(self._workers, key=lambda worker: worker.room)).room > 0:
-            worker.start_job(self.queue.popitem(last=False)[1])
+        while self._queue:
+            job, workers = next(iter(self._queue.values())), self._workers
+            worker = max(workers, key=_ROOM)
+            if worker.room <= 0 and not (len(workers) == self.groups[0].max_workers == 1 and _may_wait_in(worker, job)):
+                return
+            worker.start_job(self._queue.pop(job.id))
 
     def _review(self, tasks: asyncio.TaskGroup) -> None:
         """Brings each group within its bounds, and within them adds a worker for a backlog or retires an idle one."""
         settings = self.model.settings
         is_loading = any(not (s.worker.is_ready or s.has_given_up) for s in self._supervisors)
-        wants_more = len(self.queue) > 2 * settings.batch_size and not is_loading
+        wants_more = len(self._queue) > 2 * settings.batch_size and not is_loading
         for group in sorted(self.groups, key=lambda group: len(group.supervisors)):
             count = len(group.supervisors)
             spare = min(reversed(group.supervisors), key=lambda s: (s.worker.is_ready, -s.worker.idle_s), default=None)
@@ -176,3 +192,9 @@ class Pool:
         return UnavailableError(
             f"{self.model.label} is not ready yet ({self.health.reason}). Wait for /ping to say 200."
         )
+
+
+def _may_wait_in(worker: Worker, job: Job) -> bool:
+    """If no other worker could ever get a job, having it at hand spares this one a round trip between calls."""
+    is_small = isinstance(job.work, Invocation) and len(job.work.body) <= _LOOKAHEAD_BYTES
+    return is_small and worker.is_ready and worker.abilities.is_sequential and worker.room > -_LOOKAHEAD

@@ -38,6 +38,7 @@ class WorkerProcess:
         self._reader, self._writer = reader, writer
         self._kill_reason: str | None = None
         self._last_line = ""
+        self._outgoing: list[bytes] = []
         self._relay = asyncio.create_task(self._relay_output(output))
         self._reaper = asyncio.create_task(self._reap())
 
@@ -63,8 +64,15 @@ class WorkerProcess:
         return cls(name, process, *await asyncio.open_unix_connection(sock=ours), output)
 
     def send(self, message: ToWorker) -> None:
+        """All that one turn of the event loop sends goes in one write."""
+        self._outgoing.append(frame(message))
+        if len(self._outgoing) == 1:
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self) -> None:
         if not self._writer.is_closing():
-            self._writer.write(frame(message))
+            self._writer.write(b"".join(self._outgoing))
+        self._outgoing.clear()
 
     async def messages(self) -> AsyncIterator[FromWorker]:
         """Ends when the worker does."""

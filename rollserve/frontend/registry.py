@@ -107,6 +107,8 @@ class Registry:
 
     def find(self, name: str | None, version: str | None = None) -> Pool:
         """Without a name, the only model there is. Without a version, each healthy version in turn."""
+        if name is version is None and len(self.models) == 1:
+            return self.models[0].pool
         if name is None and not self.models:
             raise UnavailableError("No model is loaded. Register one with POST /models.")
         if name is None and self._has_several():

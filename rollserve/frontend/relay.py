@@ -12,7 +12,6 @@ from rollserve.frontend.dialects.call import JSON_LINES
 from rollserve.frontend.dialects.errors import lmi_generation_error
 from rollserve.frontend.middleware import KEEPS_NO_TYPE, request_id
 from rollserve.frontend.pool import Pool
-from rollserve.frontend.worker import Events
 from rollserve.protocol import Invocation, Reply
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -20,11 +19,12 @@ _OURS = ("connection", "content-length", "keep-alive", "trailer", "transfer-enco
 
 
 async def relay(request: web.Request, body: bytes, pool: Pool, settings: ServerSettings) -> web.StreamResponse:
-    with pool.submit([_invocation(request, body, settings)]) as events:
-        reply = await _next_reply(events)
+    with pool.submit([_invocation(request, body, settings)]) as ticket:
+        _, reply = await ticket.next()
+        assert isinstance(reply, Reply)
         if not 200 <= reply.status <= 599:
             raise RequestError(f"The handler set the status {reply.status}. Use one from 200 to 599.")
-        reason = printable(reply.reason) or None
+        reason = printable(reply.reason) if reply.reason else None
         response = (web.Response if reply.is_terminal else web.StreamResponse)(status=reply.status, reason=reason)
         for name, value in reply.headers.items():
             if _HEADER_NAME.fullmatch(name) and name.lower() not in _OURS:
@@ -38,20 +38,13 @@ async def relay(request: web.Request, body: bytes, pool: Pool, settings: ServerS
             try:
                 while not reply.is_terminal:
                     await response.write(reply.body)
-                    reply = await _next_reply(events)
+                    _, reply = await ticket.next()
+                    assert isinstance(reply, Reply)
                 ending = reply.body
             except RequestError as error:
                 ending = JSON_LINES.encode([lmi_generation_error(error)])
             await response.write_eof(ending)
         return response
-
-
-async def _next_reply(events: Events) -> Reply:
-    _, event = await events.get()
-    if isinstance(event, RequestError):
-        raise event
-    assert isinstance(event, Reply)
-    return event
 
 
 def _invocation(request: web.Request, body: bytes, settings: ServerSettings) -> Invocation:
@@ -65,6 +58,5 @@ def _invocation(request: web.Request, body: bytes, settings: ServerSettings) -> 
         for name, value in request.raw_headers
         if name.lower() not in hidden
     }
-    return Invocation(
-        body, headers, list(request.query.items()), request_id(request, settings), function and printable(function)
-    )
+    query = list(request.query.items()) if request.query_string else []
+    return Invocation(body, headers, query, request_id(request, settings), function and printable(function))

@@ -28,12 +28,10 @@ async def answer(request: web.Request, call: Call, pool: Pool) -> web.StreamResp
 
 
 async def _updates(call: Call, pool: Pool, transcripts: list[Transcript]) -> AsyncGenerator[tuple[int, Update]]:
-    with pool.submit(call.generations) as events:
+    with pool.submit(call.generations) as ticket:
         unfinished = len(transcripts)
         while unfinished:
-            index, event = await events.get()
-            if isinstance(event, RequestError):
-                raise event
+            index, event = await ticket.next()
             assert isinstance(event, Update)
             transcripts[index].record(event)
             unfinished -= event.finish is not None

@@ -1,7 +1,6 @@
 """The routes for health and inference: each picks a model and a dialect."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
@@ -23,10 +22,25 @@ _STOPPING = Health("Unhealthy", "the server is shutting down")
 _INVOCATION_PATHS = ("/invocations", "/predictions/{model}", "/predictions/{model}/{version}", "/models/{model}/invoke")
 
 
+class Gate:
+    """Counts the requests that a shutdown waits for, and refuses those that come after it has begun."""
+
+    def __init__(self) -> None:
+        self.is_closed = False
+        self.num_inside = 0
+
+    def __enter__(self) -> None:
+        if self.is_closed:
+            raise UnavailableError("The server is shutting down. Send the request to another instance.")
+        self.num_inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.num_inside -= 1
+
+
 class Routes:
     def __init__(self, registry: Registry, settings: ServerSettings) -> None:
-        self.is_draining = False
-        self.num_active = 0  # requests that a shutdown waits for
+        self.gate = Gate()
         self._registry = registry
         self._settings = settings
 
@@ -46,18 +60,18 @@ class Routes:
         """A model that was registered later cannot fail the check while another serves, or the platform would
         replace a working server."""
         models = self._registry.models
-        healths = {model.pool.model.label: _STOPPING if self.is_draining else model.pool.health for model in models}
+        healths = {model.pool.model.label: _STOPPING if self.gate.is_closed else model.pool.health for model in models}
         serving = [model for model in models if model.pool.health.status == "Healthy"]
         is_healthy = all(model in serving for model in models if model.is_from_startup) and bool(
             serving or not models or self._settings.multi_model
         )
         body = {name: {key: value for key, value in vars(health).items() if value} for name, health in healths.items()}
-        return json_reply(body, 200 if is_healthy and not self.is_draining else 503)
+        return json_reply(body, 200 if is_healthy and not self.gate.is_closed else 503)
 
     async def _invoke(self, request: web.Request) -> web.StreamResponse:
         if request.method == "OPTIONS":
             return json_reply({})
-        with self._counted():
+        with self.gate:
             payload = await read_payload(request, self._settings.max_request_size)
             pool = self._named_pool(request) or self._registry.find(None, routing_value(request, "model_version"))
             if pool.abilities.invokes:
@@ -73,7 +87,7 @@ class Routes:
     async def _openai(
         self, request: web.Request, parse: Callable[[dict[str, Any], ModelConfig], Call]
     ) -> web.StreamResponse:
-        with self._counted():
+        with self.gate:
             payload = await read_payload(request, self._settings.max_request_size)
             body = invocations.read_object(payload)
             name = body.get("model")
@@ -91,13 +105,3 @@ class Routes:
         if not name:
             return None
         return self._registry.find(name, request.match_info.get("version") or routing_value(request, "model_version"))
-
-    @contextlib.contextmanager
-    def _counted(self) -> Iterator[None]:
-        if self.is_draining:
-            raise UnavailableError("The server is shutting down. Send the request to another instance.")
-        self.num_active += 1
-        try:
-            yield
-        finally:
-            self.num_active -= 1

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import gc
 import logging
 import os
 import signal
@@ -15,7 +16,7 @@ from rollserve.config.deployment import Deployment
 from rollserve.config.kinds import Address
 from rollserve.errors import StartupError
 from rollserve.frontend.registry import Model, Registry, log_settings
-from rollserve.frontend.routes import Routes
+from rollserve.frontend.routes import Gate, Routes
 from rollserve.host import Host
 
 logger = logging.getLogger(__name__)
@@ -43,9 +44,10 @@ async def serve(deployment: Deployment, host: Host) -> int:
         stack.push_async_callback(registry.close)
         models = [registry.add(spec, is_from_startup=True) for spec in deployment.specs]
         await runner.setup()
+        gc.freeze()  # what has been imported stays, and need not be walked between requests
         address = await _listen(runner, deployment.server.inference_address)
         if await _serve_until(stop, models, address):
-            await _drain(routes, stop)
+            await _drain(routes.gate, stop)
             return 0
         await asyncio.sleep(_FAILURE_LINGER_S)
         return 1
@@ -86,12 +88,12 @@ async def _listen(runner: web.AppRunner, address: Address) -> Address:
     return address
 
 
-async def _drain(routes: Routes, stop: asyncio.Event) -> None:
-    routes.is_draining = True
+async def _drain(gate: Gate, stop: asyncio.Event) -> None:
+    gate.is_closed = True
     stop.clear()
-    if routes.num_active:
-        logger.info("finishing %d requests; signal again to stop at once", routes.num_active)
+    if gate.num_inside:
+        logger.info("finishing %d requests; signal again to stop at once", gate.num_inside)
     deadline = time.monotonic() + _DRAIN_S
-    while routes.num_active and not stop.is_set() and time.monotonic() < deadline:  # noqa: ASYNC110
+    while gate.num_inside and not stop.is_set() and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.05)
     logger.info("stopping")

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from rollserve.config.entries import printable
 from rollserve.config.model import ModelConfig
@@ -12,10 +11,10 @@ from rollserve.errors import (
     GenerationError,
     InvalidRequestError,
     OutOfMemoryError,
-    RequestError,
     StartupError,
     UnavailableError,
 )
+from rollserve.frontend.jobs import Job
 from rollserve.frontend.process import MEMORY_ENDING, WorkerProcess
 from rollserve.protocol import (
     Cancel,
@@ -23,7 +22,6 @@ from rollserve.protocol import (
     Failure,
     Generate,
     Generation,
-    Invocation,
     Invoke,
     Load,
     LoadFailed,
@@ -31,32 +29,13 @@ from rollserve.protocol import (
     Progress,
     ProtocolError,
     Ready,
-    Reply,
     Step,
-    Update,
 )
 
 logger = logging.getLogger(__name__)
 
-Work = Generation | Invocation
-Events = asyncio.Queue[tuple[int, Update | Reply | RequestError]]
-
 _PROGRESS_LOG_INTERVAL_S = 2.0
 _WATCH_INTERVAL_S = 0.25
-
-
-@dataclass(slots=True, eq=False)
-class Job:
-    """An HTTP request, or one sequence of one. It is delivered events until a terminal one, or an error."""
-
-    id: int
-    work: Work
-    events: Events  # shared by the request's jobs
-    index: int
-    worker: "Worker | None" = None
-
-    def deliver(self, event: Update | Reply | RequestError) -> None:
-        self.events.put_nowait((self.index, event))
 
 
 class ProgressLog:
@@ -77,9 +56,9 @@ class ProgressLog:
 
 class Worker:
     def __init__(
-        self, name: str, model: ModelConfig, placement: Placement, on_free: Callable[["Worker"], None]
+        self, name: str, model: ModelConfig, placement: Placement, on_free: Callable[["Worker", list[Job]], None]
     ) -> None:
-        """`on_free` is called whenever the worker may have room for more jobs than before."""
+        """`on_free` is called whenever the worker may have more room than before, with any jobs that it gives back."""
         self.name = name
         self.progress = ProgressLog(name)
         self.ready_since: float | None = None
@@ -107,9 +86,7 @@ class Worker:
             self.is_ready = False
             watchdog.cancel()
             ending = await self._process.close()
-            for job in self.jobs.values():
-                job.deliver(UnavailableError(f"The worker that had this request {ending}. Send the request again."))
-            self.jobs.clear()
+            self._give_up_jobs(ending)
         if self.ready_since is None:
             last_words = f" Its last output: {self._process.last_line}" if self._process.last_line else ""
             kind = OutOfMemoryError if ending == MEMORY_ENDING else StartupError
@@ -121,16 +98,15 @@ class Worker:
             self._last_heard = time.monotonic()
         self._process.send(Generate(job.id, job.work) if isinstance(job.work, Generation) else Invoke(job.id, job.work))
         self.jobs[job.id] = job
-        job.worker = self
+        job.holder = self
 
     def cancel_job(self, job: Job) -> None:
         """A sequence's slot is free at once, since the worker reads the cancellation before any later job. A handler
         may be in mid-call, so its slot stays taken until the worker says otherwise."""
-        if job.id in self.jobs:
-            self._process.send(Cancel(job.id))
-            self._cancelled.add(job.id)
-            if isinstance(job.work, Generation):
-                del self.jobs[job.id]
+        self._process.send(Cancel(job.id))
+        self._cancelled.add(job.id)
+        if isinstance(job.work, Generation):
+            del self.jobs[job.id]
 
     def end_when_idle(self) -> None:
         self._is_ending = True
@@ -146,6 +122,14 @@ class Worker:
     @property
     def _owes_events(self) -> bool:
         return bool(self.jobs or self._cancelled)
+
+    def _give_up_jobs(self, ending: str) -> None:
+        """A call that may have begun may have had side effects, so it is never run again."""
+        jobs = list(self.jobs.values())
+        self.jobs.clear()
+        for job in jobs[: self.abilities.capacity]:
+            job.deliver(UnavailableError(f"The worker that had this request {ending}. Send the request again."))
+        self._on_free(self, [job for job in jobs[self.abilities.capacity :] if job.id not in self._cancelled])
 
     async def _listen(self) -> None:
         started = time.monotonic()
@@ -164,7 +148,7 @@ class Worker:
                     logger.info(
                         "%s: loaded in %.1f s (pid %d)", self.name, self.ready_since - started, self._process.pid
                     )
-                    self._on_free(self)
+                    self._on_free(self, [])
 
     def _dispatch(self, events: list[Event]) -> None:
         num_jobs = len(self.jobs)
@@ -178,7 +162,7 @@ class Worker:
             elif job and not isinstance(event, Failure):
                 job.deliver(event)
         if len(self.jobs) < num_jobs:
-            self._on_free(self)
+            self._on_free(self, [])
 
     async def _watch(self) -> None:
         """Health is progress: a worker that owes us something and stays silent is hung, however alive it looks."""

@@ -17,7 +17,7 @@ class BatchService(Service):
     """One call at a time. A streamed response is read to its end before the next call, a chunk a step."""
 
     def __init__(self, handle: Handle, settings: ModelSettings) -> None:
-        self.ready = Ready(settings.batch_size, invokes=True)
+        self.ready = Ready(settings.batch_size, invokes=True, is_sequential=True)
         self._handle = handle
         self._batch_size = settings.batch_size
         self._delay_s = settings.max_batch_delay_ms / 1000

@@ -228,11 +228,10 @@ def test_generation_without_a_rolling_batch(model_id):
 
 def test_legacy_streaming():
     served = Served(models.DISTILGPT2, OPTION_ENABLE_STREAMING="true")
-    response = served.raw(
-        b'{"inputs": ["One, two,", "a b c"], "parameters": {"max_new_tokens": 2}}', "application/json"
-    )
-    lines = [json.loads(chunk)["outputs"] for chunk in response.body]
-    assert (len(lines), [line[0] for line in lines]) == (2, [" three", ","])
+    body = {"inputs": ["One, two,", "a b c d e"], "parameters": {"max_new_tokens": 2}}
+    lines = [json.loads(chunk)["outputs"] for chunk in served.raw(json.dumps(body).encode(), "application/json").body]
+    expected = served.direct(body["inputs"], max_new_tokens=2, do_sample=False, return_full_text=False)
+    assert [first + second for first, second in zip(*lines, strict=True)] == [e[0]["generated_text"] for e in expected]
 
 
 def test_a_task_that_the_checkpoint_was_not_trained_for():

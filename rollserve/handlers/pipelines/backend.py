@@ -90,10 +90,10 @@ def _pipeline(task: str, folder: Path, model: Any, context: LoadContext) -> Any:
     kind = PIPELINE_REGISTRY.check_task(task)[1]["impl"]
     kind = pkgutil.resolve_name(kind) if isinstance(kind, str) else kind
     parts: dict[str, Any] = {
-        name: str(folder)
-        for name in ("image_processor", "feature_extractor", "processor")
-        if getattr(kind, f"_load_{name}")
+        name: str(folder) for name in ("image_processor", "processor") if getattr(kind, f"_load_{name}")
     }
+    if kind._load_feature_extractor:
+        parts["feature_extractor"] = transformers.AutoFeatureExtractor.from_pretrained(folder)
     if kind._load_tokenizer:
         tokenizer = parts["tokenizer"] = checkpoint.load_tokenizer(folder, context.model)
         if task == "text-generation":
