@@ -38,13 +38,22 @@ class Delta:
     prompt_scores: Sequence[Score] = ()  # from the prompt's second token on, if they were asked for
 
 
+class Constraint(Protocol):
+    """Limits which tokens a sequence may have next."""
+
+    def allowed(self) -> Any:
+        """A boolean array over the vocabulary. Raises GenerationError if it cannot go on."""
+
+    def advance(self, token: int) -> None: ...
+
+
 class Engine(Protocol):
     """Called from one thread. Each request gets exactly one finishing delta, unless it is aborted."""
 
     @property
     def limits(self) -> Limits: ...
 
-    def add(self, rid: int, prompt_ids: list[int], sampling: Sampling) -> None:
+    def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
         """Takes a request that fits `limits`. Raises InvalidRequestError for a parameter that it would ignore."""
 
     def abort(self, rid: int) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from rollserve.engine.interface import Delta, Limits, Score
+from rollserve.engine.interface import Constraint, Delta, Limits, Score
 from rollserve.engine.runners.base import Runner
 from rollserve.engine.sampler import Floats, Sampler, score
 from rollserve.engine.scheduler import Scheduler
@@ -26,14 +26,14 @@ class RollingBatchEngine:
         self.limits = limits
         self._requests: dict[int, _Request] = {}
 
-    def add(self, rid: int, prompt_ids: list[int], sampling: Sampling) -> None:
+    def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
         if sampling.prompt_logprobs and not self.limits.continues_prompt:
             raise InvalidRequestError(
                 "An encoder-decoder model gives no probabilities for its input; leave out decoder_input_details."
             )
         first_logits_position = 0 if sampling.prompt_logprobs else len(prompt_ids) - 1
         sequence = Sequence(rid, list(prompt_ids), len(prompt_ids), first_logits_position)
-        sampler = Sampler(sampling, prompt_ids if self.limits.continues_prompt else ())
+        sampler = Sampler(sampling, prompt_ids if self.limits.continues_prompt else (), constraint)
         self._requests[rid] = _Request(sequence, sampling, sampler)
         self.scheduler.add(sequence)
 

@@ -8,7 +8,7 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import NDArray
 
-from rollserve.engine.interface import Score
+from rollserve.engine.interface import Constraint, Score
 from rollserve.errors import GenerationError
 from rollserve.sampling import Sampling
 
@@ -21,11 +21,12 @@ _SEGMENT = 256
 
 
 class Sampler:
-    """One request's choices. Filters apply in transformers' order: temperature, top-k, top-p, min-p."""
+    """One request's choices. Filters apply in transformers' order: temperature, top-k, top-p, min-p, typical-p."""
 
-    def __init__(self, sampling: Sampling, context_ids: Iterable[int]) -> None:
+    def __init__(self, sampling: Sampling, context_ids: Iterable[int], constraint: Constraint | None = None) -> None:
         """`context_ids` are the tokens that the repetition penalty counts from the start."""
         self._sampling = sampling
+        self._constraint = constraint
         self._seen = set(context_ids) if sampling.repetition_penalty != 1 else set()
         self._counts: dict[int, int] = {}  # of generated tokens
         self._num_generated = 0
@@ -34,6 +35,9 @@ class Sampler:
         """Chooses the token at `position` of the whole sequence. Leaves `logits` as they are."""
         sampling = self._sampling
         logits = self._adjust(logits)
+        if self._constraint:
+            allowed = self._constraint.allowed()
+            logits = np.where(allowed, logits[: len(allowed)], np.float32(-np.inf))
         token = int(logits.argmax())
         if not math.isfinite(logits[token]):
             raise GenerationError(
@@ -42,6 +46,8 @@ class Sampler:
             )
         if sampling.temperature >= _GREEDY_BELOW and sampling.top_k != 1:
             token = self._draw(logits, float(logits[token]), uniform(sampling.seed, position))
+        if self._constraint:
+            self._constraint.advance(token)
         self._seen.add(token)
         self._counts[token] = self._counts.get(token, 0) + 1
         self._num_generated += 1
@@ -80,6 +86,8 @@ class Sampler:
         if floor > 0:
             kept = np.flatnonzero(weights >= floor)
             candidates, weights = kept if candidates is None else candidates[kept], weights[kept]
+        if sampling.typical_p < 1:
+            weights = _keep_typical(weights, sampling.typical_p)
         index = _pick(weights, fraction)
         return index if candidates is None else int(candidates[index])
 
@@ -123,6 +131,16 @@ def _nucleus_floor(weights: Floats, top_p: float) -> float:
     heavy = np.sort(weights[weights >= min(negligible, 1)])[::-1]
     last = int(np.cumsum(heavy, dtype=np.float64).searchsorted(top_p * total))
     return float(heavy[min(last, len(heavy) - 1)])
+
+
+def _keep_typical(weights: Floats, mass: float) -> Floats:
+    """Zeroes all but the tokens whose surprise is nearest the average, as many as make up `mass`."""
+    probabilities = weights / weights.sum()
+    surprise = -np.log(np.maximum(probabilities, 1e-37))
+    distance = np.abs(surprise - probabilities @ surprise)
+    order = distance.argsort()
+    last = min(int(np.cumsum(probabilities[order], dtype=np.float64).searchsorted(mass)), len(order) - 1)
+    return np.where(distance <= distance[order[last]], weights, np.float32(0))
 
 
 def _pick(weights: Floats, fraction: float) -> int:

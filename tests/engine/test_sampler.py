@@ -26,6 +26,7 @@ def picks(logits, count, context=(), **options):
         {"temperature": 0.6, "top_k": 7},
         {"temperature": 1.3, "top_p": 0.7},
         {"temperature": 1.0, "min_p": 0.1},
+        {"temperature": 1.0, "typical_p": 0.5},
         {"temperature": 2.0, "top_k": 50, "top_p": 0.8, "min_p": 0.2},
     ],
     ids=str,
@@ -36,6 +37,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(options):
         "top_k": transformers.TopKLogitsWarper,
         "top_p": transformers.TopPLogitsWarper,
         "min_p": transformers.MinPLogitsWarper,
+        "typical_p": transformers.TypicalLogitsWarper,
     }
     scores = torch.tensor(LOGITS)[None]
     for name, value in options.items():
