@@ -48,8 +48,17 @@ class Load(_Message):
     placement: Placement
 
 
-class Chat(msgspec.Struct, frozen=True):
+class Chat(msgspec.Struct, frozen=True, omit_defaults=True):
     messages: list[dict[str, Any]]
+    functions: list[dict[str, Any]] = []  # the tools that may be called
+    is_call_forced: bool = False
+    allows_parallel_calls: bool = True
+    template_options: dict[str, str | bool] = {}
+
+
+class Grammar(msgspec.Struct, frozen=True):
+    kind: Literal["json", "regex", "choice", "tool"]
+    source: str  # a JSON schema, an expression, a JSON list of strings, or Lark
 
 
 class Generation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -63,11 +72,21 @@ class Generation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     skip_special_tokens: bool = True
     truncate: int | None = None  # keep only this many of the prompt's last tokens
     echo: bool = False  # send the prompt's tokens back
+    grammar: Grammar | None = None
+    only_tokenize: bool = False  # report the prompt's spans, and generate nothing
 
 
 class Generate(_Message):
     id: int
     generation: Generation
+
+
+EMBED = "rollserve:embed"  # an Invocation.function: a JSON list of texts or token ids in, Embeddings out
+
+
+class Embeddings(msgspec.Struct):
+    vectors: list[list[float]]
+    num_tokens: int
 
 
 class Invocation(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -112,6 +131,11 @@ class Ready(_Message):
     # It begins work in order, and only after it has reported the end of earlier work. So it can be sent more than its
     # capacity, and if it dies, all but the oldest `capacity` are known not to have begun.
     is_sequential: bool = False
+    # What is known of the model:
+    task: str | None = None
+    revision: str | None = None
+    max_prompt_tokens: int | None = None
+    max_total_tokens: int | None = None
 
 
 class LoadFailed(_Message):
@@ -133,6 +157,12 @@ class PromptReport(msgspec.Struct, omit_defaults=True):
     num_tokens: int
     num_cached_tokens: int = 0
     tokens: list[Token] = []  # with `echo`
+    spans: list[tuple[int, int, int]] = []  # with `only_tokenize`: each token's id, start and end in the text
+
+
+class ToolCall(msgspec.Struct, frozen=True):
+    name: str
+    arguments: str  # JSON
 
 
 class Update(_Message):
@@ -140,6 +170,9 @@ class Update(_Message):
     tokens: list[Token] = []
     prompt: PromptReport | None = None  # in a request's first update
     finish: FinishReason | None = None
+    # Where tools may be called, the text divides into these two:
+    content: str | None = None
+    calls: list[ToolCall] = []
 
     @property
     def is_terminal(self) -> bool:
@@ -147,7 +180,7 @@ class Update(_Message):
 
 
 class Reply(_Message):
-    """Some of a response's body. The first also has its status line and headers."""
+    """Some of a response's body. The first also has its status line and headers; a later status marks a failure."""
 
     id: int
     body: bytes = b""

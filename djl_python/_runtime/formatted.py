@@ -21,7 +21,7 @@ from rollserve.frontend.dialects.call import Call
 from rollserve.frontend.dialects.completions import CompletionCall
 from rollserve.handlers.backend import Backend, GenerationBackend, Handle, LoadContext, Response
 from rollserve.payloads import JSON, Payload, to_json
-from rollserve.protocol import Event, Failure, Generate, Invocation, Invoke, Ready, Reply, Token, Update
+from rollserve.protocol import EMBED, Event, Failure, Generate, Invocation, Invoke, Reply, Token, Update
 from rollserve.worker.batching import BatchService
 from rollserve.worker.entrypoints import handle_for
 from rollserve.worker.generation import GenerationService
@@ -33,7 +33,9 @@ logger = logging.getLogger("rollserve.djl")
 def formatted_service(backend: Backend, formatters: Formatters, context: LoadContext) -> Service:
     if isinstance(backend, GenerationBackend):
         return FormattedGeneration(backend, formatters, context)
-    return BatchService(formatted_handle(backend, formatters, context), context.model.settings)
+    return BatchService(
+        formatted_handle(backend, formatters, context), context.model.settings, getattr(backend, "task", None)
+    )
 
 
 def _keywords(context: LoadContext, tokenizer: Any, model_config: Any, *, is_rolling: bool) -> dict[str, Any]:
@@ -79,7 +81,7 @@ class FormattedGeneration(Service):
 
     def __init__(self, backend: GenerationBackend, formatters: Formatters, context: LoadContext) -> None:
         self._inner = GenerationService(backend, context.model.settings.max_sequences)
-        self.ready = Ready(self._inner.ready.capacity, generates=True, invokes=True)
+        self.ready = msgspec.structs.replace(self._inner.ready, invokes=True)
         self._formatters = formatters
         self._model = context.model
         self._keywords = _keywords(context, backend.tokenizer, backend.config, is_rolling=True)
@@ -219,7 +221,7 @@ def formatted_handle(backend: Backend, formatters: Formatters, context: LoadCont
         return response
 
     def formatted(invocations: list[Invocation]) -> list[Response]:
-        requests = list(map(read, invocations))
+        requests = [handle([item])[0] if item.function == EMBED else read(item) for item in invocations]
         responses = iter(handle([request[0] for request in requests if isinstance(request, tuple)]))
         return [write(next(responses), request[1]) if isinstance(request, tuple) else request for request in requests]
 

@@ -22,7 +22,9 @@ class ServerSettings(Settings):
     download_dir: str | None = setting(
         "download_dir", kinds.TEXT, None, "The cache; unset, `$DJL_CACHE_DIR` or `~/.cache`"
     )
-    api_key: str | None = setting("api_key", kinds.FREE_TEXT, None, "Bearer token that every route but `/ping` needs")
+    api_key: str | None = setting(
+        "api_key", kinds.FREE_TEXT, None, "Bearer token that every route but the health checks needs"
+    )
     request_id_header: str = setting(
         "request_id_header_key", kinds.HEADER_NAME, "x-request-id", "Header that carries a request's id"
     )

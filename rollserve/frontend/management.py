@@ -24,9 +24,9 @@ from rollserve.errors import (
     StartupError,
 )
 from rollserve.frontend.bodies import read_payload
+from rollserve.frontend.middleware import json_reply
 from rollserve.frontend.pool import Group
 from rollserve.frontend.registry import Model, Registry
-from rollserve.frontend.replies import json_reply
 
 _SETTING_FIELDS = {
     "engine": "engine",

@@ -5,6 +5,7 @@ import logging
 import random
 import re
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -18,13 +19,14 @@ from rollserve.errors import (
     UnavailableError,
 )
 from rollserve.frontend.dialects import errors
-from rollserve.frontend.replies import json_reply
 
 logger = logging.getLogger(__name__)
 
 KEEPS_NO_TYPE = web.ResponseKey("keeps_no_type", bool)  # aiohttp adds a Content-Type where a handler set none
 
 _ID = web.RequestKey("id", str)
+_HEALTH_PATHS = ("/ping", "/health")
+_TGI_PATHS = ("/", "/generate", "/generate_stream", "/tokenize", "/info", "/health")
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 _ERROR_HEADERS: dict[type[RequestError], dict[str, str]] = {
     OverloadedError: {"Retry-After": "1"},
@@ -33,10 +35,16 @@ _ERROR_HEADERS: dict[type[RequestError], dict[str, str]] = {
 }
 
 
+def json_reply(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+
+
 def install_middleware(app: web.Application, settings: ServerSettings) -> None:
     def refuse(request: web.Request, error: RequestError) -> web.Response:
-        is_openai = request.path.startswith("/v1/")
-        status, body = errors.openai_error(error) if is_openai else errors.lmi_error(error, settings)
+        if request.path.startswith("/v1/"):
+            status, body = errors.openai_error(error)
+        else:
+            status, body = errors.tgi_error(error) if request.path in _TGI_PATHS else errors.lmi_error(error, settings)
         response = json_reply(body, status)
         response.headers.update(_ERROR_HEADERS.get(type(error), {}))
         return response
@@ -44,18 +52,19 @@ def install_middleware(app: web.Application, settings: ServerSettings) -> None:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            if settings.api_key and request.path != "/ping":
+            if settings.api_key and request.path not in _HEALTH_PATHS:
                 _check_key(request, settings.api_key)
             return await handler(request)
         except RequestError as error:
             return refuse(request, error)
         except web.HTTPNotFound:
-            paths = ", ".join(dict.fromkeys(resource.canonical for resource in app.router.resources()))
-            return refuse(request, RouteNotFoundError(f"There is no such route. The routes are: {paths}."))
+            return refuse(request, RouteNotFoundError("There is no such route. /openapi.json lists them all."))
         except web.HTTPMethodNotAllowed as error:
             response = refuse(request, MethodNotAllowedError(f"This route takes only {error.headers['Allow']}."))
             response.headers["Allow"] = error.headers["Allow"]
             return response
+        except ConnectionError:  # the client has gone, so nobody reads this
+            return web.Response(status=499)
         except Exception:
             if request.writer.output_size:  # in mid-stream; aiohttp logs it and drops the connection
                 raise

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import operator
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,7 @@ class Group:
 
 class Pool:
     def __init__(self, model: ModelConfig, groups: Sequence[Devices], place: Callable[[Devices], Placement]) -> None:
+        self.created_at = time.time()
         self.has_served = asyncio.Event()
         self.progress = ProgressLog(model.label)  # of what comes before the first worker
         self._queue: OrderedDict[int, Job] = OrderedDict()

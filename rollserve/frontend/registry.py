@@ -122,7 +122,7 @@ class Registry:
         pools = [pool for pool in pools if pool.health.status == "Healthy"] or pools
         return pools[next(self._turns[pools[0].model.name]) % len(pools)]
 
-    def find_openai(self, name: str | None) -> Pool:
+    def find_by_any_name(self, name: str | None) -> Pool:
         """By name, name:version or Hub id. With one model any value will do, so that clients need no change."""
         if any(name == model.spec.name for model in self.models):
             return self.find(name)

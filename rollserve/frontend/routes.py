@@ -1,25 +1,51 @@
 """The routes for health and inference: each picks a model and a dialect."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from aiohttp import web
 
 from rollserve.config.model import ModelConfig
 from rollserve.config.server import ServerSettings
-from rollserve.errors import InvalidRequestError, UnavailableError
+from rollserve.config.specs import name_for
+from rollserve.errors import InvalidRequestError, ModelNotFoundError, RequestError, UnavailableError
+from rollserve.frontend import sagemaker
 from rollserve.frontend.bodies import read_payload, routing_value
-from rollserve.frontend.dialects import chat, completions, invocations
+from rollserve.frontend.dialects import invocations, tgi
 from rollserve.frontend.dialects.call import Call
+from rollserve.frontend.dialects.chat import ChatCall
+from rollserve.frontend.dialects.completions import CompletionCall
+from rollserve.frontend.dialects.embeddings import EmbeddingCall
+from rollserve.frontend.dialects.errors import lmi_error
 from rollserve.frontend.management import Management
-from rollserve.frontend.middleware import install_middleware
+from rollserve.frontend.middleware import install_middleware, json_reply
+from rollserve.frontend.openapi import describe_api
 from rollserve.frontend.pool import Health, Pool
 from rollserve.frontend.registry import Registry
-from rollserve.frontend.relay import relay
-from rollserve.frontend.replies import answer, json_reply
+from rollserve.frontend.relay import invocation_of, relay
+from rollserve.frontend.replies import answer
+from rollserve.frontend.wire import Wire
+from rollserve.payloads import Payload
+from rollserve.protocol import Reply
+
+Parse = Callable[[dict[str, Any], ModelConfig], Call]
 
 _STOPPING = Health("Unhealthy", "the server is shutting down")
 _INVOCATION_PATHS = ("/invocations", "/predictions/{model}", "/predictions/{model}/{version}", "/models/{model}/invoke")
+_GENERATION_PATHS: dict[str, Parse] = {
+    "/v1/completions": CompletionCall,
+    "/v1/chat/completions": ChatCall,
+    "/": functools.partial(tgi.TgiCall, stream=None),
+    "/generate": functools.partial(tgi.TgiCall, stream=False),
+    "/generate_stream": functools.partial(tgi.TgiCall, stream=True),
+    "/tokenize": tgi.TokenizeCall,
+}
+_RUNTIME_PATHS = {
+    "/endpoints/{endpoint}/invocations": sagemaker.InvokeWire,
+    "/endpoints/{endpoint}/invocations-response-stream": sagemaker.EventStreamWire,
+}
 
 
 class Gate:
@@ -49,10 +75,18 @@ class Routes:
         install_middleware(app, self._settings)
         app.router.add_get("/ping", self._ping)
         app.router.add_post("/ping", self._ping)
+        app.router.add_get("/health", self._health)
         for path in _INVOCATION_PATHS:
             app.router.add_route("*", path, self._invoke)
-        app.router.add_post("/v1/completions", self._complete)
-        app.router.add_post("/v1/chat/completions", self._chat)
+        for path in _GENERATION_PATHS:
+            app.router.add_post(path, self._generate)
+        for path in _RUNTIME_PATHS:
+            app.router.add_post(path, self._invoke_endpoint)
+        app.router.add_post("/v1/embeddings", self._embed)
+        app.router.add_get("/v1/models", self._list_models)
+        app.router.add_get("/v1/models/{model:.+}", self._get_model)
+        app.router.add_get("/info", self._info)
+        app.router.add_get("/openapi.json", self._openapi)
         Management(self._registry, self._settings).add_routes(app.router)
         return app
 
@@ -68,40 +102,109 @@ class Routes:
         body = {name: {key: value for key, value in vars(health).items() if value} for name, health in healths.items()}
         return json_reply(body, 200 if is_healthy and not self.gate.is_closed else 503)
 
+    async def _health(self, request: web.Request) -> web.Response:
+        ping = await self._ping(request)
+        if ping.status != 200:
+            raise UnavailableError(f"The server cannot serve: {ping.text}")
+        return web.Response()
+
     async def _invoke(self, request: web.Request) -> web.StreamResponse:
         if request.method == "OPTIONS":
             return json_reply({})
         with self.gate:
             payload = await read_payload(request, self._settings.max_request_size)
             pool = self._named_pool(request) or self._registry.find(None, routing_value(request, "model_version"))
-            if pool.abilities.invokes:
-                return await relay(request, payload.body, pool, self._settings)
-            return await answer(request, invocations.parse(payload, request.headers.get("Accept"), pool.model), pool)
+            return await self._serve_body(request, Wire(request), payload, pool)
 
-    async def _complete(self, request: web.Request) -> web.StreamResponse:
-        return await self._openai(request, completions.CompletionCall)
-
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._openai(request, chat.ChatCall)
-
-    async def _openai(
-        self, request: web.Request, parse: Callable[[dict[str, Any], ModelConfig], Call]
-    ) -> web.StreamResponse:
-        with self.gate:
-            payload = await read_payload(request, self._settings.max_request_size)
-            body = invocations.read_object(payload)
-            name = body.get("model")
-            pool = self._named_pool(request) or self._registry.find_openai(name if isinstance(name, str) else None)
-            if pool.abilities.generates:
-                return await answer(request, parse(body, pool.model), pool)
-            if not pool.model.has_user_code:
-                raise InvalidRequestError(
-                    f"{pool.model.label} does not generate text in a rolling batch. Send its requests to /invocations."
+    async def _invoke_endpoint(self, request: web.Request) -> web.StreamResponse:
+        """What fails in the container reaches a client of the runtime as a ModelError."""
+        wire = _RUNTIME_PATHS[_template(request)](request)
+        try:
+            with self.gate:
+                payload = await read_payload(request, self._settings.max_request_size)
+                return await self._serve_body(
+                    request, wire, payload, self._named_pool(request) or self._endpoint(request)
                 )
-            return await relay(request, payload.body, pool, self._settings)  # in DJL, these are aliases of /invocations
+        except ModelNotFoundError as error:
+            return sagemaker.aws_error("ValidationError", 400, str(error))
+        except RequestError as error:
+            status, body = lmi_error(error, self._settings)
+            return sagemaker.model_error(status, msgspec.json.encode(body))
+
+    async def _serve_body(self, request: web.Request, wire: Wire, payload: Payload, pool: Pool) -> web.StreamResponse:
+        if pool.abilities.invokes:
+            return await relay(wire, invocation_of(request, payload.body, self._settings), pool)
+        return await answer(wire, invocations.parse(payload, request.headers.get("Accept"), pool.model), pool)
+
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
+        with self.gate:
+            payload, body, pool = await self._read_json(request)
+            if pool.abilities.generates:
+                return await answer(Wire(request), _GENERATION_PATHS[_template(request)](body, pool.model), pool)
+            if pool.model.has_user_code and request.path.startswith("/v1/"):  # in DJL, an alias of /invocations
+                return await self._serve_body(request, Wire(request), payload, pool)
+            raise InvalidRequestError(
+                f"{pool.model.label} does not generate text in a rolling batch. Send its requests to /invocations."
+            )
+
+    async def _embed(self, request: web.Request) -> web.Response:
+        with self.gate:
+            _, body, pool = await self._read_json(request)
+            if pool.abilities.task != "text-embedding":
+                raise InvalidRequestError(
+                    f"{pool.model.label} is not served for embeddings. That takes option.task=text-embedding."
+                )
+            call = EmbeddingCall(body, pool.model)
+            with pool.submit([call.invocation]) as ticket:
+                _, reply = await ticket.next()
+            assert isinstance(reply, Reply)
+            if reply.status != 200:
+                raise InvalidRequestError(msgspec.json.decode(reply.body)["error"])
+            return json_reply(call.whole(reply.body))
+
+    async def _list_models(self, request: web.Request) -> web.Response:
+        return json_reply({"object": "list", "data": [_model_card(model.pool) for model in self._registry.models]})
+
+    async def _get_model(self, request: web.Request) -> web.Response:
+        return json_reply(_model_card(self._registry.find_by_any_name(request.match_info["model"])))
+
+    async def _info(self, request: web.Request) -> web.Response:
+        pool = self._named_pool(request) or self._registry.find(None)
+        return json_reply(tgi.info(pool.model, pool.abilities, sum(len(group.supervisors) for group in pool.groups)))
+
+    async def _openapi(self, request: web.Request) -> web.Response:
+        return json_reply(describe_api())
+
+    async def _read_json(self, request: web.Request) -> tuple[Payload, dict[str, Any], Pool]:
+        """For the routes whose body may name the model."""
+        payload = await read_payload(request, self._settings.max_request_size)
+        body = invocations.read_object(payload)
+        name = body.get("model")
+        return (
+            payload,
+            body,
+            self._named_pool(request) or self._registry.find_by_any_name(name if isinstance(name, str) else None),
+        )
 
     def _named_pool(self, request: web.Request) -> Pool | None:
         name = request.match_info.get("model") or routing_value(request, "model_name")
         if not name:
             return None
         return self._registry.find(name, request.match_info.get("version") or routing_value(request, "model_version"))
+
+    def _endpoint(self, request: web.Request) -> Pool:
+        """The first of these that is a model's name, as given or as a model would be named after it."""
+        headers = (request.headers.get(f"X-Amzn-SageMaker-{name}") for name in ("Target-Model", "Inference-Component"))
+        given = [name.removesuffix(".tar.gz") for name in (*headers, request.match_info["endpoint"]) if name]
+        loaded = {model.spec.name for model in self._registry.models}
+        candidates = (candidate for name in given for candidate in (name, name_for(name)))
+        return self._registry.find_by_any_name(next((name for name in candidates if name in loaded), given[0]))
+
+
+def _template(request: web.Request) -> str:
+    assert request.match_info.route.resource
+    return request.match_info.route.resource.canonical
+
+
+def _model_card(pool: Pool) -> object:
+    return {"id": pool.model.label, "object": "model", "created": int(pool.created_at), "owned_by": "rollserve"}

@@ -58,6 +58,7 @@ class GenerationBackend:
     tokenizer: Any  # a transformers tokenizer
     eos_token_ids: frozenset[int]
     config: Any = None  # the model's transformers config, for formatters
+    revision: str | None = None  # the commit on the Hub
 
 
 @dataclass(frozen=True)

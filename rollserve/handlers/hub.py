@@ -43,6 +43,10 @@ class ModelSource:
                 "there is no such folder. Give a folder, an archive, an s3:// URL or a Hub id such as org/name.",
             )
 
+    @property
+    def commit(self) -> str | None:
+        return self._commit if self._hub_files else None
+
     def fetch_config(self) -> Path:
         """A folder with everything but the weights."""
         if self._folder:

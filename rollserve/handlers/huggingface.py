@@ -68,7 +68,9 @@ def _load_engine(
     )
     with _weights_explained(source.name):
         engine = build_engine(source.fetch_weights(), config, options, context.report)
-    return GenerationBackend(engine, tokenizer, checkpoint.eos_token_ids(folder, config, tokenizer), config)
+    return GenerationBackend(
+        engine, tokenizer, checkpoint.eos_token_ids(folder, config, tokenizer), config, source.commit
+    )
 
 
 @contextmanager

@@ -16,8 +16,8 @@ logger = logging.getLogger(__name__)
 class BatchService(Service):
     """One call at a time. A streamed response is read to its end before the next call, a chunk a step."""
 
-    def __init__(self, handle: Handle, settings: ModelSettings) -> None:
-        self.ready = Ready(settings.batch_size, invokes=True, is_sequential=True)
+    def __init__(self, handle: Handle, settings: ModelSettings, task: str | None = None) -> None:
+        self.ready = Ready(settings.batch_size, invokes=True, is_sequential=True, task=task)
         self._handle = handle
         self._batch_size = settings.batch_size
         self._delay_s = settings.max_batch_delay_ms / 1000
@@ -63,7 +63,11 @@ class BatchService(Service):
                 pass
             except Exception as error:
                 failure = Response.for_exception(error)
-                reply = failure.reply(rid) if is_first else Reply(rid, f"{error}\n".encode(errors="replace"))
+                reply = (
+                    failure.reply(rid)
+                    if is_first
+                    else Reply(rid, f"{error}\n".encode(errors="replace"), status=failure.status)
+                )
         if reply.is_terminal and response.finalize:
             self._finalizers.append(response.finalize)
         return reply

@@ -16,11 +16,14 @@ class Detokenizer:
     now decodes as U+FFFD, and one bad byte turns a whole run of SentencePiece byte tokens into U+FFFD.
     """
 
-    def __init__(self, vocabulary: Vocabulary, prompt_ids: Sequence[int] = (), *, skip_special: bool = True) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, prompt_ids: Sequence[int] = (), *, skipped: frozenset[int] | None = None
+    ) -> None:
+        """`skipped` tokens have no text; by default, those are the special ones."""
         self._vocabulary = vocabulary
-        self._skip_special = skip_special
+        self._skipped = vocabulary.special_ids if skipped is None else skipped
         self._pending: list[int] = []
-        self._set_context([token for token in prompt_ids if vocabulary.has_text(token, skip_special=skip_special)])
+        self._set_context(list(filter(self._counts, prompt_ids)))
 
     @property
     def is_holding(self) -> bool:
@@ -28,7 +31,7 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The text that this token makes final, which may be none."""
-        if not self._vocabulary.has_text(token, skip_special=self._skip_special):
+        if not self._counts(token):
             return ""
         self._pending.append(token)
         if token in self._vocabulary.byte_ids:
@@ -46,6 +49,9 @@ class Detokenizer:
 
     def flush(self) -> str:
         return self._release(self.peek()) if self._pending else ""
+
+    def _counts(self, token: int) -> bool:
+        return self._vocabulary.has_text(token) and token not in self._skipped
 
     def _release(self, text: str) -> str:
         self._set_context(self._context + self._pending)

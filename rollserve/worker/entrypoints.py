@@ -56,7 +56,7 @@ def load_backend(context: LoadContext, name: str | None = None) -> Backend:
 def service_for(backend: Backend, model: ModelConfig) -> Service:
     if isinstance(backend, GenerationBackend):
         return GenerationService(backend, model.settings.max_sequences)
-    return BatchService(handle_for(backend, model), model.settings)
+    return BatchService(handle_for(backend, model), model.settings, getattr(backend, "task", None))
 
 
 def handle_for(backend: Backend, model: ModelConfig) -> Handle:

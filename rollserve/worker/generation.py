@@ -1,13 +1,16 @@
 """The service for generation: any engine, behind the one tokenizer, chat template and detokenizer."""
 
 import logging
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from rollserve.engine.interface import Delta
 from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.backend import GenerationBackend
-from rollserve.protocol import Event, Failure, Generate, Generation, Invoke, Ready, Update
+from rollserve.protocol import Chat, Event, Failure, Generate, Generation, Invoke, PromptReport, Ready, Update
 from rollserve.sampling import Sampling
+from rollserve.worker.chat import render_chat
+from rollserve.worker.grammars import Grammars, Matcher
 from rollserve.worker.loop import Loop, Service
 from rollserve.worker.output import Output
 from rollserve.worker.prompts import Prompts
@@ -15,6 +18,7 @@ from rollserve.worker.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
+_COMPILE_POLL_S = 0.002
 _WARM_UP_ID = 0  # the front-end counts from 1
 
 
@@ -24,15 +28,28 @@ class Prepared:
     prompt_ids: list[int]
     sampling: Sampling
     output: Output
+    constraint: Future[Matcher] | None  # compiled on a thread of its own, so that neither steps nor arrivals wait
 
 
 class GenerationService(Service):
     def __init__(self, backend: GenerationBackend, max_sequences: int) -> None:
-        self.ready = Ready(max_sequences, generates=True)
+        limits = backend.engine.limits
+        self.ready = Ready(
+            max_sequences,
+            generates=True,
+            task="text-generation" if limits.continues_prompt else "text2text-generation",
+            revision=backend.revision,
+            max_prompt_tokens=limits.max_prompt_tokens,
+            max_total_tokens=limits.max_total_tokens,
+        )
         self._engine = backend.engine
+        self._tokenizer = backend.tokenizer
         self._vocabulary = Vocabulary(backend.tokenizer)
         self._prompts = Prompts(backend, self._vocabulary.longest_token)
-        self._outputs: dict[int, Output] = {}  # of the live requests
+        self._grammars = Grammars(backend.tokenizer, limits.vocab_size, self._prompts.eos_token_ids)
+        self._compiler = ThreadPoolExecutor(1, "grammar")
+        self._compiling: dict[int, Prepared] = {}
+        self._outputs: dict[int, Output] = {}  # of the requests that the engine has
 
     def start(self, loop: Loop | None) -> None:
         """Takes one request all the way, so that a worker which says it is ready has produced text."""
@@ -43,22 +60,22 @@ class GenerationService(Service):
         if isinstance(events[-1], Failure):
             raise StartupError(f"The model loaded, but its first request failed: {events[-1].message}")
 
-    def prepare(self, request: Generate | Invoke) -> Prepared | Failure:
+    def prepare(self, request: Generate | Invoke) -> Prepared | Event:
         assert isinstance(request, Generate)
-        generation, continues = request.generation, self._engine.limits.continues_prompt
         try:
-            prompt_ids = self._prompts.token_ids(generation)
-            sampling = self._prompts.sampling(generation, len(prompt_ids))
-            output = Output(request.id, generation, prompt_ids, self._vocabulary, continues_prompt=continues)
+            return self._prepare(request.id, request.generation)
         except Exception as error:
             return _failure(request.id, "Preparing the prompt", error)
-        return Prepared(request.id, prompt_ids, sampling, output)
 
-    def add(self, prepared: Prepared | Failure) -> list[Event]:
-        if isinstance(prepared, Failure):
+    def add(self, prepared: Prepared | Event) -> list[Event]:
+        if not isinstance(prepared, Prepared):
             return [prepared]
+        if prepared.constraint and not prepared.constraint.done():
+            self._compiling[prepared.id] = prepared
+            return []
         try:
-            self._engine.add(prepared.id, prepared.prompt_ids, prepared.sampling)
+            constraint = prepared.constraint.result() if prepared.constraint else None
+            self._engine.add(prepared.id, prepared.prompt_ids, prepared.sampling, constraint)
         except Exception as error:
             return [_failure(prepared.id, "Starting the request", error)]
         self._outputs[prepared.id] = prepared.output
@@ -66,14 +83,17 @@ class GenerationService(Service):
 
     def cancel(self, rid: int) -> list[Event]:
         self._engine.abort(rid)
-        return [Update(rid, finish="abort")] if self._outputs.pop(rid, None) else []
+        if (waiting := self._compiling.pop(rid, None)) and waiting.constraint:
+            waiting.constraint.cancel()
+        return [Update(rid, finish="abort")] if waiting or self._outputs.pop(rid, None) else []
 
     def patience_s(self) -> float | None:
-        return 0 if self._outputs else None
+        return 0 if self._outputs else _COMPILE_POLL_S if self._compiling else None
 
     def step(self) -> list[Event]:
-        events: list[Event] = []
-        for delta in self._engine.step():
+        compiling, self._compiling = self._compiling, {}
+        events = [event for prepared in compiling.values() for event in self.add(prepared)]
+        for delta in self._engine.step() if self._outputs else ():
             if delta.rid in self._outputs and (event := self._event(delta)):
                 events.append(event)
                 if event.is_terminal:
@@ -81,7 +101,26 @@ class GenerationService(Service):
         return events
 
     def close(self) -> None:
+        self._compiler.shutdown(wait=False, cancel_futures=True)
         self._engine.close()
+
+    def _prepare(self, rid: int, generation: Generation) -> Prepared | Update:
+        prompt, grammar, parser = generation.prompt, generation.grammar, None
+        if generation.only_tokenize:
+            spans = self._prompts.spans(str(prompt), generation.truncate)
+            return Update(rid, prompt=PromptReport(len(spans), spans=spans), finish="length")
+        if isinstance(prompt, Chat):
+            chat = render_chat(prompt, self._tokenizer)
+            prompt, grammar, parser = chat.text, chat.grammar or grammar, chat.parser
+        prompt_ids = self._prompts.token_ids(prompt, generation.truncate, is_chat=isinstance(generation.prompt, Chat))
+        continues = self._engine.limits.continues_prompt
+        return Prepared(
+            rid,
+            prompt_ids,
+            self._prompts.sampling(generation, len(prompt_ids)),
+            Output(rid, generation, prompt_ids, self._vocabulary, continues_prompt=continues, parser=parser),
+            self._compiler.submit(self._grammars.compile, grammar) if grammar else None,
+        )
 
     def _event(self, delta: Delta) -> Update | Failure | None:
         if delta.finish == "error":

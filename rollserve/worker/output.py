@@ -8,6 +8,7 @@ from rollserve.engine.interface import Delta, Score, flat_token_ids
 from rollserve.protocol import FinishReason, Generation, PromptReport, Token, Update
 from rollserve.worker.detokenizer import Detokenizer
 from rollserve.worker.stops import find_stop, safe_length
+from rollserve.worker.tools import CallParser
 from rollserve.worker.vocabulary import Vocabulary
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -21,15 +22,23 @@ class Output:
     """
 
     def __init__(
-        self, rid: int, generation: Generation, prompt_ids: list[int], vocabulary: Vocabulary, *, continues_prompt: bool
+        self,
+        rid: int,
+        generation: Generation,
+        prompt_ids: list[int],
+        vocabulary: Vocabulary,
+        *,
+        continues_prompt: bool,
+        parser: CallParser | None = None,
     ) -> None:
         self._rid = rid
         self._generation = generation
         self._prompt_ids = prompt_ids
         self._vocabulary = vocabulary
-        self._detokenizer = Detokenizer(
-            vocabulary, prompt_ids if continues_prompt else (), skip_special=generation.skip_special_tokens
-        )
+        self._parser = parser
+        skipped = vocabulary.special_ids if generation.skip_special_tokens else frozenset()
+        skipped = skipped - vocabulary.tool_marker_ids if parser else skipped
+        self._detokenizer = Detokenizer(vocabulary, prompt_ids if continues_prompt else (), skipped=skipped)
         self._held: list[Token] = []
         self._num_decoded = 0  # held tokens whose text is final
         self._has_started = False
@@ -40,6 +49,8 @@ class Output:
         if not self._has_started and (token_ids or delta.finish):
             self._has_started = True
             update.prompt = self._report_prompt(delta)
+            if self._generation.sampling.max_new_tokens == 0:  # the step was only to score the prompt
+                return Update(self._rid, prompt=update.prompt, finish="length")
         for token_id, score in zip(token_ids, itertools.chain(delta.scores, itertools.repeat(None)), strict=False):
             self._push(token_id, score)
             if self._generation.stop and self._cut_at_stop():
@@ -50,6 +61,10 @@ class Output:
                 _attach(self._detokenizer.flush(), self._held)
                 update.finish = _FINISH_REASONS[delta.finish]
         update.tokens = self._held if update.finish else self._take_settled()
+        if self._parser:
+            text = "".join(token.text for token in update.tokens)
+            update.content, update.calls = self._parser.feed(text, is_last=update.is_terminal)
+            update.finish = "eos_token" if self._parser.is_done else update.finish
         return update if update.tokens or update.prompt or update.finish else None
 
     def _push(self, token_id: int, score: Score | None) -> None:
@@ -83,7 +98,7 @@ class Output:
     def _report_prompt(self, delta: Delta) -> PromptReport:
         report = PromptReport(len(self._prompt_ids), delta.num_cached_tokens)
         if self._generation.echo:
-            detokenizer = Detokenizer(self._vocabulary, skip_special=False)
+            detokenizer = Detokenizer(self._vocabulary, skipped=frozenset())
             scores = itertools.chain([None], delta.prompt_scores, itertools.repeat(None))
             for token_id, score in zip(self._prompt_ids, scores, strict=False):
                 report.tokens.append(self._token(token_id, detokenizer.push(token_id), score))

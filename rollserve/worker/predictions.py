@@ -5,13 +5,15 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from rollserve import payloads
 from rollserve.config.model import ModelSettings
 from rollserve.errors import InvalidRequestError
 from rollserve.handlers import media
 from rollserve.handlers.backend import PipelineBackend, Response
 from rollserve.payloads import CSV, JSON, JSON_LINES, TEXT, Payload
-from rollserve.protocol import Invocation
+from rollserve.protocol import EMBED, Embeddings, Invocation
 
 logger = logging.getLogger(__name__)
 
@@ -46,13 +48,15 @@ class Predictions:
                 for query in group:
                     self._run([query])
         return [
-            _render(request, invocation) if isinstance(request, list) else request
+            self._respond(request, invocation) if isinstance(request, list) else request
             for request, invocation in zip(requests, invocations, strict=True)
         ]
 
     def _parse(self, invocation: Invocation) -> list[_Query] | Response:
         """A response, if the request needs no place in the batch."""
         try:
+            if invocation.function == EMBED:
+                return [_Query(list(map(self._backend.pipeline.as_text, Payload(invocation.body).json())))]
             queries = _queries(Payload(invocation.body, invocation.header("Content-Type")))
             return self._stream(queries) if self._streams else queries
         except Exception as error:
@@ -68,6 +72,12 @@ class Predictions:
         for query in queries:
             query.results = [next(results) for _ in query.inputs]
         return True
+
+    def _respond(self, queries: list[_Query], invocation: Invocation) -> Response:
+        if invocation.function == EMBED and isinstance(vectors := queries[0].results, list):
+            num_tokens = self._backend.pipeline.count_tokens(queries[0].inputs)
+            return Response(msgspec.msgpack.encode(Embeddings(vectors, num_tokens)))
+        return _render(queries, invocation)
 
     def _stream(self, queries: list[_Query]) -> Response:
         from rollserve.handlers.pipelines.backend import generation_options

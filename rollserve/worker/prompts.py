@@ -8,7 +8,7 @@ import msgspec
 from rollserve.engine.interface import Limits
 from rollserve.errors import InvalidRequestError
 from rollserve.handlers.backend import GenerationBackend
-from rollserve.protocol import Chat, Generation
+from rollserve.protocol import Generation
 from rollserve.sampling import Sampling
 
 
@@ -16,17 +16,12 @@ class Prompts:
     def __init__(self, backend: GenerationBackend, longest_token: int) -> None:
         self._tokenizer: Any = backend.tokenizer
         self._limits: Limits = backend.engine.limits
-        self._eos_token_ids = frozenset(i for i in backend.eos_token_ids if 0 <= i < self._limits.vocab_size)
+        self.eos_token_ids = frozenset(i for i in backend.eos_token_ids if 0 <= i < self._limits.vocab_size)
         self._longest_token = longest_token
 
-    def token_ids(self, generation: Generation) -> list[int]:
-        prompt, truncate = generation.prompt, generation.truncate
-        if isinstance(prompt, Chat):  # a template writes its own special tokens
-            ids = self._tokenize(self._render(prompt), truncate, add_special_tokens=False)
-        elif isinstance(prompt, str):
-            ids = self._tokenize(prompt, truncate, add_special_tokens=True)
-        else:
-            ids = prompt
+    def token_ids(self, prompt: str | list[int], truncate: int | None, *, is_chat: bool) -> list[int]:
+        """A chat's template has written its own special tokens."""
+        ids = list(self._encode(prompt, truncate, not is_chat)["input_ids"]) if isinstance(prompt, str) else prompt
         ids = ids[-truncate:] if truncate else ids
         if not ids:
             raise InvalidRequestError("The prompt has no tokens. Send some text.")
@@ -43,29 +38,25 @@ class Prompts:
         room = min(limits.max_new_tokens, limits.max_total_tokens - num_prompt_tokens)
         return msgspec.structs.replace(
             sampling,
-            max_new_tokens=min(sampling.max_new_tokens, room),
-            stop_token_ids=sampling.stop_token_ids | (frozenset() if generation.ignore_eos else self._eos_token_ids),
+            max_new_tokens=max(1, min(sampling.max_new_tokens, room)),
+            stop_token_ids=sampling.stop_token_ids | (frozenset() if generation.ignore_eos else self.eos_token_ids),
         )
 
-    def _render(self, chat: Chat) -> str:
-        if not self._tokenizer.chat_template:
-            raise InvalidRequestError(
-                "This model has no chat template, so it cannot take messages. "
-                "Send a plain prompt, or start the server with option.chat_template."
-            )
-        try:
-            return str(self._tokenizer.apply_chat_template(chat.messages, add_generation_prompt=True, tokenize=False))
-        except Exception as error:  # a template is a program, and says no in any way it likes
-            raise InvalidRequestError(f"The model's chat template rejects these messages: {error}") from error
+    def spans(self, text: str, truncate: int | None) -> list[tuple[int, int, int]]:
+        if not self._tokenizer.is_fast:
+            raise InvalidRequestError("This model's tokenizer cannot say where in a text its tokens are.")
+        encoded = self._encode(text, None, True, return_offsets_mapping=True)
+        spans = [(token, *span) for token, span in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)]
+        return spans[-truncate:] if truncate else spans
 
-    def _tokenize(self, text: str, truncate: int | None, *, add_special_tokens: bool) -> list[int]:
+    def _encode(self, text: str, truncate: int | None, add_special_tokens: bool, **options: bool) -> Any:
         # Tokenizing takes far more memory than the text does, so text that cannot possibly fit is never tokenized.
         max_characters = (self._limits.max_prompt_tokens + 1) * self._longest_token
         if len(text) > max_characters:
             if not truncate:
                 raise self._too_long(f"at least {len(text) // self._longest_token}")
             text = text[-max_characters:]
-        return list(self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
+        return self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False, **options)
 
     def _too_long(self, count: str) -> InvalidRequestError:
         limits = self._limits

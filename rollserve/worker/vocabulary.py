@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from rollserve.worker.tools import marker_ids
+
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
@@ -13,6 +15,7 @@ class Vocabulary:
         pieces: dict[str, int] = tokenizer.get_vocab()
         added = [i for i, token in tokenizer.added_tokens_decoder.items() if token.special]
         self.special_ids = frozenset([*tokenizer.all_special_ids, *added])
+        self.tool_marker_ids = marker_ids(tokenizer)
         self.byte_ids = frozenset(i for piece, i in pieces.items() if _BYTE_TOKEN.fullmatch(piece))
         self.longest_token = max(map(len, pieces))
         self._exists = bytearray(max(pieces.values()) + 1)
@@ -26,15 +29,14 @@ class Vocabulary:
         )
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False)
 
-    def has_text(self, token: int, *, skip_special: bool) -> bool:
+    def has_text(self, token: int) -> bool:
         """Models often have more outputs than their tokenizer has tokens."""
         if token < 0:
             raise ValueError(f"{token} is not a token id")
-        exists = token < len(self._exists) and self._exists[token]
-        return bool(exists) and not (skip_special and token in self.special_ids)
+        return token < len(self._exists) and bool(self._exists[token])
 
     def spell(self, token: int) -> str:
         """One token's text as it would be in mid-sentence, with its leading space."""
-        if not self.has_text(token, skip_special=False):
+        if not self.has_text(token):
             return ""
         return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))

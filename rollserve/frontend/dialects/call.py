@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from rollserve.errors import RequestError
-from rollserve.protocol import FinishReason, Generation, PromptReport, Token, Update
+from rollserve.frontend.dialects.errors import lmi_generation_error
+from rollserve.protocol import FinishReason, Generation, PromptReport, Token, ToolCall, Update
 
 
 @dataclass(frozen=True)
@@ -35,19 +36,27 @@ class Transcript:
     prompt: PromptReport = field(default_factory=lambda: PromptReport(0))
     tokens: list[Token] = field(default_factory=list)
     finish: FinishReason | None = None
+    calls: list[ToolCall] = field(default_factory=list)
+    _content: list[str] = field(default_factory=list)
 
     def record(self, update: Update) -> None:
         self.prompt = update.prompt or self.prompt
         self.tokens += update.tokens
         self.finish = update.finish
+        self.calls += update.calls
+        self._content.append(joined(update.tokens) if update.content is None else update.content)
 
     @property
     def text(self) -> str:
-        return joined(self.tokens)
+        return "".join(self._content)
 
     @property
     def logprob(self) -> float:
         return sum(token.logprob or 0.0 for token in self.tokens)
+
+    @property
+    def mean_logprob(self) -> float:
+        return self.logprob / max(1, len(self.tokens))
 
 
 def joined(tokens: Iterable[Token]) -> str:
@@ -68,13 +77,15 @@ class Call(ABC):
     def whole(self, transcripts: list[Transcript]) -> object:
         """The reply in one piece, before it is encoded."""
 
-    @abstractmethod
+    # Only a call with a framing needs the rest.
+
     def chunks(self, index: int, update: Update, transcript: Transcript) -> Iterable[object]:
         """What to stream for an update, which `transcript` already includes."""
+        return ()
 
     def last_chunks(self, transcripts: list[Transcript]) -> Iterable[object]:
         return ()
 
-    @abstractmethod
     def error_chunk(self, error: RequestError) -> object:
         """What ends a stream that has begun."""
+        return lmi_generation_error(error)

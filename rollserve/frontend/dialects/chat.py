@@ -1,34 +1,41 @@
 """OpenAI's /v1/chat/completions, and DJL's variant of it on /invocations."""
 
-from typing import Any, ClassVar
+import secrets
+from typing import Annotated, Any, ClassVar
+
+import msgspec
 
 from rollserve.config.model import ModelConfig
-from rollserve.errors import RequestError
+from rollserve.errors import InvalidRequestError, RequestError
 from rollserve.frontend.dialects import lmi
 from rollserve.frontend.dialects.call import Transcript, joined
 from rollserve.frontend.dialects.errors import lmi_generation_error
-from rollserve.frontend.dialects.messages import Dialog, to_chat
+from rollserve.frontend.dialects.messages import Dialog, ToolChoice, Tools, to_chat, with_tools
 from rollserve.frontend.dialects.openai import HARMLESS, OpenAICall, OpenAIParameters
 from rollserve.frontend.dialects.parameters import UNSUPPORTED, Count, NumTop, read
-from rollserve.protocol import Token, Update
+from rollserve.protocol import Token, ToolCall, Update
 
 _ALIASES = {"max_completion_tokens": "max_tokens"}
-_HARMLESS = (*HARMLESS, "parallel_tool_calls", "prediction")
+_HARMLESS = (*HARMLESS, "prediction")
 _UNSUPPORTED = {
     **UNSUPPORTED,
-    **dict.fromkeys(("tools", "functions", "audio", "reasoning_effort", "web_search_options", "echo"), ()),
-    **dict.fromkeys(("chat_template", "chat_template_kwargs", "continue_final_message", "documents"), ()),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("functions", "audio", "reasoning_effort", "web_search_options", "echo"), ()),
+    **dict.fromkeys(("chat_template", "continue_final_message", "documents", "tool_prompt"), ()),
+    "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "best_of": (1,),
 }
 
 
-class _Request(OpenAIParameters, kw_only=True):
+class ChatRequest(OpenAIParameters, kw_only=True):
     messages: Dialog
     max_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: NumTop = 0
+    tools: Tools = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Annotated[dict[str, str | bool], msgspec.Meta(max_length=16)] = {}
 
 
 class ChatCall(OpenAICall):
@@ -38,11 +45,21 @@ class ChatCall(OpenAICall):
     default_max_tokens: ClassVar[int | None] = None
 
     def __init__(self, body: dict[str, Any], model: ModelConfig) -> None:
-        request = read(body, _Request, aliases=_ALIASES, unsupported=_UNSUPPORTED, harmless=_HARMLESS)
+        request = read(body, ChatRequest, aliases=_ALIASES, unsupported=_UNSUPPORTED, harmless=_HARMLESS)
         super().__init__(request, model, candidates_per_prompt=request.n)
         self._has_logprobs = request.logprobs or request.top_logprobs > 0
+        chat = msgspec.structs.replace(
+            to_chat(request.messages, "messages"), template_options=request.chat_template_kwargs
+        )
+        chat = with_tools(chat, request.tools, request.tool_choice, parallel=request.parallel_tool_calls)
+        if chat.is_call_forced:
+            request.check_ends_freely("a forced tool call")
+        elif chat.functions and request.chosen_grammar():
+            raise InvalidRequestError(
+                'A reply held to a format cannot call tools. Set tool_choice to "none", or drop the format.'
+            )
         self.generations = request.generations(
-            to_chat(request.messages, "messages"),
+            chat,
             request.n,
             max_new_tokens=request.max_tokens or self.default_max_tokens,
             logprobs=self._has_logprobs,
@@ -50,14 +67,19 @@ class ChatCall(OpenAICall):
         )
 
     def choices(self, transcripts: list[Transcript]) -> list[object]:
-        return [
-            self._choice(index, t.tokens, t, message={"role": "assistant", "content": t.text})
-            for index, t in enumerate(transcripts)
-        ]
+        return [self._choice(index, t.tokens, t, message=_message(t)) for index, t in enumerate(transcripts)]
 
     def streamed_choice(self, index: int, update: Update, transcript: Transcript) -> object:
-        role = {"role": "assistant"} if update.prompt else {}
-        return self._choice(index, update.tokens, transcript, delta={**role, "content": joined(update.tokens)})
+        delta: dict[str, object] = {"role": "assistant"} if update.prompt else {}
+        delta["content"] = joined(update.tokens) if update.content is None else update.content
+        if update.calls:
+            first = len(transcript.calls) - len(update.calls)
+            delta["tool_calls"] = [{"index": at, **_tool_call(call)} for at, call in enumerate(update.calls, first)]
+        return self._choice(index, update.tokens, transcript, delta=delta)
+
+    def finish_reason(self, transcript: Transcript) -> str | None:
+        reason = super().finish_reason(transcript)
+        return "tool_calls" if transcript.calls and reason == "stop" else reason
 
     def _choice(self, index: int, tokens: list[Token], transcript: Transcript, **content: object) -> object:
         logprobs = None
@@ -77,10 +99,29 @@ class LmiChatCall(ChatCall):
         del self._envelope["model"]
 
     def finish_reason(self, transcript: Transcript) -> str | None:
-        return transcript.finish
+        return "tool_calls" if super().finish_reason(transcript) == "tool_calls" else transcript.finish
 
     def error_chunk(self, error: RequestError) -> object:
         return lmi_generation_error(error)
+
+
+def _message(transcript: Transcript) -> object:
+    if not transcript.calls:
+        return {"role": "assistant", "content": transcript.text}
+    return {
+        "role": "assistant",
+        "content": transcript.text or None,
+        "tool_calls": list(map(_tool_call, transcript.calls)),
+    }
+
+
+def _tool_call(call: ToolCall) -> dict[str, object]:
+    """Ids have nine letters and digits, which Mistral's templates insist on when they come back."""
+    return {
+        "id": secrets.token_hex(5)[:9],
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments},
+    }
 
 
 def _logprob(token: Token) -> dict[str, object]:

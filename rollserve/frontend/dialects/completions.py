@@ -9,16 +9,16 @@ from rollserve.config.model import ModelConfig
 from rollserve.errors import InvalidRequestError
 from rollserve.frontend.dialects.call import Transcript, joined
 from rollserve.frontend.dialects.openai import HARMLESS, OpenAICall, OpenAIParameters
-from rollserve.frontend.dialects.parameters import UNSUPPORTED, Count, NonNegative, NumCandidates, NumTop, convert, read
+from rollserve.frontend.dialects.parameters import UNSUPPORTED, NonNegative, NumCandidates, NumTop, convert, read
 from rollserve.protocol import Token, Update
 
 _UNSUPPORTED = {**UNSUPPORTED, "suffix": (), "prompt_logprobs": (), "add_special_tokens": (True,)}
 _MAX_SEQUENCES = 2048
 
 
-class _Request(OpenAIParameters, kw_only=True):
+class CompletionRequest(OpenAIParameters, kw_only=True):
     prompt: str | Annotated[list[Any], msgspec.Meta(min_length=1)]
-    max_tokens: Count = 16
+    max_tokens: NonNegative = 16
     best_of: NumCandidates | None = None
     echo: bool = False
     logprobs: NumTop | None = None
@@ -29,8 +29,8 @@ class CompletionCall(OpenAICall):
     whole_kind = chunk_kind = "text_completion"
 
     def __init__(self, body: dict[str, Any], model: ModelConfig) -> None:
-        request = self._request = read(body, _Request, unsupported=_UNSUPPORTED, harmless=HARMLESS)
-        prompts, count = _prompts(request.prompt), request.best_of or request.n
+        request = self._request = read(body, CompletionRequest, unsupported=_UNSUPPORTED, harmless=HARMLESS)
+        prompts, count = read_prompts(request.prompt, "prompt"), request.best_of or request.n
         if count < request.n or (count > request.n and request.stream):
             raise InvalidRequestError("best_of must be at least n, and equal to n when streaming.")
         if len(prompts) * count > _MAX_SEQUENCES:
@@ -55,7 +55,7 @@ class CompletionCall(OpenAICall):
         for first in range(0, len(transcripts), count):
             candidates = transcripts[first : first + count]
             if count > self._request.n:
-                candidates.sort(key=lambda candidate: -candidate.logprob / max(1, len(candidate.tokens)))
+                candidates.sort(key=lambda candidate: -candidate.mean_logprob)
             chosen += candidates[: self._request.n]
         return [self._choice(index, [*t.prompt.tokens, *t.tokens], t) for index, t in enumerate(chosen)]
 
@@ -91,11 +91,11 @@ def _top_logprobs(token: Token) -> dict[str, float | None]:
     return top
 
 
-def _prompts(prompt: str | list[Any]) -> list[str] | list[list[int]]:
+def read_prompts(prompt: str | list[Any], path: str) -> list[str] | list[list[int]]:
     if isinstance(prompt, str):
         return [prompt]
     if isinstance(prompt[0], int):
-        return [convert(prompt, list[NonNegative], path="prompt")]
+        return [convert(prompt, list[NonNegative], path=path)]
     if isinstance(prompt[0], str):
-        return convert(prompt, list[str], path="prompt")
-    return convert(prompt, list[list[NonNegative]], path="prompt")
+        return convert(prompt, list[str], path=path)
+    return convert(prompt, list[list[NonNegative]], path=path)

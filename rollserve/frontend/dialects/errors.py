@@ -24,6 +24,12 @@ _OPENAI_CODES: dict[type[RequestError], str] = {
     errors.OverloadedError: "rate_limit_exceeded",
 }
 _FAILED_DEPENDENCY = 424
+_TGI_TYPES: dict[type[RequestError], tuple[int, str]] = {
+    errors.InvalidRequestError: (422, "validation"),
+    errors.GenerationError: (_FAILED_DEPENDENCY, "generation"),
+    errors.OverloadedError: (429, "overloaded"),
+    errors.UnavailableError: (503, "incomplete_generation"),
+}
 
 
 def lmi_error(error: RequestError, settings: ServerSettings) -> tuple[int, object]:
@@ -49,3 +55,8 @@ def openai_error(error: RequestError) -> tuple[int, object]:
     kind = "rate_limit_error" if status == 429 else "server_error" if status >= 500 else "invalid_request_error"
     body = {"message": str(error), "type": kind, "param": None, "code": _OPENAI_CODES.get(type(error))}
     return status, {"error": body}
+
+
+def tgi_error(error: RequestError) -> tuple[int, object]:
+    status, kind = _TGI_TYPES.get(type(error), (error.status, "validation" if error.status < 500 else "generation"))
+    return status, {"error": str(error), "error_type": kind}

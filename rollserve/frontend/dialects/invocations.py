@@ -1,18 +1,16 @@
 """Generation on DJL's routes, where the body picks the schema; and batch transform, where it holds many requests."""
 
 import itertools
-from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
 from rollserve import payloads
 from rollserve.config.model import ModelConfig
-from rollserve.errors import InvalidRequestError, RequestError
+from rollserve.errors import InvalidRequestError
 from rollserve.frontend.dialects import chat, completions, lmi
 from rollserve.frontend.dialects.call import Call, Transcript
 from rollserve.payloads import CSV, JSON, JSON_LINES, TEXT, Payload
-from rollserve.protocol import Update
 
 
 def parse(payload: Payload, accept: str | None, model: ModelConfig) -> Call:
@@ -67,9 +65,3 @@ class _Batch(Call):
         if self.content_type == JSON_LINES:
             return msgspec.json.Encoder().encode_lines(self.whole(transcripts))
         return payloads.to_csv(self.whole(transcripts)) if self.content_type == CSV else super().body(transcripts)
-
-    def chunks(self, index: int, update: Update, transcript: Transcript) -> Iterable[object]:
-        raise AssertionError("a batch is never streamed")
-
-    def error_chunk(self, error: RequestError) -> object:
-        raise AssertionError("a batch is never streamed")

@@ -6,21 +6,20 @@ from typing import Any, Literal
 import msgspec
 
 from rollserve.config.model import ModelConfig, ModelSettings
-from rollserve.errors import InvalidRequestError, RequestError
+from rollserve.errors import InvalidRequestError
 from rollserve.frontend.dialects.call import JSON_LINES, SSE, Call, Framing, Transcript
-from rollserve.frontend.dialects.errors import lmi_generation_error
 from rollserve.frontend.dialects.messages import Dialog, to_chat
 from rollserve.frontend.dialects.parameters import (
     UNSUPPORTED,
     Count,
     NonNegative,
     NumCandidates,
-    NumTop,
-    Parameters,
+    TextParameters,
     TokenIds,
     convert,
     read,
 )
+from rollserve.frontend.dialects.tgi import tgi_token
 from rollserve.protocol import Chat, Token, Update
 
 _FRAMINGS = {"json": None, "jsonlines": JSON_LINES, "sse": SSE}
@@ -42,15 +41,10 @@ class _Body(msgspec.Struct):
     stream: bool | None = None
 
 
-class _Parameters(Parameters):
+class LmiParameters(TextParameters):
     max_new_tokens: Count = 30
-    do_sample: bool | None = None
     eos_token_id: NonNegative | TokenIds = []
-    return_full_text: bool = False
     details: bool | None = None
-    decoder_input_details: bool = False
-    top_n_tokens: NumTop = 0
-    best_of: NumCandidates = 1
     n: NumCandidates = 1
     stream: bool = False
     output_formatter: Literal["json", "jsonlines", "sse"] | None = None
@@ -58,12 +52,12 @@ class _Parameters(Parameters):
 
 def parse(body: dict[str, Any], model: ModelConfig) -> Call:
     for name in body.keys() - _Body.__struct_fields__:
-        if body[name] is not None and _ALIASES.get(name, name) in _Parameters.__struct_fields__:
+        if body[name] is not None and _ALIASES.get(name, name) in LmiParameters.__struct_fields__:
             raise InvalidRequestError(f"{name} belongs inside `parameters`, and would have no effect where it is.")
     request = read(body, _Body, harmless=("model",))
     parameters = read(
         request.parameters,
-        _Parameters,
+        LmiParameters,
         path="parameters.",
         aliases=_ALIASES,
         unsupported=_UNSUPPORTED,
@@ -91,7 +85,7 @@ def framing(settings: ModelSettings, *, stream: bool, formatter: str | None = No
 
 
 class LmiCall(Call):
-    def __init__(self, prompts: list[str] | list[Chat], parameters: _Parameters, settings: ModelSettings) -> None:
+    def __init__(self, prompts: list[str] | list[Chat], parameters: LmiParameters, settings: ModelSettings) -> None:
         p = self._parameters = parameters
         self._prompts = prompts
         self._tgi = settings.tgi_compat
@@ -103,9 +97,7 @@ class LmiCall(Call):
             or self._num_candidates > 1
         )
         self.framing = framing(settings, stream=p.stream, formatter=p.output_formatter)
-        do_sample = p.do_sample
-        if do_sample is None:  # a sampling parameter is never dropped
-            do_sample = any(value is not None for value in (p.temperature, p.top_p, p.top_k, p.min_p))
+        do_sample = p.implies_sampling if p.do_sample is None else p.do_sample  # a sampling parameter is never dropped
         if self._num_candidates > 1 and (not do_sample or p.temperature == 0):
             raise InvalidRequestError("parameters.best_of and n above 1 need sampling. Set do_sample to true.")
         if self.framing and self._num_candidates * len(prompts) > 1:
@@ -143,9 +135,6 @@ class LmiCall(Call):
                 lines[-1]["details"] = self._summary(transcript) | self._input_details(transcript)
         return lines
 
-    def error_chunk(self, error: RequestError) -> object:
-        return lmi_generation_error(error)
-
     def _choose(self, candidates: list[Transcript]) -> tuple[Transcript, dict[str, object]]:
         """The likeliest candidate, and the `details` that go beside it."""
         best, *others = sorted(candidates, key=lambda candidate: -candidate.logprob)
@@ -182,7 +171,7 @@ class LmiCall(Call):
 
     def _token(self, token: Token) -> object:
         if self._tgi:
-            return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}
+            return tgi_token(token)
         special = {"special_token": True} if token.special else {}
         return {"id": token.id, "text": token.text, "log_prob": token.logprob, **special}
 
@@ -190,7 +179,7 @@ class LmiCall(Call):
 class DialogCall(LmiCall):
     """JumpStart's chat payload: `inputs` is a list of dialogs, and the reply has an entry for each."""
 
-    def __init__(self, dialogs: list[Chat], parameters: _Parameters, settings: ModelSettings) -> None:
+    def __init__(self, dialogs: list[Chat], parameters: LmiParameters, settings: ModelSettings) -> None:
         if parameters.return_full_text:
             raise InvalidRequestError("parameters.return_full_text has no meaning for dialogs. Leave it out.")
         super().__init__(dialogs, parameters, settings)

@@ -1,10 +1,12 @@
-"""Chat messages, as every dialect sends them."""
+"""Chat messages and tool declarations, as every dialect sends them."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
+from msgspec import Meta
 
 from rollserve.errors import InvalidRequestError
+from rollserve.frontend.dialects.formats import check_size
 from rollserve.protocol import Chat
 
 
@@ -13,30 +15,76 @@ class Part(msgspec.Struct):
     text: str = ""
 
 
+class CalledFunction(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class PastCall(msgspec.Struct):
+    function: CalledFunction
+    id: str = ""
+
+
 class Message(msgspec.Struct):
-    role: Annotated[str, msgspec.Meta(min_length=1)]
+    role: Annotated[str, Meta(min_length=1)]
     content: str | list[Part] | None = None
     name: str | None = None
-    tool_calls: list[Any] | None = None
+    tool_calls: list[PastCall] | None = None
+    tool_call_id: str | None = None
 
 
-Dialog = Annotated[list[Message], msgspec.Meta(min_length=1)]
+class Function(msgspec.Struct, omit_defaults=True):
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]{1,64}$")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(msgspec.Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+Dialog = Annotated[list[Message], Meta(min_length=1)]
+Tools = Annotated[list[Tool], Meta(max_length=128)]
+ToolChoice = Literal["none", "auto", "required"] | Tool
 
 
 def to_chat(dialog: list[Message], path: str) -> Chat:
     return Chat([_for_template(message, f"{path}[{index}]") for index, message in enumerate(dialog)])
 
 
+def with_tools(chat: Chat, tools: list[Tool], choice: ToolChoice, *, parallel: bool) -> Chat:
+    functions = [tool.function for tool in tools]
+    check_size("tools", msgspec.json.encode(functions))
+    if isinstance(choice, Tool):
+        functions = [function for function in functions if function.name == choice.function.name]
+    is_forced = choice not in ("none", "auto")
+    if is_forced and not functions:
+        raise InvalidRequestError("tool_choice asks for a function that is not among `tools`. Declare it there.")
+    declared = [] if choice == "none" else msgspec.to_builtins(functions)
+    return msgspec.structs.replace(chat, functions=declared, is_call_forced=is_forced, allows_parallel_calls=parallel)
+
+
 def _for_template(message: Message, path: str) -> dict[str, Any]:
-    if message.tool_calls:
-        raise InvalidRequestError(f"{path}.tool_calls is not supported. Describe the call in `content`.")
-    if message.content is None:
+    if message.content is None and not message.tool_calls:
         raise InvalidRequestError(f"{path}.content is missing.")
-    parts = [Part("text", message.content)] if isinstance(message.content, str) else message.content
+    parts = [Part("text", message.content)] if isinstance(message.content, str) else message.content or []
     if other := next((part for part in parts if part.type != "text"), None):
         raise InvalidRequestError(f"{path}.content has a part of type {other.type[:40]!r}; only text is supported.")
+    calls = [_past_call(call, f"{path}.tool_calls[{index}]") for index, call in enumerate(message.tool_calls or ())]
+    optional = {"name": message.name, "tool_calls": calls, "tool_call_id": message.tool_call_id}
     return {
         "role": "system" if message.role == "developer" else message.role,
         "content": "\n".join(part.text for part in parts),
-        **({"name": message.name} if message.name else {}),
+        **{key: value for key, value in optional.items() if value},
     }
+
+
+def _past_call(call: PastCall, path: str) -> dict[str, Any]:
+    """OpenAI carries arguments as a string of JSON, and templates want them parsed."""
+    given = call.function.arguments
+    try:
+        arguments = msgspec.json.decode(given or "{}") if isinstance(given, str) else given
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidRequestError(f"{path}.function.arguments is not valid JSON: {error}.") from error
+    return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}

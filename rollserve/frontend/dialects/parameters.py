@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta
 
 from rollserve.errors import InvalidRequestError
+from rollserve.frontend.dialects.formats import Formats
 from rollserve.protocol import Chat, Generation
 from rollserve.sampling import Sampling
 
@@ -19,18 +20,21 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 S = TypeVar("S", bound=msgspec.Struct)
 
+MAX_CANDIDATES = 128
+MAX_STOPS = 64
+
 _INT_MAX = 2**31 - 1
 _SEEDS = 2**64
 
 Count = Annotated[int, Meta(ge=1, le=_INT_MAX)]
 NonNegative = Annotated[int, Meta(ge=0, le=_INT_MAX)]
-NumCandidates = Annotated[int, Meta(ge=1, le=128)]
+NumCandidates = Annotated[int, Meta(ge=1, le=MAX_CANDIDATES)]
 NumTop = Annotated[int, Meta(ge=0, le=20)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TokenIds = Annotated[list[NonNegative], Meta(max_length=1024)]
 _Stop = Annotated[str, Meta(max_length=1024)]
-Stops = _Stop | Annotated[list[_Stop], Meta(max_length=64)]
+Stops = _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)]
 
 # Parameters of other servers that would change the output and that we cannot honour, with the values that would not.
 UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
@@ -48,32 +52,26 @@ UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "force_words_ids": (),
     "forced_bos_token_id": (),
     "forced_eos_token_id": (),
-    "grammar": (),
-    "guided_choice": (),
     "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
     "length_penalty": (1,),
     "max_time": (),
     "no_repeat_ngram_size": (0,),
     "num_beam_groups": (1,),
     "num_beams": (1,),
     "penalty_alpha": (0,),
-    "response_format": ({"type": "text"},),
     "sequence_bias": (),
-    "structured_outputs": (),
     "suppress_tokens": (),
-    "typical_p": (1,),
     "use_beam_search": (),
     "watermark": (),
 }
 
 
-class Parameters(msgspec.Struct, kw_only=True):
+class Parameters(Formats, kw_only=True):
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     top_p: Fraction | None = None
     top_k: Annotated[int, Meta(ge=-1, le=_INT_MAX)] | None = None  # -1 and 0 both mean all
     min_p: Fraction | None = None
+    typical_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     seed: int | None = None
     repetition_penalty: Annotated[float, Meta(gt=0, le=1e6)] = 1.0
     presence_penalty: Penalty = 0.0
@@ -87,6 +85,14 @@ class Parameters(msgspec.Struct, kw_only=True):
     skip_special_tokens: bool = True
     truncate: Count | None = None
 
+    def check_ends_freely(self, what: str) -> None:
+        """Output that is held to a grammar must end where the grammar does, or it would not be valid."""
+        for name in ("stop", "stop_token_ids", "ignore_eos", "min_tokens"):
+            if getattr(self, name):
+                raise InvalidRequestError(
+                    f"{name} cannot be combined with {what}, which decides the end. Leave it out."
+                )
+
     def generations(
         self,
         prompt: str | list[int] | Chat,
@@ -99,15 +105,18 @@ class Parameters(msgspec.Struct, kw_only=True):
         num_top_logprobs: int = 0,
     ) -> list[Generation]:
         """`count` candidates for one prompt, with consecutive seeds. With no `max_new_tokens` they fill the window."""
+        if grammar := self.chosen_grammar():
+            self.check_ends_freely("a format")
         seed = secrets.randbelow(_SEEDS) if self.seed is None else self.seed
         sampling = Sampling(
-            max_new_tokens=max_new_tokens or _INT_MAX,
+            max_new_tokens=_INT_MAX if max_new_tokens is None else max_new_tokens,
             min_new_tokens=self.min_tokens,
             stop_token_ids=frozenset(self.stop_token_ids),
             temperature=(1.0 if self.temperature is None else self.temperature) if do_sample else 0.0,
             top_k=max(0, self.top_k or 0),
             top_p=1.0 if self.top_p is None else self.top_p,
             min_p=self.min_p or 0.0,
+            typical_p=self.typical_p or 1.0,
             repetition_penalty=self.repetition_penalty,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
@@ -126,9 +135,26 @@ class Parameters(msgspec.Struct, kw_only=True):
                 skip_special_tokens=self.skip_special_tokens,
                 truncate=self.truncate,
                 echo=prompt_logprobs,
+                grammar=grammar,
             )
             for index in range(count)
         ]
+
+
+class TextParameters(Parameters):
+    """Those that LMI took over from TGI."""
+
+    do_sample: bool | None = None
+    return_full_text: bool = False
+    decoder_input_details: bool = False
+    top_n_tokens: NumTop = 0
+    best_of: NumCandidates = 1
+
+    @property
+    def implies_sampling(self) -> bool:
+        return any(
+            value is not None for value in (self.temperature, self.top_p, self.top_k, self.min_p, self.typical_p)
+        )
 
 
 def read(

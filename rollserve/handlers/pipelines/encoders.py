@@ -79,6 +79,16 @@ class Embedder(_Encoder):
         is_normalized = self._normalize if normalize is None else normalize
         return (torch.nn.functional.normalize(vectors) if is_normalized else vectors).tolist()
 
+    def as_text(self, item: str | list[int]) -> str:
+        if isinstance(item, str):
+            return item
+        if max(item) >= len(self.tokenizer):
+            raise InvalidRequestError(f"input has token id {max(item)}, which this model lacks. Send text.")
+        return str(self.tokenizer.decode(item, skip_special_tokens=True))
+
+    def count_tokens(self, texts: list[str]) -> int:
+        return sum(map(len, self.tokenizer(texts, truncation=True, max_length=self._max_length)["input_ids"]))
+
     def _embed(self, encoded: Any) -> torch.Tensor:
         states, mask = self.model(**encoded)[0].float(), encoded["attention_mask"][..., None].float()
         vectors: torch.Tensor = self._head(torch.cat([pool(states, mask) for pool in self._pools], dim=1))
