@@ -3,6 +3,7 @@ import contextlib
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.clients import openai_client
 from tests.support.deploy import Deployed, write
 from tests.support.models import SMOLLM, download
 from tests.support.server import Server, scripted_model
@@ -30,6 +31,7 @@ def echo(tmp_path_factory):
     """A server whose engine says the prompt back."""
     folder = scripted_model(tmp_path_factory.mktemp("echo") / "model")
     with Server(folder.parent, folder) as server:
+        server.folder = folder
         yield server.wait_until_ready()
 
 
@@ -64,3 +66,9 @@ def deploy(empty_server, tmp_path_factory):
     yield deploy
     for name in names:
         empty_server.send(f"/models/{name}", method="DELETE").finish()
+
+
+@pytest.fixture
+def client(smollm):
+    with openai_client(smollm) as client:
+        yield client

@@ -192,7 +192,7 @@ def test_speech_recognition():
     served = Served(models.WHISPER)
     samples, rate = soundfile.read(SPEECH, dtype="float32")
     expected = [served.direct(soxr.resample(samples, rate, 16000))]
-    assert "test" in expected[0]["text"]
+    assert "world" in expected[0]["text"]
     soundfile.write(stereo := io.BytesIO(), np.stack([samples, samples], axis=1), rate, format="WAV")
     requests = [
         Invocation(body, {"Content-Type": "audio/x-audio"}) for body in (SPEECH.read_bytes(), stereo.getvalue(), b"no")

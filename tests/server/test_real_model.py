@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support import models
+from tests.support.clients import openai_client
 
 PROMPT = "The three longest rivers in Europe are"
 DIALOG = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "What is the capital of France?"}]
@@ -31,14 +32,6 @@ class Reference:
 @pytest.fixture(scope="module")
 def reference():
     return Reference(models.SMOLLM)
-
-
-@pytest.fixture
-def client(smollm):
-    with openai.OpenAI(
-        base_url=f"{smollm.url}/v1", api_key="none", max_retries=0, _strict_response_validation=True
-    ) as client:
-        yield client
 
 
 def test_the_log_says_what_serves(smollm):
@@ -132,14 +125,13 @@ def test_best_of_returns_the_likeliest_and_lists_the_rest(smollm):
     assert {sequence["generated_text"] for sequence in (reply, *others)} == singles
 
 
-def test_completions_stream_with_usage_and_ignore_eos(client):
+def test_completions_stream_with_usage_and_ignore_eos(smollm, client):
     options = {"model": "any", "prompt": PROMPT * 3, "max_tokens": 5, "logit_bias": {"2": 100}}
     stopped = client.completions.create(**options)
     assert (stopped.choices[0].finish_reason, stopped.usage.completion_tokens) == ("stop", 1)
-    with client.with_options(_extra_kwargs={"_strict_response_validation": False}).completions.create(
-        **options, stream=True, stream_options={"include_usage": True}, extra_body={"ignore_eos": True}
-    ) as stream:  # the client's type forbids the null finish_reason that OpenAI itself streams
-        *chunks, last = stream
+    with openai_client(smollm, strict=False) as usual:  # the type forbids the null finish_reason that OpenAI streams
+        streaming = {"stream": True, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
+        *chunks, last = usual.completions.create(**options, **streaming)
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 4 + ["length"]
     assert (last.choices, last.usage.prompt_tokens, last.usage.completion_tokens) == ([], 21, 5)
     assert last.usage.prompt_tokens_details.cached_tokens == 16

@@ -1,6 +1,7 @@
 """An entrypoint whose engine says the prompt back, a token a step, behind a real tokenizer in a real worker.
 
-Words in the prompt make it misbehave. Files in the model's folder steer it from outside:
+It says only what is between SAY: and :END, if the prompt has those, and other words there make it misbehave.
+Files in the model's folder steer it from outside:
 
     block-loading, fail-loading   while they exist, loading waits or fails
     paused                        while it exists, steps produce nothing
@@ -10,6 +11,7 @@ Words in the prompt make it misbehave. Files in the model's folder steer it from
 import ctypes
 import json
 import os
+import re
 import sys
 import time
 from dataclasses import dataclass
@@ -37,8 +39,10 @@ class ScriptedEngine:
         self.limits = Limits(len(tokenizer), WINDOW - 1, WINDOW - 1, WINDOW)
         self._folder, self._tokenizer, self._scripts = folder, tokenizer, {}
 
-    def add(self, rid, prompt_ids, sampling):
+    def add(self, rid, prompt_ids, sampling, constraint=None):
         prompt = self._tokenizer.decode(prompt_ids)
+        if said := re.search("SAY:(.*?):END", prompt, re.DOTALL):
+            prompt_ids = self._tokenizer.encode(said[1])
         ids = prompt_ids * sampling.max_new_tokens if "FOREVER" in prompt else [*prompt_ids, EOS]
         self._scripts[rid] = Script(prompt, ids[: sampling.max_new_tokens], sampling)
         if rid:
@@ -108,4 +112,6 @@ def load_backend(context):
     from transformers import PreTrainedTokenizerFast
 
     tokenizer = PreTrainedTokenizerFast.from_pretrained(context.model.settings.model_id)
+    tokenizer.chat_template = context.model.settings.chat_template or tokenizer.chat_template
+    tokenizer.add_special_tokens({"additional_special_tokens": ["[TOOL_CALLS]", "<|python_tag|>"]})
     return GenerationBackend(ScriptedEngine(folder, tokenizer), tokenizer, frozenset({EOS}))

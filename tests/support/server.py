@@ -93,11 +93,12 @@ class Server:
     def __init__(self, folder, *arguments, env=None, port=0, prefix=()):
         self._log_path = folder / "server.log"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_CONFIGURING)}
+        own = {"CUDA_VISIBLE_DEVICES": "", "DJL_CACHE_DIR": str(folder / "cache")}
         with self._log_path.open("wb") as log:
             self.process = subprocess.Popen(
                 [*prefix, sys.executable, "-m", "rollserve", "serve", *map(str, arguments), "--port", str(port)],
                 cwd=folder,
-                env={**inherited, "CUDA_VISIBLE_DEVICES": "", **{k: str(v) for k, v in (env or {}).items()}},
+                env={**inherited, **own, **{k: str(v) for k, v in (env or {}).items()}},
                 stdout=log,
                 stderr=log,
             )

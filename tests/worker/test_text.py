@@ -51,7 +51,7 @@ class Text:
         return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=skip_special)
 
     def pieces(self, ids, prompt_ids=(), skip_special=True):
-        detokenizer = Detokenizer(self.vocabulary, prompt_ids, skip_special=skip_special)
+        detokenizer = Detokenizer(self.vocabulary, prompt_ids, skipped=None if skip_special else frozenset())
         return [*map(detokenizer.push, ids), detokenizer.flush()]
 
     def updates(self, ids, *, burst=1, finish="length", **options):

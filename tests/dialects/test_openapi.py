@@ -1,0 +1,28 @@
+import subprocess
+import sys
+from pathlib import Path
+
+from rollserve.config.deployment import Flags, load_deployment
+from rollserve.frontend.openapi import OPERATIONS
+from rollserve.frontend.registry import Registry
+from rollserve.frontend.routes import Routes
+from rollserve.host import Host
+
+
+def test_the_document_and_the_docs_have_every_route():
+    deployment = load_deployment(Flags(), {"SERVING_LOAD_MODELS": "NONE"})
+    router = Routes(Registry(deployment, Host(1)), deployment.server).application().router
+    served = {f"{route.method.replace('*', 'POST')} {route.resource.canonical}" for route in router.routes()}
+    assert {route for route in served if not route.startswith("HEAD")} - {"POST /ping"} == set(OPERATIONS)
+    docs = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    assert [route for route in OPERATIONS if f"`{route.removesuffix('/{version}')}" not in docs] == []
+
+
+def test_schemathesis_finds_no_5xx(echo, tmp_path):
+    """It may not change models, which would load whatever folder it happened to name, as code."""
+    command = [str(Path(sys.executable).with_name("schemathesis")), "run", f"{echo.url}/openapi.json"]
+    command += ["--checks=not_a_server_error", "--phases=fuzzing", "--seed=1", "--max-examples=15", "--no-color"]
+    command += ["--suppress-health-check=all", "--exclude-name-regex=^(POST /models$|PUT |DELETE )"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-5000:]
+    assert "Tested: 21" in result.stdout
