@@ -9,6 +9,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_new_tokens: int
     min_new_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
+    # So many of the prompt's last tokens are output, from a worker that died. Only if Limits.can_resume.
+    num_resumed: int = 0
 
     temperature: float = 0.0
     top_k: int = 0

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from rollserve.sampling import Sampling
 
@@ -15,6 +15,7 @@ class Limits:
     max_new_tokens: int
     max_total_tokens: int
     continues_prompt: bool = True  # false for an encoder-decoder, whose output is a text of its own
+    can_resume: bool = False  # it honours Sampling.num_resumed, and goes on as if it had made those tokens itself
 
 
 class Score(NamedTuple):
@@ -63,6 +64,19 @@ class Engine(Protocol):
         """Advances the live requests, of which there is at least one. An exception here ends the worker."""
 
     def close(self) -> None: ...
+
+
+class Usage(NamedTuple):
+    num_running: int
+    kv_fraction: float  # of the cache that running sequences hold
+    num_preemptions: int  # so far
+
+
+@runtime_checkable
+class Metered(Protocol):
+    """An engine that can also say how full it is."""
+
+    def usage(self) -> Usage: ...
 
 
 def flat_token_ids(tokens: Any) -> list[int]:

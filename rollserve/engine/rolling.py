@@ -1,8 +1,8 @@
 """The rolling batch: a step is schedule, run, sample."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from rollserve.engine.interface import Constraint, Delta, Limits, Score
+from rollserve.engine.interface import Constraint, Delta, Limits, Score, Usage
 from rollserve.engine.runners.base import Runner
 from rollserve.engine.sampler import Floats, Sampler, score
 from rollserve.engine.scheduler import Scheduler
@@ -23,7 +23,7 @@ class RollingBatchEngine:
     def __init__(self, runner: Runner, scheduler: Scheduler, limits: Limits) -> None:
         self.runner = runner
         self.scheduler = scheduler
-        self.limits = limits
+        self.limits = replace(limits, can_resume=True)
         self._requests: dict[int, _Request] = {}
 
     def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
@@ -31,9 +31,12 @@ class RollingBatchEngine:
             raise InvalidRequestError(
                 "An encoder-decoder model gives no probabilities for its input; leave out decoder_input_details."
             )
+        num_prompt_tokens = len(prompt_ids) - sampling.num_resumed
         first_logits_position = 0 if sampling.prompt_logprobs else len(prompt_ids) - 1
-        sequence = Sequence(rid, list(prompt_ids), len(prompt_ids), first_logits_position)
-        sampler = Sampler(sampling, prompt_ids if self.limits.continues_prompt else (), constraint)
+        sequence = Sequence(rid, list(prompt_ids), num_prompt_tokens, first_logits_position)
+        sampler = Sampler(sampling, prompt_ids[:num_prompt_tokens] if self.limits.continues_prompt else (), constraint)
+        for token in prompt_ids[num_prompt_tokens:]:
+            sampler.accept(token)
         self._requests[rid] = _Request(sequence, sampling, sampler)
         self.scheduler.add(sequence)
 
@@ -52,6 +55,10 @@ class RollingBatchEngine:
                     self.abort(delta.rid)
             row += chunk.num_logits
         return deltas
+
+    def usage(self) -> Usage:
+        scheduler, blocks = self.scheduler, self.scheduler.blocks
+        return Usage(len(scheduler.running), 1 - blocks.num_free / blocks.num_blocks, scheduler.num_preemptions)
 
     def close(self) -> None:
         for rid in list(self._requests):

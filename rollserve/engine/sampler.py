@@ -46,12 +46,16 @@ class Sampler:
             )
         if sampling.temperature >= _GREEDY_BELOW and sampling.top_k != 1:
             token = self._draw(logits, float(logits[token]), uniform(sampling.seed, position))
+        self.accept(token)
+        return token
+
+    def accept(self, token: int) -> None:
+        """Counts a token as this request's next."""
         if self._constraint:
             self._constraint.advance(token)
         self._seen.add(token)
         self._counts[token] = self._counts.get(token, 0) + 1
         self._num_generated += 1
-        return token
 
     def _adjust(self, logits: Floats) -> Floats:
         sampling = self._sampling
