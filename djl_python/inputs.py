@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from djl_python.pair_list import PairList
-from rollserve.payloads import Payload
+from rollserve.payloads import Payload, check_json_size
 
 
 def batch_prefix(index: int) -> str:
@@ -73,15 +73,18 @@ class Input:
         return str(self.get_as_bytes(key), "utf-8-sig")
 
     def get_as_json(self, key: str | None = None) -> Any:
-        return json.loads(self.get_as_bytes(key))
+        data = self.get_as_bytes(key)
+        text = data.decode(json.detect_encoding(data), "surrogatepass") if isinstance(data, bytes | bytearray) else data
+        check_json_size(text or "", "The body")
+        return json.loads(text)
 
     def get_as_csv(self, key: str | None = None) -> list[dict[str, str]]:
         return list(csv.DictReader(io.StringIO(self.get_as_string(key), newline="")))
 
     def get_as_image(self, key: str | None = None) -> Any:
-        from PIL import Image
+        from rollserve.handlers.media import open_image
 
-        return Image.open(io.BytesIO(self.get_as_bytes(key)))
+        return open_image(self.get_as_bytes(key), formats=None)
 
     def get_as_numpy(self, key: str | None = None) -> list[Any]:
         from djl_python.np_util import from_nd_list

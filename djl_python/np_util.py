@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from rollserve.errors import InvalidRequestError
-from rollserve.handlers.media import arrays
+from rollserve.handlers.arrays import check_decoded_size, check_num_arrays, num_places, read_arrays
 
 _MAGIC = "NDAR"
 _VERSION = 3
+_MAX_DIMENSIONS = 32
 _NUMPY_SIGNATURES = (b"PK", b"\x93NUMPY")
 _NUMBERS = ("float16", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 _DTYPES = {name.upper(): np.dtype(name) for name in _NUMBERS} | {"BOOLEAN": np.dtype(bool), "BOOL": np.dtype(bool)}
@@ -34,12 +35,13 @@ def to_nd_list(np_list: Any) -> bytearray:
 def from_nd_list(encoded: bytes | bytearray) -> list[Any]:
     """Also reads .npz and .npy."""
     if encoded.startswith(_NUMPY_SIGNATURES):
-        return arrays(bytes(encoded))
+        return read_arrays(bytes(encoded))
     reader = _Reader(encoded)
     try:
-        return [reader.array() for _ in range(reader.number("I"))]
+        check_num_arrays(count := reader.number("I"))
+        return [reader.array() for _ in range(count)]
     except (ValueError, KeyError) as error:
-        raise InvalidRequestError(f"The body is not a whole NDList, .npy or .npz ({error}).") from error
+        raise InvalidRequestError(f"The body is not a whole NDList, .npy or .npz ({str(error)[:100]}).") from error
 
 
 def _string(text: str) -> bytes:
@@ -68,10 +70,13 @@ class _Reader:
             self.string()  # its name
         self.string()  # its sparse format
         dtype = _DTYPES[self.string()]
-        shape = [self.number("Q") for _ in range(self.number("I"))]
+        if (rank := self.number("I")) > _MAX_DIMENSIONS:
+            raise ValueError(f"an array has more than {_MAX_DIMENSIONS} dimensions")
+        shape = [self.number("Q") for _ in range(rank)]
+        check_decoded_size(num_places(shape) * dtype.itemsize)
         self.take(2 * self.number("I"))  # its layout
         is_little_endian = version > 2 and self.take(1) == b"<"
         data = self.take(self.number("I"))
-        if len(shape) > 32 or len(data) != math.prod(shape) * dtype.itemsize:
+        if len(data) != math.prod(shape) * dtype.itemsize:
             raise ValueError("an array's size does not fit its shape")
         return np.frombuffer(data, dtype.newbyteorder("<" if is_little_endian else ">")).astype(dtype).reshape(shape)

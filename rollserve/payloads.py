@@ -1,15 +1,18 @@
 """Request bodies as clients, editors and spreadsheets really write them."""
 
+import codecs
 import csv
 import io
+import itertools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from rollserve import limits
 from rollserve.errors import InvalidRequestError, UnsupportedMediaTypeError
 
 JSON = "application/json"
@@ -29,6 +32,11 @@ _CHARSET = re.compile(r";\s*charset\s*=\s*\"?([^\s;\"]+)", re.IGNORECASE)
 _LINE_BREAK = re.compile(r"\r\n?|\n")
 _INPUT_COLUMNS = ("inputs", "question", "context", "text", "text_pair")
 _DELIMITERS = ",;\t|"
+_MAX_LINES_ABOVE_HEADER = 100
+_NOT_CHARSETS = ("idna", "punycode")  # Python has codecs for these, which take quadratic time
+_BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NEITHER_BRACKET_NOR_QUOTE = bytes(byte for byte in range(256) if byte not in b'[{]}"')
+_UNQUOTED = re.compile(rb'(?:"[^"]*+"?)*+([^"]*)')
 
 csv.field_size_limit(2**30)
 
@@ -57,6 +65,8 @@ class Payload:
         named = _CHARSET.search(self.content_type or "")
         encoding = named[1] if named else json.detect_encoding(self.body)
         try:
+            if codecs.lookup(encoding).name in _NOT_CHARSETS:
+                raise LookupError(encoding)
             text = self.body.decode(encoding).removeprefix("\ufeff")
             if encoding != "utf-8":
                 text.encode()  # some encodings can spell half a character
@@ -75,28 +85,64 @@ class Payload:
 
     def json_lines(self) -> list[tuple[int, Any]]:
         """Each record, with its line number."""
-        lines = [(number, line) for number, line in enumerate(_LINE_BREAK.split(self.text()), 1) if line.strip()]
+        text = self.text()
+        _check_num_lines(text)
+        lines = [(number, line) for number, line in enumerate(_LINE_BREAK.split(text), 1) if line.strip()]
+        check_num_inputs(len(lines))
         if not lines:
             raise InvalidRequestError("The body is empty. Send one JSON value on each line.")
+        check_json_size(text, "The body", max_depth=None)
         return [(number, _parse_json(line.removeprefix("\ufeff"), f"Line {number}")) for number, line in lines]
 
     def csv_inputs(self) -> list[Any]:
         """The `inputs` column; or, without one, each row as a dict by the header's names."""
         text = self.text(fallback="cp1252")  # what Excel's plain "CSV" is
+        _check_num_lines(text)
+        _check_num_cells(max(map(text.count, _DELIMITERS)))
         header, rows = _split_table(text)
-        records = []
+        columns = {name: index for index, name in enumerate(header) if name}
+        columns = {"inputs": columns["inputs"]} if "inputs" in columns else columns
+        records: list[Any] = []
         for number, row in rows:
-            if any(cell.strip() for cell in row[len(header) :]):
+            if not "".join(row).strip() or _header(row) == header:  # joined files repeat their header
+                continue
+            if "".join(row[len(header) :]).strip():
                 raise InvalidRequestError(
                     f"Line {number} of the CSV has {len(row)} fields, and its header has {len(header)}. "
                     "Put double quotes around text that contains the delimiter."
                 )
-            record = {name: cell for name, cell in zip(header, row + [""] * len(header), strict=False) if name}
-            if any(cell.strip() for cell in row) and _header(row) != header:  # joined files repeat their header
-                records.append(record.get("inputs", record))
+            record = {name: row[index] if index < len(row) else "" for name, index in columns.items()}
+            records.append(record.get("inputs", record))
+            check_num_inputs(len(records))
+            _check_num_cells(len(records) * len(columns))  # short rows are filled out
         if not records:
             raise InvalidRequestError("The CSV has a header and no rows.")
         return records
+
+
+def check_num_inputs(count: int) -> None:
+    if count > limits.MAX_INPUTS:
+        raise InvalidRequestError(f"The request has more inputs than the limit of {limits.MAX_INPUTS}. Split it.")
+
+
+def check_json_size(text: str, what: str, *, max_depth: int | None = limits.MAX_JSON_DEPTH) -> None:
+    """Counts brackets, which takes less time than parsing and builds no objects. The text need not be valid."""
+    if text.count("[") + text.count("{") <= (max_depth or limits.MAX_JSON_CONTAINERS):
+        return
+    unescaped = text.encode("ascii", "ignore").replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(_BRACKETS_AS_STEPS, _NEITHER_BRACKET_NOR_QUOTE).replace(b'""', b"")
+    steps = bytearray()
+    for match in _UNQUOTED.finditer(marks):
+        steps += match[1]
+    # Valid JSON has two steps for each container, and the parser stops at the first that is not valid.
+    depths = itertools.accumulate(memoryview(steps)[: 2 * limits.MAX_JSON_CONTAINERS].cast("b"))
+    if max_depth and max_depth + 1 in depths:
+        raise InvalidRequestError(f"{what} is nested too deeply: the limit is {max_depth} levels of JSON.")
+    if steps.count(1) > limits.MAX_JSON_CONTAINERS:
+        raise InvalidRequestError(
+            f"{what} has more arrays and objects than the limit of {limits.MAX_JSON_CONTAINERS}. "
+            "Split the request, or send numbers as application/x-npy."
+        )
 
 
 def preferred(accept: str | None, offers: Iterable[str], default: str) -> str:
@@ -141,11 +187,21 @@ def _jsonable(value: Any) -> Any:
 
 
 def _parse_json(text: str, what: str) -> Any:
+    check_json_size(text, what)
     try:
         return msgspec.json.decode(text)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        problem = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise InvalidRequestError(f'{what} is not valid JSON: {problem}. Send, say, {{"inputs": "Hi"}}.') from error
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidRequestError(f'{what} is not valid JSON: {error}. Send, say, {{"inputs": "Hi"}}.') from error
+
+
+def _check_num_lines(text: str) -> None:
+    if text.count("\n") + text.count("\r") - text.count("\r\n") > limits.MAX_LINES:
+        raise InvalidRequestError(f"The body has more lines than the limit of {limits.MAX_LINES}. Split it.")
+
+
+def _check_num_cells(count: int) -> None:
+    if count > limits.MAX_CSV_CELLS:
+        raise InvalidRequestError(f"The CSV has more cells than the limit of {limits.MAX_CSV_CELLS}. Split it.")
 
 
 def _header(row: list[str]) -> list[str]:
@@ -153,25 +209,26 @@ def _header(row: list[str]) -> list[str]:
     return [name.lower() if name.lower() in _INPUT_COLUMNS else name for name in names]
 
 
-def _split_table(text: str) -> tuple[list[str], list[tuple[int, list[str]]]]:
+def _split_table(text: str) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
     """The header is the first line that names an input column, and it shows the delimiter."""
-    lines = io.StringIO(text.rstrip("\x1a"), newline="").readlines()
-    try:
-        for index, line in enumerate(lines[:100]):
-            headers = {
-                delimiter: _header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
-                for delimiter in _DELIMITERS
-            }
-            for delimiter, header in headers.items():
-                if set(header) & set(_INPUT_COLUMNS):
-                    body = lines[index + 1 :]
-                    if len(header) == 1:  # no delimiter to see: a comma in a row is text
-                        delimiter = "\0"
-                    is_padded = f"{delimiter} " in line
-                    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
-                    return header, [(index + 1 + reader.line_num, row) for row in reader]
-    except csv.Error as error:
-        raise InvalidRequestError(f"The CSV cannot be read: {error}. Check its quotes.") from error
+    lines = io.StringIO(text.rstrip("\x1a"), newline="")
+    for number, line in enumerate(itertools.islice(lines, _MAX_LINES_ABOVE_HEADER), 1):
+        for delimiter in _DELIMITERS:
+            _, names = next(_rows([line], 0, delimiter=delimiter, skipinitialspace=True), (0, []))
+            if set(header := _header(names)) & set(_INPUT_COLUMNS):
+                if len(header) == 1:  # no delimiter to see: a comma in a row is text
+                    delimiter = "\0"
+                is_padded = f"{delimiter} " in line
+                return header, _rows(lines, number, delimiter=delimiter, skipinitialspace=is_padded, strict=True)
     raise InvalidRequestError(
         "The CSV needs a header line that names its columns: inputs; question and context; or text and text_pair."
     )
+
+
+def _rows(lines: Iterable[str], num_lines_before: int, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, **dialect)
+    try:
+        for row in reader:
+            yield num_lines_before + reader.line_num, row
+    except csv.Error as error:
+        raise InvalidRequestError(f"The CSV cannot be read: {error}. Check its quotes.") from error

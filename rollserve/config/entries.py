@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 _QUOTE_PAIRS = ('""', "''", "\u201c\u201d", "\u2018\u2019")
 _SECRET_KEY = re.compile(r"secret|passw|credential|authorization|token$|(?<!header_)key(_?id)?$|^option\.env$", re.I)
-_URL_SECRETS = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=\?)[^\s,]+=[^\s,]*")
+_URL_USER = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+_URL_QUERY = re.compile(r"(?<=\?)[^\s,]+")
 _HIDDEN = "<hidden>"
 
 
@@ -36,9 +37,13 @@ def clean(value: str) -> str:
 
 
 def hide_url_secrets(text: str) -> str:
-    return _URL_SECRETS.sub(_HIDDEN, text) if "://" in text else text
+    if "://" not in text:
+        return text
+    return _URL_QUERY.sub(lambda query: _HIDDEN if "=" in query[0] else query[0], _URL_USER.sub(_HIDDEN, text))
 
 
 def printable(text: str) -> str:
     """Escapes line breaks and terminal controls, so that text from outside cannot forge a log line."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    if text.isprintable():
+        return text
+    return text.translate({ord(c): c if c.isprintable() else c.encode("unicode_escape").decode() for c in set(text)})

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from rollserve import limits
 from rollserve.config.discovery import model_root
 from rollserve.config.entries import hide_url_secrets
 from rollserve.config.specs import is_archive
@@ -32,7 +33,13 @@ def fetch_folder(location: str, report: Report, *, allowed: str | None = None) -
 def fetch_file(url: str) -> Path:
     """A small file from the web."""
     with web.opened(url, None) as response:
-        content = response.read()
+        content = response.read(limits.MAX_SCRIPT_BYTES + 1)
+        if len(content) > limits.MAX_SCRIPT_BYTES:
+            raise StartupError(
+                f"{hide_url_secrets(url)} is larger than the limit for a script, {limits.MAX_SCRIPT_BYTES} bytes. "
+                "Check the URL."
+            )
+        response.read()  # raises if the reply was cut short
     name = _file_name(url)
     return cached("files", f"{name} {content.hex()}", lambda folder: _write(folder / name, content)) / name
 

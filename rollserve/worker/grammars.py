@@ -2,12 +2,16 @@
 
 import json
 import logging
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
+from rollserve import limits
 from rollserve.errors import GenerationError, InvalidRequestError
 from rollserve.protocol import Grammar
 
@@ -15,10 +19,25 @@ logger = logging.getLogger(__name__)
 
 # Free whitespace lets a model pad for ever, and a lenient compiler would skip what it cannot enforce.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance recurses along $refs, and a long chain overflows an ordinary stack. The longest that fits in
+# MAX_GRAMMAR_LENGTH takes under 64 MB.
+_STACK_BYTES = 256 << 20
 
 
 def json_rule(schema: Any) -> str:
     """The right-hand side of a Lark rule for one JSON value. The schema stays a root, so its $refs hold."""
+    patterns: set[str] = set()
+    for node in _objects(schema):
+        if isinstance(node.get("properties"), dict) and len(node["properties"]) > limits.MAX_SCHEMA_PROPERTIES:
+            raise InvalidRequestError(
+                f"An object in the schema has more properties than the limit of {limits.MAX_SCHEMA_PROPERTIES}. "
+                "Group them in nested objects."
+            )
+        if isinstance(node.get("pattern"), str):
+            patterns.add(node["pattern"])
+        if isinstance(node.get("patternProperties"), dict):
+            patterns.update(node["patternProperties"])
+    _check_pattern_length(sum(map(len, patterns)))
     return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS})}"
 
 
@@ -60,7 +79,13 @@ class Grammars:
                 "This model's tokenizer cannot be held to a grammar, which needs one that can spell every byte. "
                 "Leave out the format, or the forced tool choice."
             )
-        matcher = llguidance.LLMatcher(self._tokenizer, _source(grammar), log_level=0)
+        with ThreadPoolExecutor(1, "grammar") as thread:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                compiled = thread.submit(llguidance.LLMatcher, self._tokenizer, _source(grammar), log_level=0)
+            finally:
+                threading.stack_size(usual)
+        matcher = compiled.result()
         matcher.compute_bitmask()  # the first is the dearest
         if matcher.is_error():
             raise InvalidRequestError(f"The {grammar.kind} grammar cannot be enforced: {_reason(matcher)}.")
@@ -69,12 +94,31 @@ class Grammars:
 
 def _source(grammar: Grammar) -> str:
     if grammar.kind == "regex":
+        _check_pattern_length(len(grammar.source))
         return llguidance.LLMatcher.grammar_from_regex(grammar.source)
     if grammar.kind == "json":
         return f"start: {json_rule(json.loads(grammar.source))}"
     if grammar.kind == "choice":
         return "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in json.loads(grammar.source))
     return grammar.source
+
+
+def _objects(value: Any) -> Iterator[dict[str, Any]]:
+    pending = [value]
+    while pending:
+        if isinstance(item := pending.pop(), dict):
+            yield item
+            pending += item.values()
+        elif isinstance(item, list):
+            pending += item
+
+
+def _check_pattern_length(length: int) -> None:
+    if length > limits.MAX_PATTERN_LENGTH:
+        raise InvalidRequestError(
+            f"The grammar has {length} characters of regular expressions, and the limit is "
+            f"{limits.MAX_PATTERN_LENGTH}. Shorten them, or list the choices in an enum."
+        )
 
 
 def _reason(matcher: llguidance.LLMatcher) -> str:

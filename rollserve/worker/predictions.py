@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from rollserve import payloads
+from rollserve import limits, payloads
 from rollserve.config.model import ModelSettings
 from rollserve.errors import InvalidRequestError
-from rollserve.handlers import media
+from rollserve.handlers import arrays
 from rollserve.handlers.backend import PipelineBackend, Response
 from rollserve.payloads import CSV, JSON, JSON_LINES, TEXT, Payload
 from rollserve.protocol import EMBED, Embeddings, Invocation
@@ -58,6 +58,7 @@ class Predictions:
             if invocation.function == EMBED:
                 return [_Query(list(map(self._backend.pipeline.as_text, Payload(invocation.body).json())))]
             queries = _queries(Payload(invocation.body, invocation.header("Content-Type")))
+            payloads.check_num_inputs(sum(len(query.inputs) for query in queries))
             return self._stream(queries) if self._streams else queries
         except Exception as error:
             return Response.for_exception(error)
@@ -103,7 +104,7 @@ def _queries(payload: Payload) -> list[_Query]:
     if media_type.startswith(_BINARY):
         return [_Query([payload.body])]
     if media_type == "application/x-npy":
-        return [_query({"inputs": media.arrays(payload.body)[0].tolist()})]
+        return [_query({"inputs": arrays.as_lists(arrays.first_array(payload.body))})]
     raise payload.unsupported("image/*", "audio/*", "application/x-npy")
 
 
@@ -116,7 +117,7 @@ def _query(record: Any, line: int | None = None) -> _Query:
     given = {name: fields.pop(name) for name in _BESIDE_INPUTS if name in fields} | given
     inputs = fields.get("inputs", fields)
     if isinstance(inputs, dict) and "query" in inputs and isinstance(inputs.get("texts"), list):
-        inputs = [{"text": inputs["query"], "text_pair": text} for text in inputs["texts"]]
+        inputs = _pairs(inputs["query"], inputs["texts"])
     elif "messages" in fields and "inputs" not in fields:
         raise InvalidRequestError(f"{where}Chat needs a model that generates text, in a rolling batch.")
     if inputs in (None, [], {}):
@@ -124,6 +125,16 @@ def _query(record: Any, line: int | None = None) -> _Query:
     is_lone_pair = inputs is fields and bool(fields.keys() & {"text_pair", "value"})
     parameters = {name: value for name, value in given.items() if value is not None}
     return _Query(inputs if isinstance(inputs, list) else [inputs], parameters, is_lone_pair, line)
+
+
+def _pairs(query: Any, texts: list[Any]) -> list[dict[str, Any]]:
+    payloads.check_num_inputs(len(texts))
+    if isinstance(query, str) and len(query) * len(texts) > limits.MAX_FAN_OUT_BYTES:
+        raise InvalidRequestError(
+            f"The query, repeated for each text, is more than the limit of {limits.MAX_FAN_OUT_BYTES} characters. "
+            "Shorten it, or send fewer texts."
+        )
+    return [{"text": query, "text_pair": text} for text in texts]
 
 
 def _render(queries: list[_Query], invocation: Invocation) -> Response:

@@ -13,12 +13,13 @@ def find_stop(text: str, stops: Sequence[str]) -> tuple[int, int] | None:
 
 
 def safe_length(text: str, stops: Sequence[str]) -> int:
-    """How much of `text` cannot be the start of a stop string, whatever follows."""
-    length = len(text)
-    for stop in stops:
-        start = text.find(stop[0], max(0, len(text) - len(stop) + 1), length)
-        while start >= 0 and not stop.startswith(text[start:]):
-            start = text.find(stop[0], start + 1, length)
-        if start >= 0:
-            length = start
-    return length
+    """How much of `text` cannot be the start of a stop string, whatever follows.
+
+    It looks no further than the first place that could, so a caller that drops the safe part pays for each place once.
+    """
+    for start in range(max(0, len(text) - max(map(len, stops), default=0) + 1), len(text)):
+        tail = text[start:]
+        for stop in stops:
+            if stop.startswith(tail):
+                return start
+    return len(text)

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from rollserve import limits
 from rollserve.protocol import Grammar, ToolCall
 from rollserve.worker.grammars import json_rule
 from rollserve.worker.stops import safe_length
@@ -25,6 +26,8 @@ MISTRAL = Convention("[TOOL_CALLS]", "[TOOL_CALLS] [")
 PLAIN = Convention("", "")  # for a model with none of these, whose calls can only be forced
 
 _NAME_THEN_ARGUMENTS = re.compile(r"([\w-]+)(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?(?=\{)")  # Mistral's newer form
+_NAME_THEN_MARKERS = re.compile(r"[\w-]+(?:\[CALL_ID\]|(?:\[CALL_ID\]\w+)?\[ARGS\])")  # its arguments are yet to come
+_STRUCTURE = re.compile(r'[][{}"\\]')
 _VISIBLE = ("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 
 
@@ -53,6 +56,35 @@ def forcing_grammar(functions: list[dict[str, Any]], convention: Convention) -> 
     return Grammar("tool", "\n".join([f"start: {' | '.join(calls)}", *rules]))
 
 
+class _Brackets:
+    """Finds where a JSON array or object ends, in text that arrives in pieces, without looking at any twice."""
+
+    def __init__(self) -> None:
+        self.greatest_depth = 0
+        self._depth = 0
+        self._is_in_string = False
+        self._escaped = -1  # the index, in the next piece, of the character after a backslash
+
+    def find_end(self, text: str) -> int | None:
+        escaped = self._escaped
+        for match in _STRUCTURE.finditer(text):
+            if self._is_in_string:
+                if match.start() != escaped:
+                    escaped = match.end() if match[0] == "\\" else -1
+                    self._is_in_string = match[0] != '"'
+            elif match[0] in "[{":
+                self._depth += 1
+                self.greatest_depth = max(self.greatest_depth, self._depth)
+            elif self._depth and match[0] in "]}":
+                self._depth -= 1
+                if not self._depth:
+                    return match.end()
+            else:
+                self._is_in_string = self._depth > 0 and match[0] == '"'
+        self._escaped = escaped - len(text)
+        return None
+
+
 class CallParser:
     """Splits text that arrives in pieces into content and calls. How it is cut makes no difference.
 
@@ -66,7 +98,8 @@ class CallParser:
         self._names = names
         self._max_calls = max_calls
         self._num_calls = 0
-        self._buffer = ""
+        self._held: list[str] = []  # read, but not yet known to be content or a call
+        self._brackets = _Brackets()
         self._opening: str | None = "" if is_forced else None  # of the call being read: its marker, and blanks before
         self._is_at_start = True  # of the reply, or just after a call
 
@@ -75,69 +108,63 @@ class CallParser:
         return self._num_calls == self._max_calls
 
     def feed(self, text: str, *, is_last: bool = False) -> tuple[str, list[ToolCall]]:
-        self._buffer += text
         content, calls = "", list[ToolCall]()
         while not self.is_done:
-            if self._opening is None:
-                content += self._read_text(is_last)
-                if self._opening is None:
-                    break
-            if (found := self._read_calls()) is None:
+            if self._opening is None and (is_last or text.strip()):
+                said, text = self._read_text(self._with_held(text), is_last)
+                content += said
+            if self._opening is None or (end := self._brackets.find_end(text)) is None:
+                self._held.append(text)
                 if is_last:
-                    content += self._opening + self._buffer
+                    content += (self._opening or "") + self._with_held("")
                 break
-            if isinstance(found, str):
-                content += found
-            else:
-                calls += found
+            closed, text = self._with_held(text[:end]), text[end:]
+            is_shallow, self._brackets = self._brackets.greatest_depth <= limits.MAX_JSON_DEPTH, _Brackets()
+            if self._convention is MISTRAL and _NAME_THEN_MARKERS.fullmatch(closed.lstrip()):
+                self._held.append(closed)
+                continue
+            found = self._read_calls(closed.lstrip()) if is_shallow else []
+            content += "" if found else self._opening + closed
+            calls += found
+            self._num_calls += len(found)
+            self._opening, self._is_at_start = None, bool(found)
         return content, calls
 
-    def _read_text(self, is_last: bool) -> str:
-        """Up to the next call, if one begins. Blanks are held, since those around calls are no part of the content."""
-        convention, text = self._convention, self._buffer
+    def _with_held(self, text: str) -> str:
+        held, self._held = self._held, []
+        return "".join(held) + text
+
+    def _read_text(self, text: str, is_last: bool) -> tuple[str, str]:
+        """The content up to the next call, and the rest. Blanks around calls are no part of the content."""
+        convention = self._convention
         if self._is_at_start:
             closer = convention.closer if self._num_calls else ""
             rest = text.lstrip().removeprefix(closer).lstrip()
             if not is_last and (not rest or (closer and closer.startswith(text.strip()))):
-                return ""
+                return "", text
             self._is_at_start = False
             text = rest if self._num_calls else text
             if convention.is_marker_optional and rest.startswith("{"):
-                self._opening, self._buffer = "", text
-                return ""
+                self._opening = ""
+                return "", text
         start = text.find(convention.marker)
-        if start < 0 and is_last:
-            self._buffer = ""
-            return text
-        content = text[: start if start >= 0 else safe_length(text, [convention.marker])].rstrip()
-        if start >= 0:
-            end = start + len(convention.marker)
-            self._opening, self._buffer = text[len(content) : end], text[end:]
-        else:
-            self._buffer = text[len(content) :]
-        return content
+        if start < 0:
+            content = text if is_last else text[: safe_length(text, [convention.marker])].rstrip()
+            return content, text[len(content) :]
+        content, end = text[:start].rstrip(), start + len(convention.marker)
+        self._opening = text[len(content) : end]
+        return content, text[end:]
 
-    def _read_calls(self) -> list[ToolCall] | str | None:
-        """The calls at the start of the buffer; or its text, if it is JSON and no call; or None if it is unfinished."""
-        text = self._buffer.lstrip()
+    def _read_calls(self, text: str) -> list[ToolCall]:
+        """As many as may still be made; or none, unless all of the text is calls."""
         named = _NAME_THEN_ARGUMENTS.match(text) if self._convention is MISTRAL else None
-        body = text[named.end() :] if named else text
-        if not body.startswith(("{", "[")):
-            return None
         try:
-            value, end = json.JSONDecoder(strict=False).raw_decode(body)
-        except (ValueError, RecursionError):
-            return None
-        opening, consumed = self._opening or "", self._buffer[: len(self._buffer) - len(body) + end]
-        self._opening, self._buffer = None, body[end:]
-        items = [{"name": named[1], "arguments": value}] if named else value if isinstance(value, list) else [value]
-        calls = [call for item in items if (call := self._as_call(item, is_marked=bool(opening)))]
-        if not calls or len(calls) < len(items):
-            return opening + consumed
-        calls = calls[: self._max_calls and self._max_calls - self._num_calls]
-        self._num_calls += len(calls)
-        self._is_at_start = True
-        return calls
+            value = json.loads(text[named.end() :] if named else text, strict=False)
+            items = [{"name": named[1], "arguments": value}] if named else value if isinstance(value, list) else [value]
+            calls = [call for item in items if (call := self._as_call(item, is_marked=bool(self._opening)))]
+        except ValueError:
+            return []
+        return calls[: self._max_calls and self._max_calls - self._num_calls] if len(calls) == len(items) else []
 
     def _as_call(self, item: Any, *, is_marked: bool) -> ToolCall | None:
         """Unmarked JSON is a call only if it names a declared function: a model may simply be answering in JSON."""
@@ -146,5 +173,5 @@ class CallParser:
         arguments = item.get("arguments", item.get("parameters", {}))
         if not isinstance(arguments, dict | str) or not name.isprintable() or not (is_marked or name in self._names):
             return None
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         return ToolCall(name, text.encode(errors="backslashreplace").decode())

@@ -59,7 +59,7 @@ class ChatCall(OpenAICall):
                 'A reply held to a format cannot call tools. Set tool_choice to "none", or drop the format.'
             )
         self.generations = request.generations(
-            chat,
+            [chat],
             request.n,
             max_new_tokens=request.max_tokens or self.default_max_tokens,
             logprobs=self._has_logprobs,

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from rollserve import limits
 from rollserve.config.model import ModelConfig
 from rollserve.errors import InvalidRequestError
 from rollserve.frontend.dialects.call import Transcript, joined
@@ -13,7 +14,6 @@ from rollserve.frontend.dialects.parameters import UNSUPPORTED, NonNegative, Num
 from rollserve.protocol import Token, Update
 
 _UNSUPPORTED = {**UNSUPPORTED, "suffix": (), "prompt_logprobs": (), "add_special_tokens": (True,)}
-_MAX_SEQUENCES = 2048
 
 
 class CompletionRequest(OpenAIParameters, kw_only=True):
@@ -30,17 +30,14 @@ class CompletionCall(OpenAICall):
 
     def __init__(self, body: dict[str, Any], model: ModelConfig) -> None:
         request = self._request = read(body, CompletionRequest, unsupported=_UNSUPPORTED, harmless=HARMLESS)
-        prompts, count = read_prompts(request.prompt, "prompt"), request.best_of or request.n
+        prompts, count = read_prompts(request.prompt, "prompt", limits.MAX_SEQUENCES), request.best_of or request.n
         if count < request.n or (count > request.n and request.stream):
             raise InvalidRequestError("best_of must be at least n, and equal to n when streaming.")
-        if len(prompts) * count > _MAX_SEQUENCES:
-            raise InvalidRequestError(f"The prompts times n must be at most {_MAX_SEQUENCES}. Split the request.")
         super().__init__(request, model, candidates_per_prompt=count)
         self.generations = [
             msgspec.structs.replace(generation, echo=request.echo)
-            for prompt in prompts
             for generation in request.generations(
-                prompt,
+                prompts,
                 count,
                 max_new_tokens=request.max_tokens,
                 logprobs=request.logprobs is not None or count > request.n,
@@ -91,11 +88,13 @@ def _top_logprobs(token: Token) -> dict[str, float | None]:
     return top
 
 
-def read_prompts(prompt: str | list[Any], path: str) -> list[str] | list[list[int]]:
+def read_prompts(prompt: str | list[Any], path: str, most: int) -> list[str] | list[list[int]]:
     if isinstance(prompt, str):
         return [prompt]
     if isinstance(prompt[0], int):
         return [convert(prompt, list[NonNegative], path=path)]
+    if len(prompt) > most:
+        raise InvalidRequestError(f"{path} has {len(prompt)} items, and the limit is {most}. Split the request.")
     if isinstance(prompt[0], str):
         return convert(prompt, list[str], path=path)
     return convert(prompt, list[list[NonNegative]], path=path)

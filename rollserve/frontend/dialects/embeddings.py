@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from rollserve import limits
 from rollserve.config.model import ModelConfig
 from rollserve.errors import InvalidRequestError
 from rollserve.frontend.dialects.completions import read_prompts
@@ -21,15 +22,12 @@ class EmbeddingRequest(msgspec.Struct):
     dimensions: Count | None = None
 
 
-_MAX_INPUTS = 2048
-
-
 class EmbeddingCall:
     def __init__(self, body: dict[str, Any], model: ModelConfig) -> None:
         request = self._request = read(body, EmbeddingRequest, harmless=HARMLESS)
-        inputs = read_prompts(request.input, "input")
-        if len(inputs) > _MAX_INPUTS or not all(inputs):
-            raise InvalidRequestError(f"input must have at most {_MAX_INPUTS} items, none of them empty.")
+        inputs = read_prompts(request.input, "input", limits.MAX_EMBEDDING_INPUTS)
+        if not all(inputs):
+            raise InvalidRequestError("input has an empty item. Leave it out.")
         self._model = request.model or model.label
         self.invocation = Invocation(msgspec.json.encode(inputs), function=EMBED)
 

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from rollserve import limits
 from rollserve.errors import InvalidRequestError
+from rollserve.payloads import check_json_size
 from rollserve.protocol import Grammar
-
-MAX_GRAMMAR_BYTES = 1 << 17
 
 Schema = dict[str, Any] | str  # or its JSON
 Choices = Annotated[list[Annotated[str, msgspec.Meta(min_length=1)]], msgspec.Meta(min_length=1)]
@@ -59,8 +59,10 @@ class Formats(msgspec.Struct, kw_only=True):
 
 
 def check_size(what: str, source: str | bytes) -> None:
-    if len(source) > MAX_GRAMMAR_BYTES:
-        raise InvalidRequestError(f"{what} has {len(source)} characters, and the limit is {MAX_GRAMMAR_BYTES}.")
+    if len(source) > limits.MAX_GRAMMAR_LENGTH:
+        raise InvalidRequestError(
+            f"{what} has {len(source)} characters, and the limit is {limits.MAX_GRAMMAR_LENGTH}. Shorten it."
+        )
 
 
 def _from_format(given: ResponseFormat) -> Grammar:
@@ -78,6 +80,8 @@ def _from_format(given: ResponseFormat) -> Grammar:
 
 
 def _json(schema: Any) -> Grammar:
+    if isinstance(schema, str):
+        check_json_size(schema, "The schema")
     try:
         return Grammar(
             "json",
@@ -85,7 +89,7 @@ def _json(schema: Any) -> Grammar:
                 msgspec.json.decode(schema, type=dict) if isinstance(schema, str) else msgspec.convert(schema, dict)
             ),
         )
-    except (msgspec.DecodeError, RecursionError) as error:
+    except msgspec.DecodeError as error:
         raise InvalidRequestError(f"A JSON schema must be a JSON object: {error}.") from error
 
 

@@ -10,6 +10,7 @@ from rollserve.config.model import ModelConfig
 from rollserve.errors import InvalidRequestError
 from rollserve.frontend.dialects import chat, completions, lmi
 from rollserve.frontend.dialects.call import Call, Transcript
+from rollserve.frontend.dialects.fan_out import FanOut, check_num_sequences
 from rollserve.payloads import CSV, JSON, JSON_LINES, TEXT, Payload
 
 
@@ -50,11 +51,14 @@ class _Batch(Call):
     def __init__(self, records: list[tuple[str, Any]], content_type: str, model: ModelConfig) -> None:
         self.content_type = content_type
         self._calls = []
+        check_num_sequences(len(records))
+        fan_out = FanOut()
         for place, record in records:
             try:
                 self._calls.append(for_body(_as_object(record), model))
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"{place}: {error}") from error
+            fan_out.add(self._calls[-1].generations)
         self.generations = [generation for call in self._calls for generation in call.generations]
 
     def whole(self, transcripts: list[Transcript]) -> list[object]:

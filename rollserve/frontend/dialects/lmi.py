@@ -8,6 +8,7 @@ import msgspec
 from rollserve.config.model import ModelConfig, ModelSettings
 from rollserve.errors import InvalidRequestError
 from rollserve.frontend.dialects.call import JSON_LINES, SSE, Call, Framing, Transcript
+from rollserve.frontend.dialects.fan_out import check_num_sequences
 from rollserve.frontend.dialects.messages import Dialog, to_chat
 from rollserve.frontend.dialects.parameters import (
     UNSUPPORTED,
@@ -70,6 +71,7 @@ def parse(body: dict[str, Any], model: ModelConfig) -> Call:
     if isinstance(request.inputs, str) and request.inputs:
         return LmiCall([request.inputs], parameters, model.settings)
     if request.inputs and all(isinstance(item, list) for item in request.inputs):
+        check_num_sequences(len(request.inputs))
         dialogs = convert(request.inputs, list[Dialog], path="inputs")
         return DialogCall([to_chat(d, f"inputs[{i}]") for i, d in enumerate(dialogs)], parameters, model.settings)
     raise InvalidRequestError(
@@ -104,19 +106,15 @@ class LmiCall(Call):
             raise InvalidRequestError(
                 "Only one sequence can be streamed. Leave out stream, or best_of, n and other dialogs."
             )
-        self.generations = [
-            generation
-            for prompt in prompts
-            for generation in p.generations(
-                prompt,
-                self._num_candidates,
-                max_new_tokens=p.max_new_tokens,
-                do_sample=do_sample,
-                logprobs=self._has_details or self.framing is not None,
-                prompt_logprobs=p.decoder_input_details,
-                num_top_logprobs=p.top_n_tokens,
-            )
-        ]
+        self.generations = p.generations(
+            prompts,
+            self._num_candidates,
+            max_new_tokens=p.max_new_tokens,
+            do_sample=do_sample,
+            logprobs=self._has_details or self.framing is not None,
+            prompt_logprobs=p.decoder_input_details,
+            num_top_logprobs=p.top_n_tokens,
+        )
 
     def whole(self, transcripts: list[Transcript]) -> object:
         best, extras = self._choose(transcripts)

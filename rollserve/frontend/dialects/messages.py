@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from rollserve import limits
 from rollserve.errors import InvalidRequestError
 from rollserve.frontend.dialects.formats import check_size
+from rollserve.payloads import check_json_size
 from rollserve.protocol import Chat
 
 
@@ -44,8 +46,8 @@ class Tool(msgspec.Struct):
     type: Literal["function"] = "function"
 
 
-Dialog = Annotated[list[Message], Meta(min_length=1)]
-Tools = Annotated[list[Tool], Meta(max_length=128)]
+Dialog = Annotated[list[Message], Meta(min_length=1, max_length=limits.MAX_MESSAGES)]
+Tools = Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)]
 ToolChoice = Literal["none", "auto", "required"] | Tool
 
 
@@ -83,8 +85,10 @@ def _for_template(message: Message, path: str) -> dict[str, Any]:
 def _past_call(call: PastCall, path: str) -> dict[str, Any]:
     """OpenAI carries arguments as a string of JSON, and templates want them parsed."""
     given = call.function.arguments
+    if isinstance(given, str):
+        check_json_size(given, f"{path}.function.arguments")
     try:
         arguments = msgspec.json.decode(given or "{}") if isinstance(given, str) else given
-    except (msgspec.DecodeError, RecursionError) as error:
+    except msgspec.DecodeError as error:
         raise InvalidRequestError(f"{path}.function.arguments is not valid JSON: {error}.") from error
     return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}

@@ -4,13 +4,15 @@ import difflib
 import logging
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta
 
+from rollserve import limits
 from rollserve.errors import InvalidRequestError
+from rollserve.frontend.dialects.fan_out import FanOut, check_num_sequences
 from rollserve.frontend.dialects.formats import Formats
 from rollserve.protocol import Chat, Generation
 from rollserve.sampling import Sampling
@@ -20,21 +22,19 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 S = TypeVar("S", bound=msgspec.Struct)
 
-MAX_CANDIDATES = 128
-MAX_STOPS = 64
-
 _INT_MAX = 2**31 - 1
 _SEEDS = 2**64
 
 Count = Annotated[int, Meta(ge=1, le=_INT_MAX)]
 NonNegative = Annotated[int, Meta(ge=0, le=_INT_MAX)]
-NumCandidates = Annotated[int, Meta(ge=1, le=MAX_CANDIDATES)]
-NumTop = Annotated[int, Meta(ge=0, le=20)]
+NumCandidates = Annotated[int, Meta(ge=1, le=limits.MAX_CANDIDATES)]
+NumTop = Annotated[int, Meta(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
-TokenIds = Annotated[list[NonNegative], Meta(max_length=1024)]
-_Stop = Annotated[str, Meta(max_length=1024)]
-Stops = _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOPS)]
+TokenIds = Annotated[list[NonNegative], Meta(max_length=limits.MAX_TOKEN_IDS)]
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
+_Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
+Stops = _Stop | Annotated[list[_Stop], Meta(max_length=limits.MAX_STOPS)]
 
 # Parameters of other servers that would change the output and that we cannot honour, with the values that would not.
 UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
@@ -76,7 +76,7 @@ class Parameters(Formats, kw_only=True):
     repetition_penalty: Annotated[float, Meta(gt=0, le=1e6)] = 1.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
-    logit_bias: Annotated[dict[NonNegative, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)] = {}
+    logit_bias: Annotated[dict[NonNegative, _Bias], Meta(max_length=limits.MAX_TOKEN_IDS)] = {}
     min_tokens: NonNegative = 0
     stop: Stops = []
     stop_token_ids: TokenIds = []
@@ -95,7 +95,7 @@ class Parameters(Formats, kw_only=True):
 
     def generations(
         self,
-        prompt: str | list[int] | Chat,
+        prompts: Sequence[str | list[int] | Chat],
         count: int,
         *,
         max_new_tokens: int | None,
@@ -104,10 +104,12 @@ class Parameters(Formats, kw_only=True):
         prompt_logprobs: bool = False,
         num_top_logprobs: int = 0,
     ) -> list[Generation]:
-        """`count` candidates for one prompt, with consecutive seeds. With no `max_new_tokens` they fill the window."""
+        """`count` candidates for each prompt, with consecutive seeds. With no `max_new_tokens` they fill the window."""
+        check_num_sequences(len(prompts) * count)
         if grammar := self.chosen_grammar():
             self.check_ends_freely("a format")
-        seed = secrets.randbelow(_SEEDS) if self.seed is None else self.seed
+        seeds = [secrets.randbelow(_SEEDS) if self.seed is None else self.seed for _ in prompts]
+        stop = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
         sampling = Sampling(
             max_new_tokens=_INT_MAX if max_new_tokens is None else max_new_tokens,
             min_new_tokens=self.min_tokens,
@@ -125,11 +127,11 @@ class Parameters(Formats, kw_only=True):
             prompt_logprobs=prompt_logprobs,
             num_top_logprobs=num_top_logprobs,
         )
-        return [
+        generations = [
             Generation(
                 prompt=prompt,
                 sampling=msgspec.structs.replace(sampling, seed=(seed + index) % _SEEDS),
-                stop=tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)),
+                stop=stop,
                 include_stop=self.include_stop_str_in_output,
                 ignore_eos=self.ignore_eos,
                 skip_special_tokens=self.skip_special_tokens,
@@ -137,8 +139,11 @@ class Parameters(Formats, kw_only=True):
                 echo=prompt_logprobs,
                 grammar=grammar,
             )
+            for prompt, seed in zip(prompts, seeds, strict=True)
             for index in range(count)
         ]
+        FanOut().add(generations)
+        return generations
 
 
 class TextParameters(Parameters):

@@ -10,7 +10,8 @@ from rollserve.config.model import ModelConfig
 from rollserve.errors import InvalidRequestError, RequestError
 from rollserve.frontend.dialects.call import SSE, Call, Transcript
 from rollserve.frontend.dialects.errors import tgi_error
-from rollserve.frontend.dialects.parameters import MAX_CANDIDATES, MAX_STOPS, Count, TextParameters, read
+from rollserve.frontend.dialects.parameters import Count, TextParameters, read
+from rollserve.limits import MAX_CANDIDATES, MAX_STOPS
 from rollserve.protocol import Generation, Ready, Token, Update
 from rollserve.sampling import Sampling
 
@@ -47,7 +48,7 @@ class TgiCall(Call):
         if p.decoder_input_details and self.framing:
             raise InvalidRequestError("parameters.decoder_input_details cannot be streamed.")
         self.generations = p.generations(
-            request.inputs,
+            [request.inputs],
             p.best_of,
             max_new_tokens=p.max_new_tokens,
             do_sample=do_sample,

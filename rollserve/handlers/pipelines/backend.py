@@ -10,6 +10,7 @@ import transformers
 from transformers import PretrainedConfig
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from rollserve import limits, payloads
 from rollserve.engine.runners.pretrained import load_pretrained
 from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers import checkpoint, media
@@ -29,6 +30,8 @@ _PADDING_IS_HARMLESS = (
 )
 # These would have transformers download or run code, or start processes, at a client's word.
 _FORBIDDEN = ("custom_generate", "trust_remote_code", "assistant_model", "generation_config", "num_workers")
+_MULTIPLIERS = ("num_return_sequences", "num_beams")
+_STOPS = ("stop", "stop_sequences", "stop_strings")
 _LMI_ONLY = ("details", "stream", "output_formatter")
 
 
@@ -133,15 +136,28 @@ def _predict(task: str, pipeline: Any, inputs: list[Any], parameters: dict[str, 
 def checked_inputs(inputs: Any, parameters: dict[str, Any], pipeline: Any) -> Any:
     """A client's inputs, made safe to give to a transformers pipeline along with these parameters."""
     _check_parameters(parameters)
-    if isinstance(inputs, list):
-        return [media.prepare(item, pipeline) for item in inputs]
-    return media.prepare(inputs, pipeline)
+    items, labels = inputs if isinstance(inputs, list) else [inputs], parameters.get("candidate_labels")
+    num_labels = labels.count(",") + 1 if isinstance(labels, str) else len(labels) if isinstance(labels, list) else 1
+    payloads.check_num_inputs(len(items) * max(1, num_labels))  # the model runs once for each label
+    prepared = media.prepare(items, pipeline)
+    return prepared if isinstance(inputs, list) else prepared[0]
 
 
 def _check_parameters(parameters: dict[str, Any]) -> None:
-    for name in _FORBIDDEN:
-        if name in parameters or name in (parameters.get("generate_kwargs") or ()):
+    nested = parameters.get("generate_kwargs") or {}
+    if not isinstance(nested, dict):
+        raise InvalidRequestError("parameters.generate_kwargs must be an object.")
+    for name, value in (*parameters.items(), *nested.items()):
+        if name in _FORBIDDEN:
             raise InvalidRequestError(f"parameters.{name} cannot be set by a request. Leave it out.")
+        if name in _MULTIPLIERS and isinstance(value, int) and value > limits.MAX_CANDIDATES:
+            raise InvalidRequestError(f"parameters.{name} is {value}, and the limit is {limits.MAX_CANDIDATES}.")
+        stops = [] if name not in _STOPS else value if isinstance(value, list) else [value]
+        if len(stops) > limits.MAX_STOPS or any(len(str(stop)) > limits.MAX_STOP_LENGTH for stop in stops):
+            raise InvalidRequestError(
+                f"parameters.{name} is over the limit of {limits.MAX_STOPS} strings of {limits.MAX_STOP_LENGTH} "
+                "characters. Send fewer or shorter ones."
+            )
 
 
 def generation_options(parameters: dict[str, Any], tokenizer: Any) -> dict[str, Any]:

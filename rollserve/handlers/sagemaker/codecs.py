@@ -31,12 +31,12 @@ def decode(content: str | bytes, content_type: str | None = JSON) -> Any:
     if media_type.startswith("audio/"):
         return {"inputs": payload.body}
 
-    from rollserve.handlers import media  # it imports numpy
+    from rollserve.handlers import arrays, media  # they import numpy
 
     if media_type.startswith("image/"):
         return {"inputs": media.image(payload.body)}
     if media_type == NPY:
-        return media.arrays(payload.body)[0]
+        return arrays.first_array(payload.body)
     raise payload.unsupported(NPY, "image/*", "audio/*")
 
 

@@ -1,0 +1,90 @@
+"""How parsing grows: `python -m benchmarks.parsing` gives CPU time and peak memory at a usual size and ten times it."""
+
+import functools
+import io
+import json
+import time
+import tracemalloc
+from types import SimpleNamespace
+
+import numpy as np
+import soundfile
+
+from djl_python.np_util import from_nd_list, to_nd_list
+from rollserve.config.entries import printable
+from rollserve.config.model import ModelConfig, ModelSettings
+from rollserve.frontend.dialects import invocations
+from rollserve.handlers import media
+from rollserve.payloads import CSV, JSON_LINES, Payload
+from rollserve.protocol import FrameReader, Invocation, Invoke, ToWorker, frame
+from rollserve.worker.tools import HERMES, CallParser
+
+MODEL = ModelConfig("model", None, None, ModelSettings())
+SENTENCE = 'She said "yes", and [then] the {meeting} went on for another hour. '
+SPEECH = SimpleNamespace(task="audio-classification", feature_extractor=SimpleNamespace(sampling_rate=16000))
+
+
+def request(body):
+    return functools.partial(invocations.parse, Payload(json.dumps(body).encode()), None, MODEL)
+
+
+def tool_call(num_tokens):
+    def run():
+        parser = CallParser(HERMES, frozenset(), is_forced=False, max_calls=None)
+        return [*map(parser.feed, ['<tool_call>{"name": "f", "arguments": {"a": [', *['"a",'] * num_tokens, "0]}}"])]
+
+    return run
+
+
+def frames(megabytes):
+    data = frame(Invoke(1, Invocation(bytes(megabytes << 20))))
+
+    def run():
+        reader = FrameReader(ToWorker)
+        return [message for at in range(0, len(data), 1 << 16) for message in reader.feed(data[at : at + (1 << 16)])]
+
+    return run
+
+
+def sound(seconds):
+    soundfile.write(file := io.BytesIO(), np.zeros((seconds * 44100, 2), np.int16), 44100, format="WAV")
+    return functools.partial(media.prepare, [file.getvalue()], SPEECH)
+
+
+JOBS = {
+    "messages in a chat": (200, lambda n: request({"messages": [{"role": "user", "content": SENTENCE * 4}] * n})),
+    "prompts, with n=4": (100, lambda n: request({"prompt": [SENTENCE * 4] * n, "n": 4})),
+    "rows of 16 numbers in JSON": (10_000, lambda n: Payload(json.dumps([[0.5] * 16] * n).encode()).json),
+    "JSON lines": (10_000, lambda n: Payload(b'{"inputs": "a few words"}\n' * n, JSON_LINES).json_lines),
+    "CSV rows": (10_000, lambda n: Payload(b"id,inputs\n" + b"1,a few words\n" * n, CSV).csv_inputs),
+    "arrays in an NDList": (100, lambda n: functools.partial(from_nd_list, to_nd_list([np.ones(1000)] * n))),
+    "seconds of sound": (30, sound),
+    "tokens in a tool call": (2000, tool_call),
+    "MB in a frame": (6, frames),
+    "characters in a log line": (100_000, lambda n: functools.partial(printable, "some text\n" * (n // 10))),
+}
+
+
+def measure(run):
+    """The least of five CPU times in ms, and the peak of Python's and numpy's allocations in MB."""
+    times = []
+    for _ in range(5):
+        start = time.process_time()
+        run()
+        times.append(time.process_time() - start)
+    tracemalloc.start()
+    run()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return min(times) * 1e3, peak / 1e6
+
+
+def main():
+    print("| Job | ms | ms at 10x | MB | MB at 10x |\n|---|---|---|---|---|")
+    for name, (size, prepare) in JOBS.items():
+        (ms, megabytes), (more_ms, more_megabytes) = measure(prepare(size)), measure(prepare(10 * size))
+        print(f"| {size:,} {name} | {ms:.1f} | {more_ms:.1f} | {megabytes:.2f} | {more_megabytes:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

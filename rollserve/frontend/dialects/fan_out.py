@@ -1,0 +1,36 @@
+"""Bounds the work that one request multiplies into."""
+
+import itertools
+from collections.abc import Sequence
+
+import msgspec
+
+from rollserve import limits
+from rollserve.errors import InvalidRequestError
+from rollserve.protocol import Generation
+
+
+def check_num_sequences(count: int) -> None:
+    if count > limits.MAX_SEQUENCES:
+        raise InvalidRequestError(
+            f"The request makes {count} sequences or more (prompts times n), and the limit is {limits.MAX_SEQUENCES}. "
+            "Split it."
+        )
+
+
+class FanOut:
+    """A running total. Sequences share their prompt here, but a worker is sent a copy for each."""
+
+    def __init__(self) -> None:
+        self._num_sequences = self._num_bytes = 0
+
+    def add(self, generations: Sequence[Generation]) -> None:
+        self._num_sequences += len(generations)
+        check_num_sequences(self._num_sequences)
+        for _, (first, *others) in itertools.groupby(generations, key=lambda generation: id(generation.prompt)):
+            self._num_bytes += len(msgspec.msgpack.encode(first)) * (1 + len(others))
+            if self._num_bytes > limits.MAX_FAN_OUT_BYTES:
+                raise InvalidRequestError(
+                    "The request's sequences, each with its prompt and parameters, add up to more than the limit of "
+                    f"{limits.MAX_FAN_OUT_BYTES} bytes. Lower n, or split the request."
+                )
