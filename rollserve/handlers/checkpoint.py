@@ -1,6 +1,7 @@
 """Reads a Hugging Face checkpoint's config and tokenizer, and says what is wrong when that fails."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,55 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from rollserve.config.model import ModelConfig
+from rollserve.engine.interface import Engine
 from rollserve.errors import StartupError
+from rollserve.handlers.backend import GenerationBackend, LoadContext
+from rollserve.handlers.hub import ModelSource
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-def load_config(folder: Path, name: str, *, trust_remote_code: bool) -> PretrainedConfig:
+class Checkpoint:
+    """A model's small files, each read when it is first needed. `source` fetches the weights."""
+
+    def __init__(self, context: LoadContext) -> None:
+        self._model = context.model
+        self.source = ModelSource(context)
+        self.name = self.source.name
+        self.folder = self.source.fetch_config()
+
+    @cached_property
+    def raw_config(self) -> dict[str, Any]:
+        """config.json as written, which may be of a type that transformers does not know."""
+        return _read_config(self.folder, self.name)
+
+    @cached_property
+    def config(self) -> PretrainedConfig:
+        return load_config(self.folder, self.name, trust_remote_code=self._model.settings.trust_remote_code)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(self.folder, self._model)
+
+    def check_text(self) -> frozenset[int]:
+        """Loads the tokenizer and the chat template, and returns the ids that end a text."""
+        return eos_token_ids(self.folder, self.config, self.tokenizer)
+
+    def served_by(self, engine: Engine) -> GenerationBackend:
+        return GenerationBackend(engine, self.tokenizer, self.check_text(), self.config, self.source.commit)
+
+
+def _read_config(folder: Path, name: str) -> dict[str, Any]:
     if not (folder / "config.json").is_file():
         raise StartupError(
             f"{name} has no config.json, so it is not a Hugging Face checkpoint. "
             "Set option.model_id (or HF_MODEL_ID) to a Hub id, or to the folder that holds the weights."
         )
-    raw = _read_object(folder / "config.json")
+    return _read_object(folder / "config.json")
+
+
+def load_config(folder: Path, name: str, *, trust_remote_code: bool) -> PretrainedConfig:
+    raw = _read_config(folder, name)
     model_type = raw.get("model_type")
     has_own_code = "AutoConfig" in (raw.get("auto_map") or {})
     if not (isinstance(model_type, str) and model_type in CONFIG_MAPPING) and not (has_own_code and trust_remote_code):

@@ -33,14 +33,18 @@ def load_service(context: LoadContext) -> Service:
     return service
 
 
+def entrypoint_name(model: ModelConfig) -> str:
+    """The built-in entrypoint that the settings imply."""
+    settings = model.settings
+    if settings.entrypoint in BUILT_IN_ENTRYPOINTS:
+        return settings.entrypoint
+    return "sagemaker" if model.sagemaker_script else _BY_ROLLING_BATCH.get(settings.rolling_batch, "huggingface")
+
+
 def load_backend(context: LoadContext, name: str | None = None) -> Backend:
     """From a built-in entrypoint: this one, or the one that the settings imply."""
-    model, settings = context.model, context.model.settings
-    if name is None and settings.entrypoint in BUILT_IN_ENTRYPOINTS:
-        name = settings.entrypoint
-    name = name or (
-        "sagemaker" if model.sagemaker_script else _BY_ROLLING_BATCH.get(settings.rolling_batch, "huggingface")
-    )
+    settings = context.model.settings
+    name = name or entrypoint_name(context.model)
     if name not in _AVAILABLE:
         raise settings.refusal(
             "entrypoint" if settings.entrypoint == name else "rolling_batch",
