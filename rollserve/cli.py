@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import uvloop
 
 from rollserve import __version__
+from rollserve.check import render
+from rollserve.check.deployment import check_deployment
 from rollserve.config.deployment import Flags, load_deployment
 from rollserve.config.entries import Entry
 from rollserve.errors import StartupError
@@ -19,31 +21,56 @@ logger = logging.getLogger(__name__)
 
 def main(arguments: Sequence[str] | None = None, defaults: Sequence[Entry] = ()) -> int:
     options = _parser().parse_args(arguments)
-    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("rollserve").setLevel(logging.INFO)
     flags = Flags(
         options.model, options.host, options.port, options.model_store, options.models, options.config_file, defaults
     )
     try:
         host = Host.detect(os.environ)
+        return _check(flags, host, options) if options.command == "check" else _serve(flags, host)
+    except KeyboardInterrupt:
+        return 130
+
+
+def _serve(flags: Flags, host: Host) -> int:
+    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("rollserve").setLevel(logging.INFO)
+    try:
         return uvloop.run(serve(load_deployment(flags, os.environ, has_gpus=bool(host.gpus)), host))
     except StartupError as error:
         logger.error("%s", error)
         return 1
-    except KeyboardInterrupt:
-        return 130
+
+
+def _check(flags: Flags, host: Host, options: argparse.Namespace) -> int:
+    report = check_deployment(flags, os.environ, host, may_install=options.install)
+    print(render.as_json(report) if options.json else render.as_text(report))
+    return 1 if report.count("blocker") else 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="rollserve", description="A model server for LMI and SageMaker deployments.")
     parser.add_argument("--version", action="version", version=f"rollserve {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    command = commands.add_parser(
+    serving = commands.add_parser(
         "serve",
         help="serve models over HTTP",
         description="Serves MODEL or, without it, the models of SERVING_LOAD_MODELS, the model store, HF_MODEL_ID or "
         "OPTION_MODEL_ID. Settings come from serving.properties and OPTION_* variables.",
     )
+    checking = commands.add_parser(
+        "check",
+        help="say whether `serve` would start, without loading weights",
+        description="Checks what `serve` would be given: settings, devices, access to the model, its type, the "
+        "model's own code, memory and the chat template. Exits with 1 if it finds a blocker.",
+    )
+    for command in (serving, checking):
+        _add_deployment_arguments(command)
+    checking.add_argument("--json", action="store_true", help="print the report as JSON")
+    checking.add_argument("--install", action="store_true", help="install a model's requirements.txt, as `serve` does")
+    return parser
+
+
+def _add_deployment_arguments(command: argparse.ArgumentParser) -> None:
     which = command.add_mutually_exclusive_group()
     which.add_argument(
         "model", nargs="?", metavar="MODEL", help="a Hugging Face Hub id, a folder, an archive, or an s3:// URL"
@@ -61,4 +88,3 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("-f", "--config-file", metavar="FILE", help="the server's config.properties")
     command.add_argument("--host", help="address to listen on (default: 127.0.0.1)")
     command.add_argument("--port", help="port to listen on (default: 8080; 0 picks a free one)")
-    return parser

@@ -6,9 +6,10 @@ import logging
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal
 
 from djl_python._runtime import calls, wrapped
 from djl_python._runtime.asynchronous import AsyncService
@@ -34,36 +35,71 @@ _OUR_FOLDER = str(Path(__file__).parents[1])
 _TABULAR = ("djl_python.sklearn_handler", "djl_python.xgboost_handler")
 
 
+@dataclass(frozen=True)
+class Plan:
+    """What a model's code turned out to be. It has been imported, and none of its functions has been called."""
+
+    module: ModuleType
+    role: Literal["handler", "hooks", "formatters"]  # with the last, a built-in entrypoint loads the model
+    summary: str
+    load: Callable[[], Service]
+
+
 def load_service(context: LoadContext) -> Service:
+    return plan_service(context).load()
+
+
+def plan_service(context: LoadContext) -> Plan:
     model, settings = context.model, context.model.settings
     module = import_handler(context)
+
+    def handler(name: str, load: Callable[[], Service]) -> Plan:
+        return Plan(module, "handler", f"{name} from {module.__file__}", load)
+
     if hasattr(module, "load_backend"):  # written against rollserve's own, internal, interface
-        return service_for(module.load_backend(context), model)
+        return handler("load_backend", lambda: service_for(module.load_backend(context), model))
     if marked(module, "init_handler"):
-        return _custom_service(module, tabular_handle(module, context), context)
+        return handler("@init_handler", lambda: _custom_service(module, tabular_handle(module, context), context))
     if settings.entrypoint in _TABULAR:
         raise settings.refusal(
             "entrypoint", "rollserve unpickles nothing. Load the model in an @init_handler in model.py."
         )
 
     is_built_in = settings.entrypoint in BUILT_IN_ENTRYPOINTS
-    handle = getattr(module, settings.handler, None)
+    handle: Any = getattr(module, settings.handler, None)
     if handle and not is_built_in:
-        return _custom_service(module, handle, context)
+        try:
+            inspect.signature(handle).bind(Input())
+        except TypeError:
+            raise StartupError(
+                f"{settings.handler} in {module.__file__} must be a function of one argument, the Input."
+            ) from None
+        return handler(f"{settings.handler}(inputs)", lambda: _custom_service(module, handle, context))
+
     formatters = Formatters.of(module, settings)
-    if any(hasattr(module, name) for name in HOOKS) and settings.entrypoint not in set(BUILT_IN_ENTRYPOINTS) - {
-        "sagemaker"
-    }:
-        return formatted_service(sagemaker.load_backend(context, module), formatters, context)
+    roles = [role for role, found in (("input", formatters.input), ("output", formatters.output)) if found]
+    summary = f"{' and '.join(roles)} formatter from {module.__file__}" if roles else ""
+    if any(hasattr(module, name) for name in HOOKS) and (not is_built_in or settings.entrypoint == "sagemaker"):
+        return Plan(
+            module,
+            "hooks",
+            summary,
+            lambda: formatted_service(sagemaker.load_backend(context, module), formatters, context),
+        )
     if not formatters and not is_built_in:
         problem = f"{module.__file__} has no function {settings.handler}(inputs), no formatter and no SageMaker hook"
         if settings.entrypoint or "handler" in settings.given:
             raise StartupError(f"{problem}. Check the name, or option.handler.")
         logger.warning("%s, so the built-in handler serves", problem)
+    return Plan(module, "formatters", summary, lambda: _built_in_service(module, formatters, context))
 
+
+def _built_in_service(module: ModuleType, formatters: Formatters, context: LoadContext) -> Service:
+    settings = context.model.settings
+    handle = getattr(module, settings.handler, None)
     service = formatted_service(load_backend(context), formatters, context)
     if (
-        is_built_in
+        settings.entrypoint in BUILT_IN_ENTRYPOINTS
         and inspect.iscoroutinefunction(handle)
         and settings.given["entrypoint"].value.endswith("async_service")
     ):
@@ -98,12 +134,6 @@ def import_handler(context: LoadContext) -> ModuleType:
 
 def _custom_service(module: ModuleType, handle: Callable[..., Any], context: LoadContext) -> Service:
     settings = context.model.settings
-    try:
-        inspect.signature(handle).bind(Input())
-    except TypeError:
-        raise StartupError(
-            f"{settings.handler} in {module.__file__} must be a function of one argument, the Input."
-        ) from None
     call = _caller(module, handle, settings.handler)
     if inspect.iscoroutinefunction(handle):
         logger.info("async handler %s from %s", settings.handler, module.__file__)

@@ -32,7 +32,9 @@ class ModelSource:
 
     def __init__(self, context: LoadContext) -> None:
         self._settings, self._report = context.model.settings, context.report
-        self._hub_files: list[str] = []
+        # Once fetch_config() has asked the Hub: each file's size, and how many weights there are of each type.
+        self.hub_sizes: dict[str, int | None] = {}
+        self.hub_counts: dict[str, int] = {}
         self._commit = self._settings.revision
         self.name = self._settings.model_id or context.model.folder or ""
         self._folder = Path(self.name) if os.path.isdir(self.name) else None  # noqa: PTH112
@@ -45,7 +47,7 @@ class ModelSource:
 
     @property
     def commit(self) -> str | None:
-        return self._commit if self._hub_files else None
+        return self._commit if self.hub_sizes else None
 
     def fetch_config(self) -> Path:
         """A folder with everything but the weights."""
@@ -54,13 +56,16 @@ class ModelSource:
         self._report(f"fetching {self.name} from the Hub")
         with self._explained():
             try:
-                info = huggingface_hub.model_info(self.name, revision=self._commit, token=self._token, timeout=30)
+                info = huggingface_hub.model_info(
+                    self.name, revision=self._commit, token=self._token, timeout=30, files_metadata=True
+                )
             except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
                 raise
             except Exception as error:
                 self._folder = self._cached_copy(error)
                 return self._folder
-            self._hub_files = [file.rfilename for file in info.siblings or () if _WANTED.fullmatch(file.rfilename)]
+            self.hub_sizes = {f.rfilename: f.size for f in info.siblings or () if _WANTED.fullmatch(f.rfilename)}
+            self.hub_counts = dict(info.safetensors.parameters) if info.safetensors else {}
             folder = self._download(self._matching(*_SMALL_FILES))
         self._commit = folder.name  # so that both stages see the same files
         return folder
@@ -73,7 +78,7 @@ class ModelSource:
             return self._download(next(filter(None, map(self._matching, _WEIGHT_FILES)), []))
 
     def _matching(self, *patterns: str) -> list[str]:
-        return [name for name in self._hub_files if any(fnmatch(name, pattern) for pattern in patterns)]
+        return [name for name in self.hub_sizes if any(fnmatch(name, pattern) for pattern in patterns)]
 
     def _download(self, files: list[str]) -> Path:
         progress = _progress_bar(lambda text: self._report(f"downloading {self.name}: {text}"))

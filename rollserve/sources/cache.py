@@ -17,7 +17,7 @@ Report = Callable[[str], None]
 
 def cached(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
     """The folder for `key`. It counts as filled only once `fill` has returned, so an interrupted one starts again."""
-    folder = _root() / f"rollserve-{__version__}" / kind / hashlib.sha256(key.encode()).hexdigest()[:32]
+    folder = _folder(kind, key)
     content, complete = folder / "content", folder / "complete"
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -39,8 +39,16 @@ def cached(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
     return content
 
 
+def is_cached(kind: str, key: str) -> bool:
+    return (_folder(kind, key) / "complete").exists()
+
+
 def megabytes(done: int, total: int | None) -> str:
     return f"{done / 1e6:.0f} of {max(done, total) / 1e6:.0f} MB" if total else f"{done / 1e6:.0f} MB"
+
+
+def _folder(kind: str, key: str) -> Path:
+    return _root() / f"rollserve-{__version__}" / kind / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
 def _root() -> Path:

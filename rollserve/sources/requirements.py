@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rollserve.config.entries import hide_url_secrets
 from rollserve.errors import StartupError
-from rollserve.sources.cache import Report, cached
+from rollserve.sources.cache import Report, cached, is_cached
 
 _BUNDLED = ("*.whl", "*.tar.gz", "*.zip")
 _LINES_SHOWN = 8
@@ -33,6 +33,10 @@ def use_requirements(file: Path, model_folder: Path, report: Report) -> None:
     importlib.invalidate_caches()
     os.environ["PATH"] = os.pathsep.join([str(environment / "bin"), os.environ.get("PATH", "")])
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(packages), os.environ.get("PYTHONPATH")]))
+
+
+def is_installed(file: Path) -> bool:
+    return is_cached("packages", _key(file))
 
 
 def _key(file: Path) -> str:

@@ -61,11 +61,23 @@ class Location:
             report(f"downloading {self._url}: {megabytes(done, total)}")
 
         for item in objects:
-            if not is_inside(item.name):
-                raise StartupError(f"The key {item.key!r} under {self._url} leads outside it. Rename that object.")
-            (folder / item.name).parent.mkdir(parents=True, exist_ok=True)
+            path = self.place_for(item, folder)
             with self._explained():
-                self._client.download_file(self._bucket, item.key, str(folder / item.name), Callback=advance)
+                self._client.download_file(self._bucket, item.key, str(path), Callback=advance)
+
+    def place_for(self, item: Object, folder: Path) -> Path:
+        if not is_inside(item.name):
+            raise StartupError(f"The key {item.key!r} under {self._url} leads outside it. Rename that object.")
+        (folder / item.name).parent.mkdir(parents=True, exist_ok=True)
+        return folder / item.name
+
+    def read_start(self, item: Object, num_bytes: int) -> bytes:
+        if not item.size:
+            return b""
+        with self._explained():
+            reply = self._client.get_object(Bucket=self._bucket, Key=item.key, Range=f"bytes=0-{num_bytes - 1}")
+            with contextlib.closing(reply["Body"]) as body:
+                return bytes(body.read(num_bytes))
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -36,22 +36,31 @@ _LMI_ONLY = ("details", "stream", "output_formatter")
 
 
 def check_task(task: str, context: LoadContext) -> None:
-    restored.register()
-    if task not in (EMBEDDING, RERANKING):
-        try:
-            PIPELINE_REGISTRY.check_task(task)
-        except KeyError:
-            tasks = ", ".join(sorted([*PIPELINE_REGISTRY.supported_tasks, EMBEDDING, RERANKING]))
-            raise context.model.settings.refusal("task", f"expected one of {tasks}.") from None
-
-
-def load_pipeline(task: str, folder: Path, config: PretrainedConfig, context: LoadContext) -> PipelineBackend:
     settings = context.model.settings
     if "int8" in (settings.quantize, settings.dtype):
         field = "quantize" if settings.quantize == "int8" else "dtype"
         raise settings.refusal(
             field, "int8 needs the native runner, which serves rolling-batch generation. Remove this."
         )
+    restored.register()
+    if task not in (EMBEDDING, RERANKING):
+        try:
+            PIPELINE_REGISTRY.check_task(task)
+        except KeyError:
+            tasks = ", ".join(sorted([*PIPELINE_REGISTRY.supported_tasks, EMBEDDING, RERANKING]))
+            raise settings.refusal("task", f"expected one of {tasks}.") from None
+
+
+def check_model(task: str, model: checkpoint.Checkpoint) -> None:
+    """That transformers has such a model for the task, and that a tokenizer which the task needs loads."""
+    if task not in (EMBEDDING, RERANKING):
+        _auto_class(task, model.config)
+    if task in (EMBEDDING, RERANKING) or _pipeline_class(task)._load_tokenizer:
+        _ = model.tokenizer
+
+
+def load_pipeline(task: str, folder: Path, config: PretrainedConfig, context: LoadContext) -> PipelineBackend:
+    settings = context.model.settings
     torch.set_num_threads(context.placement.num_threads)
     context.report(f"loading weights for {task}")
     load = functools.partial(
@@ -89,9 +98,13 @@ def _auto_class(task: str, config: PretrainedConfig) -> Any:
     return suited[0]
 
 
-def _pipeline(task: str, folder: Path, model: Any, context: LoadContext) -> Any:
+def _pipeline_class(task: str) -> Any:
     kind = PIPELINE_REGISTRY.check_task(task)[1]["impl"]
-    kind = pkgutil.resolve_name(kind) if isinstance(kind, str) else kind
+    return pkgutil.resolve_name(kind) if isinstance(kind, str) else kind
+
+
+def _pipeline(task: str, folder: Path, model: Any, context: LoadContext) -> Any:
+    kind = _pipeline_class(task)
     parts: dict[str, Any] = {
         name: str(folder) for name in ("image_processor", "processor") if getattr(kind, f"_load_{name}")
     }

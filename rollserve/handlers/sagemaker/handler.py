@@ -21,12 +21,32 @@ logger = logging.getLogger(__name__)
 
 def load_backend(context: LoadContext, module: ModuleType | None = None) -> HandlerBackend:
     """With the hooks of `module`, or else of the model's script, or else with none."""
+    hooks, summary = judge_script(context, module)
+    logger.info("%s", summary)
+    return HandlerBackend(_Handler(hooks, context).handle)
+
+
+def judge_script(context: LoadContext, module: ModuleType | None = None) -> tuple[dict[str, Hook], str]:
+    """The hooks, none of which is called, and a line that says which they are."""
     if module is None and (script := context.model.sagemaker_script):
         codecs.offer_as_toolkit()
         module = user_code.import_file(script, Path(context.model.folder or "."))
     hooks = find_hooks(module) if module else {}
-    logger.info("SageMaker hooks: %s", f"{', '.join(hooks)} from {module.__file__}" if module else "the defaults")
-    return HandlerBackend(_Handler(hooks, context).handle)
+    return hooks, "SageMaker hooks: " + (f"{', '.join(hooks)} from {module.__file__}" if module else "the defaults")
+
+
+def check_access(context: LoadContext) -> None:
+    """That the folder which model_fn is given can be had."""
+    if context.model.settings.model_id:
+        from rollserve.handlers.hub import ModelSource
+
+        ModelSource(context).fetch_config()
+
+
+def default_model_context(context: LoadContext) -> LoadContext:
+    """Without a model_fn, the huggingface entrypoint loads a pipeline."""
+    settings = dataclasses.replace(context.model.settings, rolling_batch="disable")
+    return dataclasses.replace(context, model=dataclasses.replace(context.model, settings=settings))
 
 
 class _Handler:
@@ -100,10 +120,7 @@ def _model_dir(load: LoadContext) -> str:
 def _default_model(load: LoadContext) -> Any:
     from rollserve.handlers import huggingface
 
-    settings = dataclasses.replace(load.model.settings, rolling_batch="disable")
-    backend = huggingface.load_backend(
-        dataclasses.replace(load, model=dataclasses.replace(load.model, settings=settings))
-    )
+    backend = huggingface.load_backend(default_model_context(load))
     assert isinstance(backend, PipelineBackend)
     return backend.pipeline
 

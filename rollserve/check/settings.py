@@ -1,0 +1,28 @@
+"""Each effective setting, and where it came from."""
+
+from rollserve.check.findings import Setting
+from rollserve.config.entries import Entry, printable
+from rollserve.config.schema import Settings
+
+DEFAULT = "default"
+
+
+def effective_settings(settings: Settings) -> list[Setting]:
+    """Those that were given, as they were written but without secrets; then the defaults of all the others."""
+    defaults = [
+        Setting(key.name, _as_written(getattr(settings, field)), DEFAULT)
+        for field, key in settings.keys().items()
+        if field not in settings.given
+    ]
+    return [*map(_given, (*settings.given.values(), *settings.extra)), *defaults]
+
+
+def _given(entry: Entry) -> Setting:
+    key = printable(entry.key)
+    return Setting(key, entry.shown.removeprefix(f"{key}="), printable(entry.source))
+
+
+def _as_written(value: object) -> str | None:
+    if value is None or value == ():
+        return None
+    return f"{value:g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)

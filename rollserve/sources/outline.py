@@ -1,0 +1,55 @@
+"""A model's folder as it would be once fetched, but for its weights: those have their size and no content."""
+
+import os
+import struct
+from pathlib import Path
+
+from rollserve.config.discovery import model_root
+from rollserve.config.specs import is_archive
+from rollserve.sources import s3, web
+from rollserve.sources.cache import Report
+from rollserve.sources.fetch import fetch_folder
+
+SMALL_BYTES = 64 << 20
+
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".engine", ".neff", ".h5", ".msgpack")
+_HEADER_LENGTH = struct.Struct("<Q")  # what a safetensors file begins with
+
+
+def outline_folder(location: str, scratch: Path, report: Report) -> Path | None:
+    """Like fetch_folder. An archive can only be had whole, so for one that is not small it gives None, after making
+    sure that it can be read."""
+    if location.startswith("s3://") and not is_archive(location):
+        return model_root(_outline_prefix(s3.Location(location), scratch, report))
+    size = _archive_size(location)
+    return fetch_folder(location, report) if size is not None and size <= SMALL_BYTES else None
+
+
+def too_large(location: str) -> str:
+    return (
+        f"{location} can be read, but only an archive that is known to be under {SMALL_BYTES >> 20} MB is opened. "
+        "Unpack it, and check the folder."
+    )
+
+
+def _archive_size(location: str) -> int | None:
+    if location.startswith("s3://"):
+        return s3.Location(location).as_object().size
+    if location.startswith(("http://", "https://")):
+        with web.opened(location, None) as response:
+            return response.length
+    return Path(location).stat().st_size if os.path.isfile(location) else 0  # noqa: PTH113 (fetching explains that)
+
+
+def _outline_prefix(location: s3.Location, folder: Path, report: Report) -> Path:
+    for item in location.as_prefix():
+        if item.size <= SMALL_BYTES and not item.name.endswith(_WEIGHTS):
+            location.download([item], folder, report)
+            continue
+        head = location.read_start(item, _HEADER_LENGTH.size)
+        if item.name.endswith(".safetensors") and len(head) == _HEADER_LENGTH.size:
+            head = location.read_start(item, len(head) + min(_HEADER_LENGTH.unpack(head)[0], SMALL_BYTES))
+        with location.place_for(item, folder).open("wb") as file:
+            file.write(head)
+            file.truncate(item.size)
+    return folder
