@@ -1,7 +1,10 @@
 """What this process may really use: a container's limits count, not only the machine's size."""
 
+import json
 import math
 import os
+import re
+import shutil
 import subprocess
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,16 +13,18 @@ from pathlib import Path
 import psutil
 
 ROOT = Path("/")
+NEURON_PREFIX = "nc"  # Neuron cores are named nc0, nc1 and so on, as in load_on_devices
 
 
 @dataclass(frozen=True)
 class Host:
     num_cpus: int
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
+    neuron_cores: tuple[str, ...] = ()
 
     @classmethod
     def detect(cls, environ: Mapping[str, str]) -> "Host":
-        return cls(usable_cpus(), visible_gpus(environ))
+        return cls(usable_cpus(), visible_gpus(environ), visible_neuron_cores(environ))
 
 
 def usable_cpus(root: Path = ROOT) -> int:
@@ -55,6 +60,25 @@ def visible_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
         return tuple(installed.split())
     chosen = environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split()
     return tuple(gpu for gpu in chosen if gpu in installed.split() or gpu.startswith(("GPU-", "MIG-")))
+
+
+def visible_neuron_cores(environ: Mapping[str, str]) -> tuple[str, ...]:
+    """Those that NEURON_RT_VISIBLE_CORES names; or else all that the driver lists, up to NEURON_RT_NUM_CORES."""
+    ranges = re.findall(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", environ.get("NEURON_RT_VISIBLE_CORES", ""))
+    cores = [core for first, last in ranges for core in range(int(first), int(last or first) + 1)]
+    if not cores:
+        most = environ.get("NEURON_RT_NUM_CORES", "")
+        cores = list(range(_num_neuron_cores(environ)))[: int(most) if most.isdecimal() else None]
+    return tuple(f"{NEURON_PREFIX}{core}" for core in cores)
+
+
+def _num_neuron_cores(environ: Mapping[str, str]) -> int:
+    command = [shutil.which("neuron-ls", path=environ.get("PATH")) or "/opt/aws/neuron/bin/neuron-ls", "--json-output"]
+    try:
+        listing = subprocess.run(command, env=environ, capture_output=True, timeout=30, check=True).stdout
+        return sum(device["nc_count"] for device in json.loads(listing))
+    except (OSError, subprocess.SubprocessError, ValueError, LookupError, TypeError):
+        return 0
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:

@@ -10,6 +10,7 @@ from rollserve.config import kinds
 from rollserve.config.entries import Entry
 from rollserve.config.kinds import BOOLEAN, TEXT, choice, integer, positive
 from rollserve.config.schema import Settings, resolve, setting
+from rollserve.host import NEURON_PREFIX
 
 BUILT_IN_ENTRYPOINTS = ("huggingface", "trtllm", "neuronx", "openvino", "vllm", "sagemaker")
 
@@ -37,6 +38,14 @@ _ONLY_FALSE = kinds.Kind("false", lambda text: choice("false").parse(text) != "f
 _ENGINE = choice("Python", aliases={"MPI": "Python", "DeepSpeed": "Python"})
 _ROLLING_BATCH = choice(
     "auto", "disable", "vllm", "trtllm", "tnx", aliases=dict.fromkeys(("scheduler", "lmi-dist", "deepspeed"), "auto")
+)
+_BY_ROLLING_BATCH = {"trtllm": "trtllm", "tnx": "neuronx"}
+_QUANTIZE = kinds.Kind(
+    "int8, or another that the entrypoint has", lambda text: {"static_int8": "int8"}.get(text.lower(), text.lower())
+)
+_LENGTHS = kinds.Kind(
+    "a list such as 256,1024",
+    lambda text: tuple(sorted({integer(2).parse(part.strip()) for part in text.strip("[]").split(",")})),
 )
 _DTYPE = choice(
     "auto", "fp32", "fp16", "bf16", "int8", aliases={"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -76,18 +85,35 @@ class ModelSettings(Settings):
         "option.runner", choice("auto", "native", "torch", "fallback"), "auto", "Which runner computes the model"
     )
     dtype: str = _built_in("option.dtype", _DTYPE, "auto", "Width of the weights; on CPU, arithmetic is always fp32")
-    quantize: str | None = _built_in("option.quantize", choice("int8", "none"), None, "`int8` needs the native runner")
+    quantize: str | None = _built_in(
+        "option.quantize", _QUANTIZE, None, "On our own engine, `int8` needs the native runner"
+    )
     load_in_8bit: bool = _built_in(
         "option.load_in_8bit", _ONLY_FALSE, False, "bitsandbytes is not supported", "option.load_in_4bit"
     )
     max_sequences: int = setting(
-        "option.max_rolling_batch_size", integer(1), 32, "Sequences that one worker runs at once", "option.max_num_seqs"
+        "option.max_rolling_batch_size",
+        integer(1),
+        32,
+        "Sequences that one worker runs at once",
+        "option.max_num_seqs",
+        "option.max_num_sequences",
+        "option.max_batch_size",
     )
     max_prefill_tokens: int | None = _built_in(
-        "option.max_rolling_batch_prefill_tokens", integer(1), None, "Prompt tokens in one step; unset, by runner"
+        "option.max_rolling_batch_prefill_tokens",
+        integer(1),
+        None,
+        "Prompt tokens in one step; unset, by runner",
+        "option.max_num_tokens",
     )
     max_model_len: int | None = _built_in(
-        "option.max_model_len", integer(2), None, "Prompt plus output, in tokens; unset, all that the model allows"
+        "option.max_model_len",
+        integer(2),
+        None,
+        "Prompt plus output, in tokens; unset, all that the model allows",
+        "option.max_seq_len",
+        "option.n_positions",
     )
     kv_cache_mb: float | None = _built_in(
         "option.kv_cache_mb", positive(), None, "KV cache for each worker; unset, sized from free memory"
@@ -95,7 +121,64 @@ class ModelSettings(Settings):
     gpu_memory_utilization: float = _built_in(
         "option.gpu_memory_utilization", positive(1), 0.9, "Part of a GPU's memory for weights and KV cache"
     )
-    prefix_caching: bool = _built_in("option.enable_prefix_caching", BOOLEAN, True, "Compute a shared prefix once")
+    prefix_caching: bool = _built_in(
+        "option.enable_prefix_caching",
+        BOOLEAN,
+        True,
+        "Compute a shared prefix once",
+        "option.enable_block_reuse",
+        "option.enable_kv_cache_reuse",
+    )
+
+    # Vendors' engines
+    max_input_len: int | None = _built_in("option.max_input_len", integer(1), None, "Vendors: the longest prompt")
+    max_output_len: int | None = _built_in("option.max_output_len", integer(1), None, "Vendors: the longest output")
+    max_beam_width: int = _built_in("option.max_beam_width", kinds.Kind("1", integer(1, 1).parse), 1, "No beam search")
+    chunked_prefill: bool = _built_in(
+        "option.enable_chunked_prefill", BOOLEAN, True, "trtllm: split long prompts", "option.enable_chunked_context"
+    )
+    kv_free_fraction: float = _built_in(
+        "option.kv_cache_free_gpu_mem_fraction",
+        positive(1),
+        0.9,
+        "trtllm: part of the free memory for the KV cache",
+        "option.free_gpu_memory_fraction",
+    )
+    tokens_per_block: int | None = _built_in("option.tokens_per_block", integer(1), None, "trtllm: size of a KV block")
+    scheduler_policy: str | None = _built_in(
+        "option.batch_scheduler_policy",
+        choice("max_utilization", "guaranteed_no_evict"),
+        None,
+        "trtllm: whether a running request may be paused",
+    )
+    model_loader: str = _built_in(
+        "option.model_loader", choice("auto", "nxdi", "tnx", aliases={"vllm": "auto"}), "auto", "neuronx: which library"
+    )
+    buckets: tuple[int, ...] = _built_in(
+        "option.context_length_estimate", _LENGTHS, (), "neuronx: lengths to compile for; unset, powers of two"
+    )
+    compiled_graph_path: str | None = _built_in(
+        "option.compiled_graph_path", TEXT, None, "neuronx: the compiler's cache, a folder or `s3://` URL"
+    )
+    optimize_level: int | None = _built_in(
+        "option.neuron_optimize_level", integer(1, 3), None, "neuronx: compiler flag"
+    )
+    mixed_accumulation: bool = _built_in(
+        "option.enable_mixed_precision_accumulation", BOOLEAN, False, "neuronx: compiler flag"
+    )
+    saturate_infinity: bool = _built_in("option.enable_saturate_infinity", BOOLEAN, False, "neuronx: compiler flag")
+    fuse_qkv: bool = _built_in("option.fuse_qkv", BOOLEAN, False, "neuronx: one product for queries, keys and values")
+    group_query_attention: str | None = _built_in(
+        "option.group_query_attention",
+        choice("shard-over-heads", "shard-over-batch", "replicated-heads", "all-gather-heads"),
+        None,
+        "neuronx, with transformers-neuronx: how KV heads are spread over cores",
+    )
+    openvino_device: str = _built_in("option.openvino_device", TEXT, "CPU", "openvino: `CPU`, `GPU` or `GPU.1`")
+    executor: str | None = _built_in(
+        "option.distributed_executor_backend", choice("mp", "ray"), None, "vllm: `ray` spans a cluster's machines"
+    )
+    enforce_eager: bool = _built_in("option.enforce_eager", BOOLEAN, False, "vllm: no CUDA graphs")
 
     # Without a rolling batch
     batch_size: int = setting(
@@ -157,8 +240,51 @@ class ModelSettings(Settings):
         return not is_disabled and self.batch_size == 1 and self.enable_streaming == "false"
 
     @property
+    def named_entrypoint(self) -> str | None:
+        """The built-in one that is asked for outright. As in DJL, option.rolling_batch can redirect huggingface."""
+        named = self.entrypoint if self.entrypoint in BUILT_IN_ENTRYPOINTS else None
+        return _BY_ROLLING_BATCH.get(self.rolling_batch, named) if named in (None, "huggingface") else named
+
+    @property
+    def prefers_vllm(self) -> bool:
+        """DJL's ways of asking for vLLM, which our own engine answers where vLLM is not installed."""
+        entry = self.given.get("entrypoint")
+        return self.rolling_batch == "vllm" or bool(entry and entry.value.endswith("vllm_async_service"))
+
+    def runs_on_neuron(self, *, has_cores: bool) -> bool:
+        """As in DJL, a tensor degree on a machine with Neuron cores is enough."""
+        if self.named_entrypoint:
+            return self.named_entrypoint == "neuronx"
+        names_cores = any(name.startswith(NEURON_PREFIX) for name in self.devices)
+        return names_cores or (has_cores and not self.devices and "tensor_parallel_degree" in self.given)
+
+    def unread_by(self, entrypoint: str) -> list[Entry]:
+        """What was given for other built-in entrypoints than this one."""
+        return [entry for field, entry in self.given.items() if entrypoint not in _READERS.get(field, (entrypoint,))]
+
+    def require_quantize_in(self, *methods: str) -> None:
+        if self.quantize not in (None, "none", *methods):
+            raise self.refusal("quantize", f"expected one of {', '.join([*methods, 'none'])}.")
+
+    @property
     def most_workers(self) -> int:
         return self.max_workers or self.min_workers
+
+
+_OURS = ("huggingface", "sagemaker")
+# The settings that only some built-in entrypoints read.
+_READERS: dict[str, tuple[str, ...]] = {
+    "runner": _OURS,
+    "gpu_memory_utilization": (*_OURS, "vllm"),
+    "kv_cache_mb": (*_OURS, "openvino", "vllm"),
+    "prefix_caching": (*_OURS, "trtllm", "openvino", "vllm"),
+    **dict.fromkeys(("max_input_len", "max_output_len"), ("trtllm", "neuronx", "openvino", "vllm")),
+    **dict.fromkeys(("chunked_prefill", "kv_free_fraction", "tokens_per_block", "scheduler_policy"), ("trtllm",)),
+    **dict.fromkeys(("model_loader", "buckets", "compiled_graph_path", "optimize_level"), ("neuronx",)),
+    **dict.fromkeys(("mixed_accumulation", "saturate_infinity", "fuse_qkv", "group_query_attention"), ("neuronx",)),
+    "openvino_device": ("openvino",),
+    **dict.fromkeys(("executor", "enforce_eager"), ("vllm",)),
+}
 
 
 @dataclass(frozen=True)
@@ -202,13 +328,25 @@ SERVER_WIDE_KEYS = (
 _INERT = (
     "option.device_map",
     "option.enable_venv",
-    "option.enforce_eager",
     "option.low_cpu_mem_usage",
     "option.max_loras",
     "option.max_lora_rank",
     "option.mpi_mode",
     "option.paged_attention",
     "option.parallel_loading",
+    # TensorRT-LLM's
+    "option.backend",
+    "option.enable_trt_overlap",
+    "option.multi_block_mode",
+    "option.use_custom_all_reduce",
+    "option.use_fused_mlp",
+    # Neuron's
+    "option.load_split_model",
+    "option.rolling_batch_strategy",
+    "option.save_mp_checkpoint_path",
+    "option.speculative_draft_model",
+    "option.speculative_length",
+    "option.unroll",
 )
 _REFUSED = {"option.enable_lora": "LoRA adapters are not supported. Merge the adapter into the model, and remove this."}
 

@@ -8,14 +8,14 @@ from rollserve.config import kinds
 from rollserve.config.environment import Environment
 from rollserve.config.model import ModelSettings
 from rollserve.config.schema import parse
-from rollserve.host import Host
+from rollserve.host import NEURON_PREFIX, Host
 from rollserve.protocol import Placement
 
 logger = logging.getLogger(__name__)
 
 _GPU_ONLY = ("tensor_parallel_degree", "pipeline_parallel_degree", "gpu_memory_utilization")
 
-Devices = tuple[str, ...]  # one worker's GPUs; none on the CPU
+Devices = tuple[str, ...]  # one worker's GPUs or Neuron cores; none on the CPU
 
 
 class Placer:
@@ -39,25 +39,51 @@ class Placer:
 
 
 def _device_groups(settings: ModelSettings, host: Host) -> list[Devices]:
+    if settings.runs_on_neuron(has_cores=bool(host.neuron_cores)):
+        return _neuron_groups(settings, host)
     for name in settings.devices:
-        if name.startswith("nc"):
-            raise settings.refusal("devices", "Neuron cores are not supported. Name GPUs, or -1 for the CPU.")
+        if name.startswith(NEURON_PREFIX):
+            raise settings.refusal(
+                "devices", "Neuron cores need option.entryPoint=neuronx. Name GPUs, or -1 for the CPU."
+            )
         if name != kinds.CPU and int(name) >= len(host.gpus):
             raise settings.refusal(
                 "devices", f"there is no GPU {name}; this machine shows {len(host.gpus)}. Use *, or -1 for the CPU."
             )
     gpus = [host.gpus[int(name)] for name in settings.devices if name != kinds.CPU] if settings.devices else host.gpus
-    if not gpus:
+    if settings.executor == "ray" and (settings.named_entrypoint == "vllm" or settings.prefers_vllm):
+        return [tuple(gpus)]  # one worker drives the whole cluster, where Ray does the placing
+    if not gpus or settings.named_entrypoint == "openvino":
         for field in _GPU_ONLY:
             if entry := settings.given.get(field):
                 logger.warning("%s: %s is for GPUs, and this model runs on the CPU", entry.source, entry.shown)
         return [()]
-    stages = settings.pipeline_parallel_degree
-    size = (settings.tensor_parallel_degree or max(1, len(gpus) // stages)) * stages
-    if size > len(gpus):
-        raise settings.refusal(
-            "pipeline_parallel_degree" if stages > len(gpus) else "tensor_parallel_degree",
-            f"a worker would need {size} GPUs, and there are {len(gpus)}. Lower it.",
-        )
-    groups = [tuple(gpus[first : first + size]) for first in range(0, len(gpus) - size + 1, size)]
+    groups = _split(gpus, "GPUs", settings)
     return [*groups, ()] if kinds.CPU in settings.devices else groups
+
+
+def _neuron_groups(settings: ModelSettings, host: Host) -> list[Devices]:
+    if not host.neuron_cores and not settings.devices:
+        return [()]  # the entrypoint says what is missing, which may be the library as well
+    if unknown := [name for name in settings.devices if name not in host.neuron_cores]:
+        shown = ";".join(host.neuron_cores) or "none"
+        raise settings.refusal("devices", f"{unknown[0]} is not one of this machine's Neuron cores ({shown}). Use *.")
+    groups = _split(settings.devices or host.neuron_cores, "Neuron cores", settings)
+    for group in groups:
+        numbers = [int(name.removeprefix(NEURON_PREFIX)) for name in group]
+        if numbers != list(range(numbers[0], numbers[0] + len(group))):
+            raise settings.refusal(
+                "devices", f"A worker's Neuron cores must be consecutive, and {';'.join(group)} are not. Choose others."
+            )
+    return groups
+
+
+def _split(devices: Sequence[str], noun: str, settings: ModelSettings) -> list[Devices]:
+    stages = settings.pipeline_parallel_degree
+    size = (settings.tensor_parallel_degree or max(1, len(devices) // stages)) * stages
+    if size > len(devices):
+        raise settings.refusal(
+            "pipeline_parallel_degree" if stages > len(devices) else "tensor_parallel_degree",
+            f"a worker would need {size} {noun}, and there are {len(devices)}. Lower it.",
+        )
+    return [tuple(devices[first : first + size]) for first in range(0, len(devices) - size + 1, size)]

@@ -20,6 +20,8 @@ from rollserve.handlers.hub import ModelSource
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
+_IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
+
 
 class Checkpoint:
     """A model's small files, each read when it is first needed. `source` fetches the weights."""
@@ -34,6 +36,10 @@ class Checkpoint:
     def raw_config(self) -> dict[str, Any]:
         """config.json as written, which may be of a type that transformers does not know."""
         return _read_config(self.folder, self.name)
+
+    @property
+    def saved_dtype(self) -> str:
+        return str(self.raw_config.get("dtype") or self.raw_config.get("torch_dtype") or "float32")
 
     @cached_property
     def config(self) -> PretrainedConfig:
@@ -75,16 +81,32 @@ def load_config(folder: Path, name: str, *, trust_remote_code: bool) -> Pretrain
             f"does not know. {remedy}"
         )
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise StartupError(f"transformers rejects {folder / 'config.json'}: {error}") from error
+    if _IS_TRANSFORMERS_4:
+        _check_rope(config.get_text_config(), name)
+    return config
+
+
+def _check_rope(config: PretrainedConfig, name: str) -> None:
+    """transformers 4 does not read the RoPE settings that 5 writes. It would use defaults, and give wrong text."""
+    written = dict(getattr(config, "rope_parameters", None) or {})
+    older = {key: written.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in written}
+    if written.get("rope_type", "default") != "default":
+        older["rope_scaling"] = written
+    if missing := {key: value for key, value in older.items() if getattr(config, key, None) != value}:
+        raise StartupError(
+            f"{name} was saved by transformers 5, whose rope_parameters the installed {transformers.__version__} "
+            f"ignores. Add {json.dumps(missing)[1:-1]} beside them in its config.json."
+        )
 
 
 def load_tokenizer(folder: Path, model: ModelConfig) -> Any:
     settings = model.settings
     remedy = "Save the model's tokenizer beside its weights, with tokenizer.save_pretrained()."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+        tokenizer = _tokenizer_class(folder).from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
     except Exception as error:
         raise StartupError(f"Cannot load a tokenizer from {folder}: {error} {remedy}") from error
     # Given no files, transformers 5 makes an empty tokenizer instead of failing.
@@ -93,6 +115,14 @@ def load_tokenizer(folder: Path, model: ModelConfig) -> Any:
     if settings.chat_template:
         tokenizer.chat_template = _chat_template(settings.chat_template, model)
     return tokenizer
+
+
+def _tokenizer_class(folder: Path) -> Any:
+    """transformers 4 knows the plain tokenizer that 5 saves, but by another name."""
+    file = folder / "tokenizer_config.json"
+    if _IS_TRANSFORMERS_4 and file.is_file() and _read_object(file).get("tokenizer_class") == "TokenizersBackend":
+        return transformers.PreTrainedTokenizerFast
+    return AutoTokenizer
 
 
 def _chat_template(setting: str, model: ModelConfig) -> str:

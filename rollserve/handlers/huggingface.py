@@ -42,6 +42,7 @@ def _plan(context: LoadContext) -> tuple[Checkpoint, str]:
             f"This machine has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of torch that "
             "fits the driver, or set load_on_devices=-1 to serve on the CPU."
         )
+    context.model.settings.require_quantize_in("int8")
     model = Checkpoint(context)
     task = choose_task(model.folder, model.config, context.model.settings, model.name)
     if _uses_engine(task, context):
@@ -59,8 +60,8 @@ def _uses_engine(task: str, context: LoadContext) -> bool:
 
 def _load_engine(model: Checkpoint, context: LoadContext) -> GenerationBackend:
     settings, placement = context.model.settings, context.placement
-    if settings.rolling_batch == "vllm":
-        logger.warning("option.rolling_batch=vllm: serving on rollserve's own engine, not on vLLM")
+    if settings.prefers_vllm:
+        logger.warning("the settings ask for vLLM, which is not installed; serving on rollserve's own engine")
     options = EngineOptions(
         runner=settings.runner,
         dtype=DTYPES.get(settings.dtype),

@@ -2,10 +2,13 @@
 
 import dataclasses
 import importlib
+import importlib.util
+import logging
 import os
 import sys
 from pathlib import Path
 
+from rollserve import host
 from rollserve.config.model import BUILT_IN_ENTRYPOINTS, ModelConfig
 from rollserve.config.specs import needs_fetching
 from rollserve.errors import StartupError
@@ -16,12 +19,14 @@ from rollserve.worker.batching import BatchService
 from rollserve.worker.generation import GenerationService
 from rollserve.worker.loop import Service
 
-_AVAILABLE = ("huggingface", "sagemaker")
-_BY_ROLLING_BATCH = {"trtllm": "trtllm", "tnx": "neuronx"}
+logger = logging.getLogger(__name__)
+
+_BY_FILE = {"openvino_model.xml": "openvino", "rank0.engine": "trtllm"}
 _DJL_LAYER = "djl_python._runtime.loader"  # it builds on rollserve, so it is found by name
 
 
 def load_service(context: LoadContext) -> Service:
+    _claim_neuron_cores(context.placement.gpus)
     context = with_local_weights(context)
     model = context.model
     if model.folder:
@@ -34,24 +39,32 @@ def load_service(context: LoadContext) -> Service:
 
 
 def entrypoint_name(model: ModelConfig) -> str:
-    """The built-in entrypoint that the settings imply."""
-    settings = model.settings
-    if settings.entrypoint in BUILT_IN_ENTRYPOINTS:
-        return settings.entrypoint
-    return "sagemaker" if model.sagemaker_script else _BY_ROLLING_BATCH.get(settings.rolling_batch, "huggingface")
+    """The built-in entrypoint that the settings imply, or else the model's files do."""
+    settings, named = model.settings, model.settings.named_entrypoint
+    if named not in (None, "huggingface"):
+        return named
+    if not named:
+        if model.sagemaker_script:
+            return "sagemaker"
+        if settings.runs_on_neuron(has_cores=bool(host.visible_neuron_cores(os.environ))):
+            return "neuronx"
+        weights = Path(model.folder or ".", settings.model_id or ".")
+        for file, name in _BY_FILE.items():
+            if os.path.isfile(weights / file):  # noqa: PTH113
+                return name
+    return "vllm" if settings.prefers_vllm and importlib.util.find_spec("vllm") else "huggingface"
 
 
 def load_backend(context: LoadContext, name: str | None = None) -> Backend:
-    """From a built-in entrypoint: this one, or the one that the settings imply."""
-    settings = context.model.settings
-    name = name or entrypoint_name(context.model)
-    if name not in _AVAILABLE:
-        raise settings.refusal(
-            "entrypoint" if settings.entrypoint == name else "rolling_batch",
-            f"the {name} entrypoint is not supported. The huggingface entrypoint serves on rollserve's own engine.",
-        )
-    if settings.problems and name != "sagemaker":
-        raise StartupError(settings.problems[0])
+    """From a built-in entrypoint: as if option.entryPoint named this one, or else the one that is implied."""
+    model, settings = context.model, context.model.settings
+    as_named = dataclasses.replace(settings, entrypoint=name or settings.entrypoint)
+    name = entrypoint_name(dataclasses.replace(model, settings=as_named))
+    if name != "sagemaker":
+        if settings.problems:
+            raise StartupError(settings.problems[0])
+        for entry in settings.unread_by(name):
+            logger.warning("%s: %s has no effect on the %s entrypoint", entry.source, entry.shown, name)
     context.report(f"importing the entrypoint {name}")
     backend: Backend = importlib.import_module(f"rollserve.handlers.{name}").load_backend(context)
     return backend
@@ -83,6 +96,13 @@ def with_local_weights(context: LoadContext) -> LoadContext:
         location = str(fetch_folder(location, context.report))
     settings = dataclasses.replace(model.settings, model_id=location)
     return dataclasses.replace(context, model=dataclasses.replace(model, settings=settings))
+
+
+def _claim_neuron_cores(devices: tuple[str, ...]) -> None:
+    """Before any handler imports Neuron's runtime, which would otherwise take every core."""
+    if cores := [name.removeprefix(host.NEURON_PREFIX) for name in devices if name.startswith(host.NEURON_PREFIX)]:
+        os.environ["NEURON_RT_VISIBLE_CORES"] = f"{cores[0]}-{cores[-1]}" if len(cores) > 1 else cores[0]
+        os.environ.pop("NEURON_RT_NUM_CORES", None)
 
 
 def _enter(folder: Path, context: LoadContext) -> None:

@@ -1,0 +1,75 @@
+"""Our rolling batch on a device that keeps one whole KV slot for each sequence."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rollserve.engine.blocks import BlockPool
+from rollserve.engine.interface import Constraint, Limits
+from rollserve.engine.rolling import RollingBatchEngine
+from rollserve.engine.runners.base import Runner
+from rollserve.engine.scheduler import Scheduler
+from rollserve.engine.sequence import Chunk, Sequence, blocks_for
+from rollserve.handlers.neuronx.compiled import CompiledModel, Row, Shape
+from rollserve.handlers.vendor.requests import refuse_unsupported
+from rollserve.sampling import Sampling
+
+
+class SlotRunner(Runner):
+    name = "neuron"
+    paged = False
+
+    def __init__(self, model: CompiledModel, num_slots: int, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
+        self._model = model
+        self._free = list(reversed(range(num_slots)))
+        self._slots: dict[Sequence, int] = {}
+
+    def allocate(self, num_blocks: int) -> None:
+        """The slots were allocated with the model."""
+
+    @torch.inference_mode()
+    def forward(self, chunks: list[Chunk]) -> NDArray[np.float32]:
+        """A decode corrupts the slots that it leaves out. So there is only one, with every running sequence (the
+        scheduler advances them all at each step), and it comes before the prefills that fill new slots."""
+        for chunk in chunks:
+            if chunk.start == 0:
+                self._slots[chunk.sequence] = self._free.pop()
+        by_slot = {self._slots[chunk.sequence]: chunk for chunk in chunks}
+        rows = [
+            Row(slot, chunk.token_ids[0], chunk.start)
+            for slot, chunk in sorted(by_slot.items())
+            if self._decodes(chunk)
+        ]
+        logits = dict(zip((row.slot for row in rows), self._model.decode(rows), strict=True)) if rows else {}
+        for slot, chunk in by_slot.items():
+            if slot not in logits:
+                logits[slot] = self._model.prefill(slot, chunk.token_ids)
+        # The vocabulary may have been padded, to divide among the cores.
+        return torch.stack([logits[slot][: self.vocab_size] for slot in by_slot]).float().numpy()
+
+    def release(self, sequence: Sequence) -> None:
+        if sequence in self._slots:
+            self._free.append(self._slots.pop(sequence))
+
+    def _decodes(self, chunk: Chunk) -> bool:
+        return chunk.start > 0 or (chunk.end == 1 and not self._model.prefills_lone_token)
+
+
+class SlotEngine(RollingBatchEngine):
+    def __init__(self, model: CompiledModel, shape: Shape, limits: Limits, max_prefill_tokens: int | None) -> None:
+        runner = SlotRunner(model, shape.num_slots, limits.vocab_size)
+        # Enough blocks for every slot to be full, with the scheduler's spare: nothing is ever preempted.
+        num_blocks = shape.num_slots * (blocks_for(limits.max_total_tokens) + 1)
+        scheduler = Scheduler(
+            BlockPool(num_blocks, 0, share_prefixes=False),
+            max_sequences=shape.num_slots,
+            max_prefill_tokens=max_prefill_tokens or limits.max_total_tokens,
+            split_prompts=False,
+            on_release=runner.release,
+        )
+        super().__init__(runner, scheduler, limits)
+
+    def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
+        refuse_unsupported("neuronx", sampling, None, "prompt_logprobs")  # a prefill gives only its last logits
+        super().add(rid, prompt_ids, sampling, constraint)
