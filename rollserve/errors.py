@@ -49,6 +49,17 @@ class MethodNotAllowedError(RequestError):
     status = 405
 
 
+class BodyTimeoutError(RequestError):
+    status = 408
+
+
+class SlowClientError(RequestError):
+    status = 408
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"Over {limit} bytes of the reply waited for the client (max_unread_bytes). Read faster.")
+
+
 class ConflictError(RequestError):
     status = 409
 
@@ -75,6 +86,10 @@ class UnavailableError(RequestError):
 
 class OverloadedError(RequestError):
     status = 503
+
+
+class DeadlineError(RequestError):
+    status = 504
 
 
 class InsufficientMemoryError(RequestError):

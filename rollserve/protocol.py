@@ -74,11 +74,20 @@ class Generation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     echo: bool = False  # send the prompt's tokens back
     grammar: Grammar | None = None
     only_tokenize: bool = False  # report the prompt's spans, and generate nothing
+    resumed: list[int] | None = None  # the tokens that a worker sent, after its prompt report, before it died
+
+    @property
+    def depends_on_text_alone(self) -> bool:
+        """Whether it would go on in the same way if its output so far had been part of its prompt."""
+        sampling = self.sampling
+        is_constrained = self.grammar or (isinstance(self.prompt, Chat) and self.prompt.is_call_forced)
+        return not (sampling.temperature or sampling.presence_penalty or sampling.frequency_penalty or is_constrained)
 
 
 class Generate(_Message):
     id: int
     generation: Generation
+    request_id: str = ""
 
 
 EMBED = "rollserve:embed"  # an Invocation.function: a JSON list of texts or token ids in, Embeddings out
@@ -131,6 +140,7 @@ class Ready(_Message):
     # It begins work in order, and only after it has reported the end of earlier work. So it can be sent more than its
     # capacity, and if it dies, all but the oldest `capacity` are known not to have begun.
     is_sequential: bool = False
+    resumes: bool = False  # it can take up any generation exactly where another worker left off
     # What is known of the model:
     task: str | None = None
     revision: str | None = None
@@ -202,6 +212,7 @@ Event = Update | Reply | Failure
 
 class Step(_Message):
     events: list[Event]
+    usage: tuple[int, float, int] | None = None  # the fields of an engine's Usage
 
 
 Request = Generate | Invoke | Cancel

@@ -11,6 +11,7 @@ from typing import Any
 from djl_python._runtime import calls
 from djl_python.inputs import Input
 from rollserve.handlers.backend import LoadContext, Response
+from rollserve.logs import about
 from rollserve.protocol import Event, Generate, Invocation, Invoke, Ready, Reply, Step
 from rollserve.worker.loop import Loop, Service
 
@@ -66,7 +67,8 @@ class AsyncService(Service):
 
     def _begin(self, rid: int, invocation: Invocation) -> None:
         running = self._running[rid] = _Running(invocation)
-        running.task = self._events.create_task(self._serve(rid, running))
+        with about(invocation.request_id):  # the task takes a copy of the context
+            running.task = self._events.create_task(self._serve(rid, running))
         running.task.add_done_callback(lambda _: self._send(Reply(rid)))  # if nothing else has ended it
 
     def _abandon(self, rid: int) -> None:

@@ -15,11 +15,13 @@ from djl_python._runtime.formatters import Formatters, OutputFormatter
 from djl_python._runtime.writers import DialectWriter, Record, TokenWriter, Writer
 from djl_python.inputs import Input
 from djl_python.request_io import RequestInput, TextGenerationOutput, TextInput
+from rollserve.engine.interface import Usage
 from rollserve.errors import InvalidRequestError
 from rollserve.frontend.dialects import invocations, lmi
 from rollserve.frontend.dialects.call import Call
 from rollserve.frontend.dialects.completions import CompletionCall
 from rollserve.handlers.backend import Backend, GenerationBackend, Handle, LoadContext, Response
+from rollserve.logs import about
 from rollserve.payloads import JSON, Payload, to_json
 from rollserve.protocol import EMBED, Event, Failure, Generate, Invocation, Invoke, Reply, Token, Update
 from rollserve.worker.batching import BatchService
@@ -97,7 +99,8 @@ class FormattedGeneration(Service):
 
     def add(self, prepared: Any) -> list[Event]:
         if isinstance(prepared, Invoke):
-            return self.add_input(prepared.id, calls.to_input(prepared.invocation, {}))
+            with about(prepared.invocation.request_id):
+                return self.add_input(prepared.id, calls.to_input(prepared.invocation, {}))
         return self._inner.add(prepared)
 
     def add_input(self, rid: int, request: Input) -> list[Event]:
@@ -131,6 +134,9 @@ class FormattedGeneration(Service):
 
     def step(self) -> list[Event]:
         return self._translate(self._inner.step())
+
+    def usage(self) -> Usage | None:
+        return self._inner.usage()
 
     def close(self) -> None:
         self._inner.close()

@@ -10,6 +10,7 @@ T = TypeVar("T")
 
 CPU = "-1"
 _MAX_INTEGER = 2**31 - 1
+_PORTS = {"http": 80, "https": 443}
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,11 @@ class Address:
     host: str = "127.0.0.1"
     port: int = 8080
     path: str | None = None
+    is_secure: bool = False
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"unix:{self.path}" if self.path else f"http://{host}:{self.port}"
+        return f"unix:{self.path}" if self.path else f"{'https' if self.is_secure else 'http'}://{host}:{self.port}"
 
 
 def _require(condition: object) -> None:
@@ -91,8 +93,9 @@ def _address(text: str) -> Address:
         _require(text != "unix:")
         return Address(path=text.removeprefix("unix:"))
     url = urlsplit(text if "://" in text else f"http://{text}")
-    _require(url.scheme == "http" and url.hostname and url.path in ("", "/"))
-    return Address(url.hostname or "", 80 if url.port is None else url.port)
+    _require(url.scheme in _PORTS and url.hostname and url.path in ("", "/"))
+    port = _PORTS[url.scheme] if url.port is None else url.port
+    return Address(url.hostname or "", port, is_secure=url.scheme == "https")
 
 
 def _pattern(text: str) -> str:
@@ -107,12 +110,18 @@ def _header_name(text: str) -> str:
     return text
 
 
+def _header_value(text: str) -> str:
+    _require(text.isascii() and text.isprintable())
+    return text
+
+
 TEXT = Kind("text", str)
 FREE_TEXT = Kind("text", str, is_free_text=True)
 BOOLEAN = Kind("true or false", _boolean)
 DEGREE = Kind("an integer from 1, or max", _degree)  # max is 0
 DEVICES = Kind("* or a list such as 0;1, where -1 is the CPU", _devices)  # * is empty
 VARIABLES = Kind("a list such as A=1,B=2", _variables, is_free_text=True)
-ADDRESS = Kind("http://HOST:PORT or unix:PATH (for https, put a proxy in front)", _address)
+ADDRESS = Kind("http://HOST:PORT, https://HOST:PORT or unix:PATH", _address)
 PATTERN = Kind("a regular expression", _pattern, is_free_text=True)
 HEADER_NAME = Kind("the name of an HTTP header", _header_name)
+HEADER_VALUE = Kind("a list with commas, in ASCII", _header_value)

@@ -23,7 +23,7 @@ from rollserve.errors import (
     OutOfMemoryError,
     StartupError,
 )
-from rollserve.frontend.bodies import read_payload
+from rollserve.frontend.gate import Gate
 from rollserve.frontend.middleware import json_reply
 from rollserve.frontend.pool import Group
 from rollserve.frontend.registry import Model, Registry
@@ -43,7 +43,8 @@ _PAGE_SIZE = 100
 
 
 class Management:
-    def __init__(self, registry: Registry, settings: ServerSettings) -> None:
+    def __init__(self, registry: Registry, settings: ServerSettings, gate: Gate) -> None:
+        self._gate = gate
         self._registry = registry
         self._settings = settings
 
@@ -136,7 +137,8 @@ class Management:
 
     async def _read_change(self, request: web.Request) -> "_Fields":
         self._check_may_change(request)
-        payload = await read_payload(request, self._settings.max_request_size)
+        with self._gate.admit(request) as admission:
+            payload = await admission.read()
         try:
             body = payload.json() if payload.body.strip() else {}
         except InvalidRequestError:
@@ -147,7 +149,9 @@ class Management:
 
     def _check_may_change(self, request: web.Request) -> None:
         """A model is code. With an API key set, the request has shown it already."""
-        if not (self._settings.api_key or self._settings.multi_model or _is_local_tool(request)):
+        # A browser on this machine connects from loopback too, for any page; but it says that it is one.
+        is_browser = "Origin" in request.headers or "Sec-Fetch-Site" in request.headers
+        if not self._settings.api_key and (is_browser or not (self._settings.multi_model or _is_local(request))):
             raise ForbiddenError(
                 "Models can be changed only from this machine, and not from a web page or through a proxy. "
                 "To manage them from elsewhere, set SERVING_API_KEY and send it."
@@ -168,9 +172,8 @@ class _Fields:
             raise BadRequestError(str(error)) from error
 
 
-def _is_local_tool(request: web.Request) -> bool:
-    """A browser on this machine connects from loopback too, for any page; but it says so, as a proxy does."""
-    if any(name in request.headers for name in ("Origin", "Sec-Fetch-Site", "Forwarded", "X-Forwarded-For")):
+def _is_local(request: web.Request) -> bool:
+    if "Forwarded" in request.headers or "X-Forwarded-For" in request.headers:
         return False
     if not request.remote:  # a Unix socket
         return True
@@ -218,7 +221,7 @@ def _group_details(group: Group) -> dict[str, object]:
         {
             "id": supervisor.worker.name,
             "startTime": datetime.fromtimestamp(supervisor.worker.started_at, UTC),
-            "status": "READY" if supervisor.worker.is_ready else "FAILED" if supervisor.has_given_up else "LOADING",
+            "status": supervisor.state,
         }
         for supervisor in group.supervisors
     ]

@@ -1,16 +1,18 @@
-"""What every route shares: the request id, the API key, and errors in the caller's dialect."""
+"""What every route shares: the request's terms, access, errors in the caller's dialect, and its count and log line."""
 
-import hmac
 import logging
 import random
 import re
+import time
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from rollserve.config import kinds
 from rollserve.config.server import ServerSettings
 from rollserve.errors import (
+    BadRequestError,
     MethodNotAllowedError,
     OverloadedError,
     RequestError,
@@ -18,14 +20,18 @@ from rollserve.errors import (
     UnauthorizedError,
     UnavailableError,
 )
+from rollserve.frontend import access
 from rollserve.frontend.dialects import errors
+from rollserve.frontend.jobs import Terms
+from rollserve.frontend.stats import RequestStats
 
 logger = logging.getLogger(__name__)
 
 KEEPS_NO_TYPE = web.ResponseKey("keeps_no_type", bool)  # aiohttp adds a Content-Type where a handler set none
+LATE_STATUS = web.ResponseKey("late_status", int)  # of a failure after the stream's own status had gone out
+TERMS = web.RequestKey("terms", Terms)
 
-_ID = web.RequestKey("id", str)
-_HEALTH_PATHS = ("/ping", "/health")
+_CLIENT_GONE = 499  # nginx's name for it; nobody is sent it
 _TGI_PATHS = ("/", "/generate", "/generate_stream", "/tokenize", "/info", "/health")
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 _ERROR_HEADERS: dict[type[RequestError], dict[str, str]] = {
@@ -39,62 +45,99 @@ def json_reply(body: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
 
 
-def install_middleware(app: web.Application, settings: ServerSettings) -> None:
-    def refuse(request: web.Request, error: RequestError) -> web.Response:
-        if request.path.startswith("/v1/"):
-            status, body = errors.openai_error(error)
-        else:
-            status, body = errors.tgi_error(error) if request.path in _TGI_PATHS else errors.lmi_error(error, settings)
-        response = json_reply(body, status)
-        response.headers.update(_ERROR_HEADERS.get(type(error), {}))
-        return response
+def route_of(request: web.Request) -> str:
+    """The template that the request's path matched."""
+    resource = request.match_info.route.resource
+    return resource.canonical if resource else "unmatched"
+
+
+class Middleware:
+    def __init__(self, settings: ServerSettings, stats: RequestStats) -> None:
+        self._settings = settings
+        self._stats = stats
+
+    def install(self, app: web.Application) -> None:
+        app.middlewares.append(self._guard)
+        app.on_response_prepare.append(self._finish_headers)
 
     @web.middleware
-    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        settings, status = self._settings, _CLIENT_GONE
+        terms = request[TERMS] = Terms(
+            _request_id(request, settings), time.monotonic(), settings.request_timeout_s, settings.max_unread_bytes
+        )
         try:
-            if settings.api_key and request.path not in _HEALTH_PATHS:
-                _check_key(request, settings.api_key)
-            return await handler(request)
-        except RequestError as error:
-            return refuse(request, error)
-        except web.HTTPNotFound:
-            return refuse(request, RouteNotFoundError("There is no such route. /openapi.json lists them all."))
-        except web.HTTPMethodNotAllowed as error:
-            response = refuse(request, MethodNotAllowedError(f"This route takes only {error.headers['Allow']}."))
-            response.headers["Allow"] = error.headers["Allow"]
+            try:
+                if settings.cors_origins and access.is_preflight(request):
+                    response: web.StreamResponse = web.Response(status=204)
+                else:
+                    if settings.api_key:
+                        access.check_key(request, settings.api_key)
+                    if asked := request.headers.get("X-Request-Timeout"):
+                        terms.timeout_s = _shorter_timeout(asked, terms.timeout_s)
+                    response = await handler(request)
+            except Exception as error:
+                response = self._refusal(request, error)
+            status = response.get(LATE_STATUS) or response.status
             return response
-        except ConnectionError:  # the client has gone, so nobody reads this
-            return web.Response(status=499)
-        except Exception:
-            if request.writer.output_size:  # in mid-stream; aiohttp logs it and drops the connection
-                raise
-            logger.exception("a request failed")
-            return refuse(request, RequestError("The server failed on this request; its log has the details."))
+        finally:
+            self._record(request, terms, status)
 
-    async def finish_headers(request: web.Request, response: web.StreamResponse) -> None:
-        response.headers[settings.request_id_header] = request_id(request, settings)
+    def _refusal(self, request: web.Request, error: Exception) -> web.Response:
+        match error:
+            case RequestError():
+                refusal, headers = error, _ERROR_HEADERS.get(type(error), {})
+            case web.HTTPNotFound():
+                refusal, headers = RouteNotFoundError("There is no such route. /openapi.json lists them all."), {}
+            case web.HTTPMethodNotAllowed():
+                headers = {"Allow": error.headers["Allow"]}
+                refusal = MethodNotAllowedError(f"This route takes only {headers['Allow']}.")
+            case ConnectionError():
+                return web.Response(status=_CLIENT_GONE)
+            case _ if request.writer.output_size:  # in mid-stream; aiohttp logs it and drops the connection
+                raise error
+            case _:
+                logger.error("the request failed", exc_info=error, extra={"request_id": request[TERMS].request_id})
+                refusal, headers = RequestError("The server failed on this request; its log has the details."), {}
+        if request.path.startswith("/v1/"):
+            status, body = errors.openai_error(refusal)
+        elif request.path in _TGI_PATHS:
+            status, body = errors.tgi_error(refusal)
+        else:
+            status, body = errors.lmi_error(refusal, self._settings)
+        response = json_reply(body, status)
+        response.headers.update(headers)
+        return response
+
+    def _record(self, request: web.Request, terms: Terms, status: int) -> None:
+        """The log gets the route and not the URL, whose query may hold anything."""
+        route, seconds = route_of(request), time.monotonic() - terms.arrived_at
+        self._stats.record(route, status, seconds)
+        if self._settings.access_log:
+            fields = {"request_id": terms.request_id, "route": route, "status": status, "seconds": round(seconds, 4)}
+            logger.info("%s %s %d in %.3f s", request.method, route, status, seconds, extra=fields)
+
+    async def _finish_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        if terms := request.get(TERMS):
+            response.headers[self._settings.request_id_header] = terms.request_id
         if response.get(KEEPS_NO_TYPE):
             response.headers.pop("Content-Type", None)
-
-    app.middlewares.append(guard)
-    app.on_response_prepare.append(finish_headers)
-
-
-def request_id(request: web.Request, settings: ServerSettings) -> str:
-    if (known := request.get(_ID)) is None:
-        given = request.headers.get(settings.request_id_header) or request.headers.get("X-Amzn-SageMaker-Inference-Id")
-        known = request[_ID] = given if given and _REQUEST_ID.fullmatch(given) else _new_id()
-    return known
+        if self._settings.cors_origins:
+            response.headers.update(access.cors_headers(request, self._settings))
 
 
-def _new_id() -> str:
-    """A version 4 UUID at a tenth of the cost of uuid4(), whose secrecy a request id does not need."""
+def _request_id(request: web.Request, settings: ServerSettings) -> str:
+    given = request.headers.get(settings.request_id_header) or request.headers.get("X-Amzn-SageMaker-Inference-Id")
+    if given and _REQUEST_ID.fullmatch(given):
+        return given
+    # A version 4 UUID at a tenth of the cost of uuid4(), whose secrecy a request id does not need.
     digits = f"{random.getrandbits(120):030x}"
     return f"{digits[:8]}-{digits[8:12]}-4{digits[12:15]}-8{digits[15:18]}-{digits[18:]}"
 
 
-def _check_key(request: web.Request, key: str) -> None:
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    given, expected = (text.strip().encode(errors="surrogateescape") for text in (token, key))
-    if scheme.lower() != "bearer" or not hmac.compare_digest(given, expected):
-        raise UnauthorizedError("This server needs its API key. Send the header `Authorization: Bearer KEY`.")
+def _shorter_timeout(asked: str, timeout_s: float | None) -> float:
+    try:
+        asked_s = kinds.positive().parse(asked)
+    except ValueError:
+        raise BadRequestError("X-Request-Timeout must be a number of seconds above 0.") from None
+    return min(asked_s, timeout_s or asked_s)

@@ -85,6 +85,9 @@ OPERATIONS: dict[str, tuple[str, tuple[type, ...]]] = {
             "DELETE": ("Unloads a model", ()),
         }.items()
     },
+    "GET /metrics": ("Metrics for Prometheus", ()),
+    "GET /server/metrics": ("The same, at DJL's path", ()),
+    "GET /status": ("Models, workers, counts and effective settings", ()),
     "GET /openapi.json": ("This document", ()),
 }
 

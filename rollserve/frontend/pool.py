@@ -11,8 +11,9 @@ from typing import Literal
 
 from rollserve.config.model import ModelConfig
 from rollserve.errors import InvalidRequestError, OverloadedError, StartupError, UnavailableError
-from rollserve.frontend.jobs import Job, Ticket, Work
+from rollserve.frontend.jobs import Job, Terms, Ticket, Work
 from rollserve.frontend.placement import Devices
+from rollserve.frontend.stats import ModelStats
 from rollserve.frontend.supervisor import Supervisor
 from rollserve.frontend.worker import ProgressLog, Worker
 from rollserve.protocol import Invocation, Placement, Ready
@@ -44,9 +45,10 @@ class Pool:
         self.created_at = time.time()
         self.has_served = asyncio.Event()
         self.progress = ProgressLog(model.label)  # of what comes before the first worker
+        self.known_abilities = Ready(capacity=0)
+        self.stats = ModelStats()
         self._queue: OrderedDict[int, Job] = OrderedDict()
         self._place = place
-        self._abilities = Ready(capacity=0)
         self._job_ids = itertools.count(1)
         self._worker_ids = itertools.count()
         self._failure: str | None = None
@@ -74,7 +76,7 @@ class Pool:
         """Raises UnavailableError unless requests are being taken. During a restart they are, and wait in the queue."""
         if self._failure or not self.has_served.is_set():
             raise self._unavailable()
-        return self._abilities
+        return self.known_abilities
 
     async def run(self) -> None:
         """Keeps the workers going until cancelled, or until none can restart. Raises StartupError if loading fails."""
@@ -85,7 +87,7 @@ class Pool:
                 for group in self.groups:
                     while len(group.supervisors) < group.min_workers:
                         self._hire(group, tasks, is_essential=True)
-                while not all(supervisor.has_given_up for supervisor in self._supervisors):
+                while not all(supervisor.has_given_up for supervisor in self.supervisors):
                     await asyncio.sleep(_REVIEW_INTERVAL_S)
                     self._review(tasks)
         except* StartupError as errors:
@@ -99,17 +101,30 @@ class Pool:
             self._queue.popitem()[1].deliver(self._unavailable())
 
     @property
+    def supervisors(self) -> list[Supervisor]:
+        return [supervisor for group in self.groups for supervisor in group.supervisors]
+
+    @property
     def num_waiting(self) -> int:
         return len(self._queue) + sum(max(0, -worker.room) for worker in self._workers)
+
+    @property
+    def num_running(self) -> int:
+        return sum(worker.num_running for worker in self._workers)
+
+    @property
+    def kv_fraction(self) -> float:
+        """Of the fullest worker."""
+        return max((worker.kv_fraction for worker in self._workers), default=0.0)
 
     @property
     def is_busy(self) -> bool:
         return any(worker.jobs for worker in self._workers)
 
-    def submit(self, works: Sequence[Work]) -> Ticket:
+    def submit(self, works: Sequence[Work], terms: Terms) -> Ticket:
         """Takes all of a request's work, or none."""
         self._check_room(len(works))
-        ticket = Ticket(self._withdraw)
+        ticket = Ticket(terms, self._withdraw)
         for index, work in enumerate(works):
             ticket.jobs.append(job := Job(next(self._job_ids), work, ticket, index))
             self._queue[job.id] = job
@@ -124,16 +139,12 @@ class Pool:
         self._dispatch()
 
     @property
-    def _supervisors(self) -> list[Supervisor]:
-        return [supervisor for group in self.groups for supervisor in group.supervisors]
-
-    @property
     def _workers(self) -> list[Worker]:
         return [supervisor.worker for group in self.groups for supervisor in group.supervisors]
 
     @property
     def _last_crash(self) -> str:
-        return next((supervisor.last_crash for supervisor in self._supervisors if supervisor.last_crash), "")
+        return next((supervisor.last_crash for supervisor in self.supervisors if supervisor.last_crash), "")
 
     def _check_room(self, num_jobs: int) -> None:
         label, size, capacity = self.model.label, self.model.settings.job_queue_size, self.abilities.capacity
@@ -144,11 +155,11 @@ class Pool:
         if len(self._queue) + num_jobs > sum(worker.room for worker in self._workers) + size:
             raise OverloadedError(f"The queue of {label} is full (job_queue_size={size}). Try again shortly.")
 
-    def _on_free(self, worker: Worker, unstarted: list[Job]) -> None:
+    def _on_free(self, worker: Worker, returned: list[Job]) -> None:
         if worker.is_ready:
-            self._abilities = worker.abilities
+            self.known_abilities = worker.abilities
             self.has_served.set()
-        for job in reversed(unstarted):
+        for job in reversed(returned):
             job.holder = None
             self._queue[job.id] = job
             self._queue.move_to_end(job.id, last=False)
@@ -157,10 +168,16 @@ class Pool:
         self._dispatch()
 
     def _dispatch(self) -> None:
-        """Jobs wait here and not in a worker, so that the first worker with room gets the oldest."""
+        """Jobs wait here and not in a worker, so that the first worker with room gets the oldest.
+
+        Jobs from a crash go to a worker one at a time, each until its next token. If one of them was the cause, the
+        worker dies again with it as the only suspect, and it fails alone.
+        """
         while self._queue:
             job, workers = next(iter(self._queue.values())), self._workers
-            worker = max(workers, key=_ROOM)
+            worker = max((w for w in workers if not (job.num_crashes and w.suspect)), key=_ROOM, default=None)
+            if worker is None:
+                return
             if worker.room <= 0 and not (len(workers) == self.groups[0].max_workers == 1 and _may_wait_in(worker, job)):
                 return
             worker.start_job(self._queue.pop(job.id))
@@ -168,7 +185,7 @@ class Pool:
     def _review(self, tasks: asyncio.TaskGroup) -> None:
         """Brings each group within its bounds, and within them adds a worker for a backlog or retires an idle one."""
         settings = self.model.settings
-        is_loading = any(not (s.worker.is_ready or s.has_given_up) for s in self._supervisors)
+        is_loading = any(not (s.worker.is_ready or s.has_given_up) for s in self.supervisors)
         wants_more = len(self._queue) > 2 * settings.batch_size and not is_loading
         for group in sorted(self.groups, key=lambda group: len(group.supervisors)):
             count = len(group.supervisors)
@@ -184,7 +201,9 @@ class Pool:
 
     def _hire(self, group: Group, tasks: asyncio.TaskGroup, *, is_essential: bool) -> None:
         name = f"{self.model.label}[{next(self._worker_ids)}]"
-        supervisor = Supervisor(lambda: Worker(name, self.model, self._place(group.devices), self._on_free))
+        supervisor = Supervisor(
+            lambda: Worker(name, self.model, self._place(group.devices), self.stats, self._on_free), self.stats
+        )
         group.supervisors.append(supervisor)
         supervisor.task = tasks.create_task(supervisor.run(self.model.settings.retry_threshold, is_essential))
 

@@ -9,6 +9,7 @@ import socket
 import sys
 from collections.abc import AsyncIterator
 
+from rollserve import logs, offspring
 from rollserve.config.entries import printable
 from rollserve.config.model import ModelSettings
 from rollserve.protocol import FrameReader, FromWorker, Placement, ToWorker, frame
@@ -19,6 +20,7 @@ MEMORY_ENDING = "was killed by SIGKILL, which often means that memory ran out"
 
 _READ_BYTES = 1 << 16
 _EXIT_GRACE_S = 3
+_MAX_LAST_LINE = 1000
 
 
 class WorkerProcess:
@@ -31,6 +33,7 @@ class WorkerProcess:
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
         output: socket.socket,
+        tag: str,
     ) -> None:
         self.pid = process.pid
         self._name = name
@@ -40,12 +43,13 @@ class WorkerProcess:
         self._last_line = ""
         self._outgoing: list[bytes] = []
         self._relay = asyncio.create_task(self._relay_output(output))
-        self._reaper = asyncio.create_task(self._reap())
+        self._reaper = asyncio.create_task(self._reap(tag))
 
     @classmethod
     async def start(cls, name: str, settings: ModelSettings, placement: Placement) -> "WorkerProcess":
         (ours, theirs), (output, their_output) = socket.socketpair(), socket.socketpair()
         python = settings.python_executable or sys.executable
+        tag = offspring.new_tag()
         with theirs, their_output:
             try:
                 process = await asyncio.create_subprocess_exec(
@@ -54,14 +58,14 @@ class WorkerProcess:
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=their_output.fileno(),
                     stderr=their_output.fileno(),
-                    env=_environment(settings, placement),
+                    env=_environment(settings, placement) | {offspring.VARIABLE: tag},
                     start_new_session=True,  # so that Ctrl-C reaches only the front-end, and we can end its children
                 )
             except OSError as error:
                 ours.close()
                 output.close()
                 raise settings.refusal("python_executable", f"cannot run {python}: {error.strerror}.") from error
-        return cls(name, process, *await asyncio.open_unix_connection(sock=ours), output)
+        return cls(name, process, *await asyncio.open_unix_connection(sock=ours), output, tag)
 
     def send(self, message: ToWorker) -> None:
         """All that one turn of the event loop sends goes in one write."""
@@ -113,9 +117,10 @@ class WorkerProcess:
         """Of its output: after a crash, usually the exception."""
         return self._last_line
 
-    async def _reap(self) -> None:
+    async def _reap(self, tag: str) -> None:
         await self._process.wait()
-        self._kill_group()  # whatever it started
+        self._kill_group()
+        await asyncio.to_thread(offspring.end, tag)
 
     def _kill_group(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -134,11 +139,9 @@ class WorkerProcess:
             self._log(rest)
 
     def _log(self, line: bytes) -> None:
-        if text := printable(line.decode(errors="replace").expandtabs().rstrip()):
-            word, _, message = text.partition(" ")
-            level = logging.getLevelNamesMapping().get(word)
-            self._last_line = message if level else text
-            logger.log(level or logging.INFO, "%s: %s", self._name, self._last_line)
+        for record in logs.read_line(line):
+            self._last_line = printable(record.text.rstrip().rpartition("\n")[2][:_MAX_LAST_LINE])
+            logger.log(record.level, "%s", record.text, extra={"worker": self._name, "request_id": record.request_id})
 
 
 def _environment(settings: ModelSettings, placement: Placement) -> dict[str, str]:
@@ -146,6 +149,7 @@ def _environment(settings: ModelSettings, placement: Placement) -> dict[str, str
     return {
         "TOKENIZERS_PARALLELISM": "false",
         "PYTHONFAULTHANDLER": "1",
+        "SPT_NOENV": "1",  # or setproctitle, which vLLM and Ray use, would overwrite the tag
         **inherited,
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": str(placement.num_threads),

@@ -92,6 +92,8 @@ class Registry:
         await asyncio.wait([model.task])
 
     async def close(self) -> None:
+        for model in self.models:
+            model.pool.fail("the server has stopped")
         for task in self._tasks:
             if not task.cancelling():
                 task.cancel()

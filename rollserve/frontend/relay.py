@@ -9,7 +9,7 @@ from rollserve.config.server import ServerSettings
 from rollserve.errors import BadRequestError, RequestError
 from rollserve.frontend.dialects.call import JSON_LINES
 from rollserve.frontend.dialects.errors import lmi_generation_error
-from rollserve.frontend.middleware import request_id
+from rollserve.frontend.middleware import TERMS
 from rollserve.frontend.pool import Pool
 from rollserve.frontend.wire import Wire
 from rollserve.protocol import Invocation, Reply
@@ -19,7 +19,7 @@ _OURS = ("connection", "content-length", "keep-alive", "trailer", "transfer-enco
 
 
 async def relay(wire: Wire, invocation: Invocation, pool: Pool) -> web.StreamResponse:
-    with pool.submit([invocation]) as ticket:
+    with pool.submit([invocation], wire.terms) as ticket:
         _, reply = await ticket.next()
         assert isinstance(reply, Reply)
         if not 200 <= reply.status <= 599:
@@ -39,8 +39,8 @@ async def relay(wire: Wire, invocation: Invocation, pool: Pool) -> web.StreamRes
                 _, reply = await ticket.next()
                 assert isinstance(reply, Reply)
         except RequestError as error:
-            return await wire.close(JSON_LINES.encode([lmi_generation_error(error)]), has_failed=True)
-        return await wire.close(reply.body, has_failed=reply.status >= 300)
+            return await wire.close(JSON_LINES.encode([lmi_generation_error(error)]), failure=error.status)
+        return await wire.close(reply.body, failure=reply.status if reply.status >= 300 else None)
 
 
 def invocation_of(request: web.Request, body: bytes, settings: ServerSettings) -> Invocation:
@@ -59,4 +59,4 @@ def invocation_of(request: web.Request, body: bytes, settings: ServerSettings) -
     if accept := request.headers.get("X-Amzn-SageMaker-Accept"):  # what a streaming call to the runtime has for Accept
         headers["Accept"] = printable(accept)
     query = list(request.query.items()) if request.query_string else []
-    return Invocation(body, headers, query, request_id(request, settings), function)
+    return Invocation(body, headers, query, request[TERMS].request_id, function)

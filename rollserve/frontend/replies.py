@@ -17,7 +17,7 @@ async def answer(wire: Wire, call: Call, pool: Pool) -> web.StreamResponse:
     transcripts, framing = [Transcript() for _ in call.generations], call.framing
     unfinished = len(transcripts)
     try:
-        with pool.submit(call.generations) as ticket:
+        with pool.submit(call.generations, wire.terms) as ticket:
             while unfinished:
                 index, update = await ticket.next()
                 assert isinstance(update, Update)
@@ -30,7 +30,7 @@ async def answer(wire: Wire, call: Call, pool: Pool) -> web.StreamResponse:
     except RequestError as error:
         if framing is None or wire.stream is None:
             raise
-        return await wire.close(framing.encode([call.error_chunk(error)]) + framing.terminator, has_failed=True)
+        return await wire.close(framing.encode([call.error_chunk(error)]) + framing.terminator, failure=error.status)
     if framing is None:
         return wire.whole(call.body(transcripts), {"Content-Type": call.content_type})
     return await wire.close(framing.encode(call.last_chunks(transcripts)) + framing.terminator)

@@ -11,24 +11,27 @@ from rollserve.config.model import ModelConfig
 from rollserve.config.server import ServerSettings
 from rollserve.config.specs import name_for
 from rollserve.errors import InvalidRequestError, ModelNotFoundError, RequestError, UnavailableError
-from rollserve.frontend import sagemaker
-from rollserve.frontend.bodies import read_payload, routing_value
+from rollserve.frontend import console, sagemaker
 from rollserve.frontend.dialects import invocations, tgi
 from rollserve.frontend.dialects.call import Call
 from rollserve.frontend.dialects.chat import ChatCall
 from rollserve.frontend.dialects.completions import CompletionCall
 from rollserve.frontend.dialects.embeddings import EmbeddingCall
 from rollserve.frontend.dialects.errors import lmi_error
+from rollserve.frontend.gate import Gate
 from rollserve.frontend.management import Management
-from rollserve.frontend.middleware import install_middleware, json_reply
+from rollserve.frontend.metrics import Metrics
+from rollserve.frontend.middleware import TERMS, Middleware, json_reply, route_of
 from rollserve.frontend.openapi import describe_api
 from rollserve.frontend.pool import Health, Pool
 from rollserve.frontend.registry import Registry
 from rollserve.frontend.relay import invocation_of, relay
 from rollserve.frontend.replies import answer
+from rollserve.frontend.stats import RequestStats
+from rollserve.frontend.status import describe_status
 from rollserve.frontend.wire import Wire
 from rollserve.payloads import Payload
-from rollserve.protocol import Reply
+from rollserve.protocol import Reply, custom_attributes
 
 Parse = Callable[[dict[str, Any], ModelConfig], Call]
 
@@ -48,31 +51,15 @@ _RUNTIME_PATHS = {
 }
 
 
-class Gate:
-    """Counts the requests that a shutdown waits for, and refuses those that come after it has begun."""
-
-    def __init__(self) -> None:
-        self.is_closed = False
-        self.num_inside = 0
-
-    def __enter__(self) -> None:
-        if self.is_closed:
-            raise UnavailableError("The server is shutting down. Send the request to another instance.")
-        self.num_inside += 1
-
-    def __exit__(self, *_: object) -> None:
-        self.num_inside -= 1
-
-
 class Routes:
     def __init__(self, registry: Registry, settings: ServerSettings) -> None:
-        self.gate = Gate()
+        self.gate = Gate(settings)
         self._registry = registry
         self._settings = settings
 
     def application(self) -> web.Application:
-        app = web.Application(client_max_size=self._settings.max_request_size)
-        install_middleware(app, self._settings)
+        app, stats = web.Application(), RequestStats()
+        Middleware(self._settings, stats).install(app)
         app.router.add_get("/ping", self._ping)
         app.router.add_post("/ping", self._ping)
         app.router.add_get("/health", self._health)
@@ -87,7 +74,12 @@ class Routes:
         app.router.add_get("/v1/models/{model:.+}", self._get_model)
         app.router.add_get("/info", self._info)
         app.router.add_get("/openapi.json", self._openapi)
-        Management(self._registry, self._settings).add_routes(app.router)
+        app.router.add_get("/status", self._status)
+        metrics = Metrics(self._registry, stats, self.gate)
+        app.router.add_get("/metrics", metrics.reply)
+        app.router.add_get("/server/metrics", metrics.reply)
+        Management(self._registry, self._settings, self.gate).add_routes(app.router)
+        console.add_routes(app.router)
         return app
 
     async def _ping(self, request: web.Request) -> web.Response:
@@ -111,17 +103,17 @@ class Routes:
     async def _invoke(self, request: web.Request) -> web.StreamResponse:
         if request.method == "OPTIONS":
             return json_reply({})
-        with self.gate:
-            payload = await read_payload(request, self._settings.max_request_size)
-            pool = self._named_pool(request) or self._registry.find(None, routing_value(request, "model_version"))
+        with self.gate.admit(request) as admission:
+            payload = await admission.read()
+            pool = self._named_pool(request) or self._registry.find(None, _routing_value(request, "model_version"))
             return await self._serve_body(request, Wire(request), payload, pool)
 
     async def _invoke_endpoint(self, request: web.Request) -> web.StreamResponse:
         """What fails in the container reaches a client of the runtime as a ModelError."""
-        wire = _RUNTIME_PATHS[_template(request)](request)
+        wire = _RUNTIME_PATHS[route_of(request)](request)
         try:
-            with self.gate:
-                payload = await read_payload(request, self._settings.max_request_size)
+            with self.gate.admit(request) as admission:
+                payload = await admission.read()
                 return await self._serve_body(
                     request, wire, payload, self._named_pool(request) or self._endpoint(request)
                 )
@@ -137,10 +129,11 @@ class Routes:
         return await answer(wire, invocations.parse(payload, request.headers.get("Accept"), pool.model), pool)
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
-        with self.gate:
-            payload, body, pool = await self._read_json(request)
+        with self.gate.admit(request) as admission:
+            payload = await admission.read()
+            body, pool = self._read_json(request, payload)
             if pool.abilities.generates:
-                return await answer(Wire(request), _GENERATION_PATHS[_template(request)](body, pool.model), pool)
+                return await answer(Wire(request), _GENERATION_PATHS[route_of(request)](body, pool.model), pool)
             if pool.model.has_user_code and request.path.startswith("/v1/"):  # in DJL, an alias of /invocations
                 return await self._serve_body(request, Wire(request), payload, pool)
             raise InvalidRequestError(
@@ -148,14 +141,14 @@ class Routes:
             )
 
     async def _embed(self, request: web.Request) -> web.Response:
-        with self.gate:
-            _, body, pool = await self._read_json(request)
+        with self.gate.admit(request) as admission:
+            body, pool = self._read_json(request, await admission.read())
             if pool.abilities.task != "text-embedding":
                 raise InvalidRequestError(
                     f"{pool.model.label} is not served for embeddings. That takes option.task=text-embedding."
                 )
             call = EmbeddingCall(body, pool.model)
-            with pool.submit([call.invocation]) as ticket:
+            with pool.submit([call.invocation], request[TERMS]) as ticket:
                 _, reply = await ticket.next()
             assert isinstance(reply, Reply)
             if reply.status != 200:
@@ -170,27 +163,28 @@ class Routes:
 
     async def _info(self, request: web.Request) -> web.Response:
         pool = self._named_pool(request) or self._registry.find(None)
-        return json_reply(tgi.info(pool.model, pool.abilities, sum(len(group.supervisors) for group in pool.groups)))
+        return json_reply(tgi.info(pool.model, pool.abilities, len(pool.supervisors)))
 
     async def _openapi(self, request: web.Request) -> web.Response:
         return json_reply(describe_api())
 
-    async def _read_json(self, request: web.Request) -> tuple[Payload, dict[str, Any], Pool]:
+    async def _status(self, request: web.Request) -> web.Response:
+        return json_reply(describe_status(self._registry, self._settings))
+
+    def _read_json(self, request: web.Request, payload: Payload) -> tuple[dict[str, Any], Pool]:
         """For the routes whose body may name the model."""
-        payload = await read_payload(request, self._settings.max_request_size)
         body = invocations.read_object(payload)
         name = body.get("model")
         return (
-            payload,
             body,
             self._named_pool(request) or self._registry.find_by_any_name(name if isinstance(name, str) else None),
         )
 
     def _named_pool(self, request: web.Request) -> Pool | None:
-        name = request.match_info.get("model") or routing_value(request, "model_name")
+        name = request.match_info.get("model") or _routing_value(request, "model_name")
         if not name:
             return None
-        return self._registry.find(name, request.match_info.get("version") or routing_value(request, "model_version"))
+        return self._registry.find(name, request.match_info.get("version") or _routing_value(request, "model_version"))
 
     def _endpoint(self, request: web.Request) -> Pool:
         """The first of these that is a model's name, as given or as a model would be named after it."""
@@ -201,9 +195,11 @@ class Routes:
         return self._registry.find_by_any_name(next((name for name in candidates if name in loaded), given[0]))
 
 
-def _template(request: web.Request) -> str:
-    assert request.match_info.route.resource
-    return request.match_info.route.resource.canonical
+def _routing_value(request: web.Request, name: str) -> str | None:
+    """From the query, else a header, else SageMaker's custom attributes."""
+    value = (request.query.get(name) if request.query_string else None) or request.headers.get(name)
+    attributes = request.headers.get("X-Amzn-SageMaker-Custom-Attributes")
+    return value or (custom_attributes(attributes).get(name) if attributes else None) or None
 
 
 def _model_card(pool: Pool) -> object:

@@ -7,6 +7,7 @@ import msgspec
 from aiohttp import web
 from multidict import CIMultiDict
 
+from rollserve.errors import SlowClientError
 from rollserve.frontend.wire import Wire
 
 _ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
@@ -46,16 +47,18 @@ class InvokeWire(Wire):
 
     async def open(self, headers: dict[str, str], status: int = 200, reason: str | None = None) -> None:
         self.stream = web.StreamResponse(status=status, headers=headers)  # only a note of these; it is never sent
-        self._parts: list[bytes] = []
+        self._body = bytearray()
 
     async def write(self, data: bytes) -> None:
-        self._parts.append(data)
+        if len(self._body) > self.terms.max_unread_bytes:
+            raise SlowClientError(self.terms.max_unread_bytes)
+        self._body += data
 
-    async def close(self, data: bytes, *, has_failed: bool = False) -> web.StreamResponse:
+    async def close(self, data: bytes, *, failure: int | None = None) -> web.StreamResponse:
         assert self.stream is not None
-        if has_failed:
+        if failure:
             return model_error(424, data)
-        return self.whole(b"".join([*self._parts, data]), dict(self.stream.headers), self.stream.status)
+        return self.whole(bytes(self._body + data), dict(self.stream.headers), self.stream.status)
 
     def _passed_on(self, headers: dict[str, str]) -> dict[str, str]:
         """The runtime drops every other header."""
@@ -77,8 +80,8 @@ class EventStreamWire(InvokeWire):
     async def write(self, data: bytes) -> None:
         await Wire.write(self, _part(data))
 
-    async def close(self, data: bytes, *, has_failed: bool = False) -> web.StreamResponse:
-        if not has_failed:
+    async def close(self, data: bytes, *, failure: int | None = None) -> web.StreamResponse:
+        if not failure:
             return await Wire.close(self, _part(data))
         headers = {
             ":message-type": "exception",
@@ -86,7 +89,7 @@ class EventStreamWire(InvokeWire):
             ":content-type": "application/json",
         }
         error = {"Message": data.decode(errors="replace").strip(), "ErrorCode": "StreamBroken"}
-        return await Wire.close(self, event_frame(headers, msgspec.json.encode(error)))
+        return await Wire.close(self, event_frame(headers, msgspec.json.encode(error)), failure=failure)
 
     def _passed_on(self, headers: dict[str, str]) -> dict[str, str]:
         return super()._passed_on(headers) | {"Content-Type": "application/vnd.amazon.eventstream"}

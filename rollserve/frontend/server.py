@@ -6,28 +6,28 @@ import dataclasses
 import gc
 import logging
 import os
+import shlex
 import signal
 import time
 
-from aiohttp import web
-
-from rollserve import __version__
+from rollserve import __version__, logs, offspring
 from rollserve.config.deployment import Deployment
 from rollserve.config.kinds import Address
-from rollserve.errors import StartupError
+from rollserve.frontend.gate import Gate
+from rollserve.frontend.listener import listening
 from rollserve.frontend.registry import Model, Registry, log_settings
-from rollserve.frontend.routes import Gate, Routes
+from rollserve.frontend.routes import Routes
 from rollserve.host import Host
 
 logger = logging.getLogger(__name__)
 
 _DRAIN_S = 25.0  # SageMaker and Kubernetes send SIGKILL after 30
 _FAILURE_LINGER_S = 1.5  # lets a health check read why loading failed before the port closes
-_BACKLOG = 2048
 
 
 async def serve(deployment: Deployment, host: Host) -> int:
     """Returns the process's exit code."""
+    logs.install(logs.JsonFormatter() if deployment.server.log_format == "json" else logs.TextFormatter())
     logger.info("rollserve %s: %d CPUs, %d GPUs", __version__, host.num_cpus, len(host.gpus))
     log_settings("server", deployment.server)
     if deployment.server.download_dir:  # for this process and for the workers, which change their folder
@@ -38,30 +38,40 @@ async def serve(deployment: Deployment, host: Host) -> int:
 
     registry = Registry(deployment, host)
     routes = Routes(registry, deployment.server)
-    runner = web.AppRunner(routes.application(), handler_cancellation=True, access_log=None, shutdown_timeout=1)
     async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(runner.cleanup)
+        stack.enter_context(offspring.guarded())
+        address = await stack.enter_async_context(listening(routes.application(), deployment.server))
         stack.push_async_callback(registry.close)
         models = [registry.add(spec, is_from_startup=True) for spec in deployment.specs]
-        await runner.setup()
         gc.freeze()  # what has been imported stays, and need not be walked between requests
-        address = await _listen(runner, deployment.server.inference_address)
-        if await _serve_until(stop, models, address):
+        announcing = asyncio.create_task(_announce(models, address, has_key=bool(deployment.server.api_key)))
+        stack.callback(announcing.cancel)
+        if await _serve_until(stop, models):
             await _drain(routes.gate, stop)
             return 0
         await asyncio.sleep(_FAILURE_LINGER_S)
         return 1
 
 
-async def _serve_until(stop: asyncio.Event, models: list[Model], address: Address) -> bool:
+async def _announce(models: list[Model], address: Address, *, has_key: bool) -> None:
+    for model in models:
+        await model.pool.has_served.wait()
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
+    url = str(dataclasses.replace(address, host="localhost" if address.path else host, path=None))
+    path, options = "/ping", []
+    if name := next((model.spec.name for model in models if model.pool.known_abilities.generates), None):
+        path = "/invocations" if len(models) == 1 else f"/predictions/{name}"
+        options = ["-H", "Content-Type: application/json", "-d", '{"inputs": "The capital of France is"}']
+    options += ["--unix-socket", address.path] if address.path else []
+    options += ["--insecure"] if address.is_secure else []  # the certificate names the public host, not this address
+    key = ' -H "Authorization: Bearer $SERVING_API_KEY"' if has_key else ""
+    console = "" if address.path else f" (console: {url}/console)"
+    logger.info("ready on %s%s. Try: %s%s", address, console, shlex.join(["curl", url + path, *options]), key)
+
+
+async def _serve_until(stop: asyncio.Event, models: list[Model]) -> bool:
     """False if one of the models failed to load, which the registry has logged."""
-
-    async def announce() -> None:
-        for model in models:
-            await model.pool.has_served.wait()
-        logger.info("ready on %s", address)
-
-    announcing, stopping = asyncio.create_task(announce()), asyncio.create_task(stop.wait())
+    stopping = asyncio.create_task(stop.wait())
     try:
         running = {model.task for model in models}
         while not stop.is_set():
@@ -71,21 +81,7 @@ async def _serve_until(stop: asyncio.Event, models: list[Model], address: Addres
             running = {task for task in running if not task.done()}
         return True
     finally:
-        announcing.cancel()
         stopping.cancel()
-
-
-async def _listen(runner: web.AppRunner, address: Address) -> Address:
-    try:
-        if address.path:
-            await web.UnixSite(runner, address.path, backlog=_BACKLOG).start()
-        else:
-            await web.TCPSite(runner, address.host, address.port, backlog=_BACKLOG).start()
-            address = dataclasses.replace(address, port=runner.addresses[0][1])
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"Cannot listen on {address}: {error}. Choose another with --host and --port.") from error
-    logger.info("listening on %s", address)
-    return address
 
 
 async def _drain(gate: Gate, stop: asyncio.Event) -> None:

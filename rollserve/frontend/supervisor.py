@@ -4,26 +4,33 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from typing import Literal
 
 from rollserve.errors import StartupError
+from rollserve.frontend.stats import ModelStats
 from rollserve.frontend.worker import Worker
 
 logger = logging.getLogger(__name__)
 
 _FIRST_BACKOFF_S = 0.1
 _MAX_BACKOFF_S = 30.0
-_STABLE_S = 300.0  # a worker that served this long was not in a crash loop
+_STABLE_S = 300.0  # a worker that lasted this long, or finished a request, was not in a crash loop
 
 
 class Supervisor:
     task: asyncio.Task[None]  # of run()
 
-    def __init__(self, make_worker: Callable[[], Worker]) -> None:
+    def __init__(self, make_worker: Callable[[], Worker], stats: ModelStats) -> None:
         self.worker = make_worker()
         self.last_crash = ""
         self.has_given_up = False
         self._make_worker = make_worker
+        self._stats = stats
         self._is_retiring = False
+
+    @property
+    def state(self) -> Literal["READY", "FAILED", "LOADING"]:
+        return "READY" if self.worker.is_ready else "FAILED" if self.has_given_up else "LOADING"
 
     async def run(self, max_restarts: int, is_essential: bool) -> None:
         """If an essential worker fails its first load, that StartupError is raised and nothing is retried."""
@@ -39,12 +46,13 @@ class Supervisor:
             if self._is_retiring:
                 return
             was_stable = worker.ready_since is not None and time.monotonic() - worker.ready_since > _STABLE_S
-            failures = 1 if was_stable else failures + 1
+            failures = 1 if was_stable or worker.has_finished_work else failures + 1
             if failures > max_restarts:
                 logger.error("%s; not restarting it again", self.last_crash)
                 self.has_given_up = True
                 return
             logger.error("%s; restarting it", self.last_crash)
+            self._stats.restarts += 1
             await asyncio.sleep(min(_MAX_BACKOFF_S, _FIRST_BACKOFF_S * 2 ** min(failures - 1, 16)))
             self.worker = self._make_worker()
 

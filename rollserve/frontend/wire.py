@@ -2,12 +2,13 @@
 
 from aiohttp import web
 
-from rollserve.frontend.middleware import KEEPS_NO_TYPE
+from rollserve.frontend.middleware import KEEPS_NO_TYPE, LATE_STATUS, TERMS
 
 
 class Wire:
     def __init__(self, request: web.Request) -> None:
         self._request = request
+        self.terms = request[TERMS]
         self.stream: web.StreamResponse | None = None  # once it has been opened
 
     def whole(self, body: bytes, headers: dict[str, str], status: int = 200, reason: str | None = None) -> web.Response:
@@ -25,8 +26,10 @@ class Wire:
         assert self.stream is not None
         await self.stream.write(data)
 
-    async def close(self, data: bytes, *, has_failed: bool = False) -> web.StreamResponse:
-        """With `has_failed`, `data` is the error as the stream's own dialect puts it."""
+    async def close(self, data: bytes, *, failure: int | None = None) -> web.StreamResponse:
+        """With the status of a `failure`, `data` is the error as the stream's own dialect puts it."""
         assert self.stream is not None
+        if failure:
+            self.stream[LATE_STATUS] = failure
         await self.stream.write_eof(data)
         return self.stream

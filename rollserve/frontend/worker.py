@@ -16,13 +16,12 @@ from rollserve.errors import (
 )
 from rollserve.frontend.jobs import Job
 from rollserve.frontend.process import MEMORY_ENDING, WorkerProcess
+from rollserve.frontend.stats import ModelStats
 from rollserve.protocol import (
     Cancel,
     Event,
     Failure,
-    Generate,
     Generation,
-    Invoke,
     Load,
     LoadFailed,
     Placement,
@@ -30,6 +29,7 @@ from rollserve.protocol import (
     ProtocolError,
     Ready,
     Step,
+    Update,
 )
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,12 @@ class ProgressLog:
 
 class Worker:
     def __init__(
-        self, name: str, model: ModelConfig, placement: Placement, on_free: Callable[["Worker", list[Job]], None]
+        self,
+        name: str,
+        model: ModelConfig,
+        placement: Placement,
+        stats: ModelStats,
+        on_free: Callable[["Worker", list[Job]], None],
     ) -> None:
         """`on_free` is called whenever the worker may have more room than before, with any jobs that it gives back."""
         self.name = name
@@ -66,6 +71,13 @@ class Worker:
         self.abilities = Ready(capacity=0)
         self.started_at = time.time()
         self.jobs: dict[int, Job] = {}
+        self.pid: int | None = None
+        self.suspect: Job | None = None  # a job from a crash, until it gets past the point where that happened
+        self.has_finished_work = False
+        self.kv_fraction = 0.0
+        self._num_in_batch: int | None = None
+        self._num_preemptions = 0
+        self._stats = stats
         self._model = model
         self._placement = placement
         self._on_free = on_free
@@ -76,6 +88,7 @@ class Worker:
     async def run(self) -> str:
         """Loads and serves until the process ends, and says how it did. Raises StartupError if it never got ready."""
         self._process = await WorkerProcess.start(self.name, self._model.settings, self._placement)
+        self.pid = self._process.pid
         watchdog = asyncio.create_task(self._watch())
         try:
             self._process.send(Load(self._model, self._placement))
@@ -83,7 +96,7 @@ class Worker:
         except ProtocolError as error:
             self._process.kill(f"broke the protocol ({error})")
         finally:
-            self.is_ready = False
+            self.is_ready, self.kv_fraction = False, 0.0
             watchdog.cancel()
             ending = await self._process.close()
             self._give_up_jobs(ending)
@@ -96,9 +109,13 @@ class Worker:
     def start_job(self, job: Job) -> None:
         if not self._owes_events:
             self._last_heard = time.monotonic()
-        self._process.send(Generate(job.id, job.work) if isinstance(job.work, Generation) else Invoke(job.id, job.work))
+        self._process.send(job.message())
         self.jobs[job.id] = job
         job.holder = self
+        if job.num_crashes:
+            self.suspect = job
+        else:
+            self._stats.queue_wait.add(time.monotonic() - job.queued_at)
 
     def cancel_job(self, job: Job) -> None:
         """A sequence's slot is free at once, since the worker reads the cancellation before any later job. A handler
@@ -107,6 +124,8 @@ class Worker:
         self._cancelled.add(job.id)
         if isinstance(job.work, Generation):
             del self.jobs[job.id]
+        if job is self.suspect:
+            self.suspect = None
 
     def end_when_idle(self) -> None:
         self._is_ending = True
@@ -114,6 +133,11 @@ class Worker:
     @property
     def room(self) -> int:
         return self.abilities.capacity - len(self.jobs) if self.is_ready else 0
+
+    @property
+    def num_running(self) -> int:
+        most = self.abilities.capacity if self._num_in_batch is None else self._num_in_batch
+        return min(len(self.jobs), most)
 
     @property
     def idle_s(self) -> float:
@@ -124,19 +148,37 @@ class Worker:
         return bool(self.jobs or self._cancelled)
 
     def _give_up_jobs(self, ending: str) -> None:
-        """A call that may have begun may have had side effects, so it is never run again."""
-        jobs = list(self.jobs.values())
+        """Gives back what can go on elsewhere, and fails the rest. A suspect takes the whole blame for the crash."""
+        jobs, capacity = list(self.jobs.values()), self.abilities.capacity
         self.jobs.clear()
-        for job in jobs[: self.abilities.capacity]:
-            job.deliver(UnavailableError(f"The worker that had this request {ending}. Send the request again."))
-        self._on_free(self, [job for job in jobs[self.abilities.capacity :] if job.id not in self._cancelled])
+        resumed = []
+        for job in (job for job in jobs[:capacity] if job.id not in self._cancelled):
+            if self.suspect in (None, job) or not job.num_crashes:
+                job.num_crashes += 1
+            if job.num_crashes > 1:
+                self._lose(job, f"This request was in two crashes, and may be their cause. The second worker {ending}.")
+            elif job.can_resume_on(self.abilities):
+                resumed.append(job)
+            else:
+                self._lose(job, f"The worker that had this request {ending}. Send the request again.")
+        if resumed:
+            logger.warning("%s: %d sequences will resume on another worker", self.name, len(resumed))
+            self._stats.resumed += len(resumed)
+        self._on_free(self, resumed + [job for job in jobs[capacity:] if job.id not in self._cancelled])
+
+    def _lose(self, job: Job, message: str) -> None:
+        logger.warning("%s", message, extra={"worker": self.name, "request_id": job.ticket.terms.request_id})
+        self._stats.lost += 1
+        job.deliver(UnavailableError(message))
 
     async def _listen(self) -> None:
         started = time.monotonic()
         async for message in self._process.messages():
             self._last_heard = time.monotonic()
             match message:
-                case Step(events):
+                case Step(events, usage):
+                    if usage:
+                        self._note_usage(*usage)
                     self._dispatch(events)
                 case Progress(text):
                     self.progress.note(text)
@@ -150,18 +192,30 @@ class Worker:
                     )
                     self._on_free(self, [])
 
+    def _note_usage(self, num_running: int, kv_fraction: float, num_preemptions: int) -> None:
+        self._stats.preemptions += num_preemptions - self._num_preemptions
+        self._num_in_batch, self.kv_fraction, self._num_preemptions = num_running, kv_fraction, num_preemptions
+
     def _dispatch(self, events: list[Event]) -> None:
-        num_jobs = len(self.jobs)
+        may_take_more = False
         for event in events:
             job = None if event.id in self._cancelled else self.jobs.get(event.id)
             if event.is_terminal:
                 self.jobs.pop(event.id, None)
                 self._cancelled.discard(event.id)
-            if job and isinstance(event, Failure):
+                self.has_finished_work |= job is not None
+                may_take_more = True
+            if job is None:
+                continue
+            if job is self.suspect:
+                self.suspect, may_take_more = None, True
+            if isinstance(event, Update):
+                self._stats.record(job, event, self._last_heard)
+            if isinstance(event, Failure):
                 job.deliver((InvalidRequestError if event.is_invalid else GenerationError)(event.message))
-            elif job and not isinstance(event, Failure):
+            else:
                 job.deliver(event)
-        if len(self.jobs) < num_jobs:
+        if may_take_more:
             self._on_free(self, [])
 
     async def _watch(self) -> None:

@@ -4,6 +4,7 @@ import logging
 import socket
 import sys
 
+from rollserve import logs
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext, is_out_of_memory
 from rollserve.protocol import LoadFailed, Progress
@@ -15,8 +16,8 @@ logger = logging.getLogger("rollserve.worker")
 
 
 def main() -> int:
-    # The front-end adds the time and the worker's name. INFO is for everyone, as handlers expect.
-    logging.basicConfig(format="%(levelname)s %(message)s", level=logging.INFO)
+    logs.install(logs.WorkerFormatter())
+    logging.getLogger().setLevel(logging.INFO)  # for everyone, as handlers expect
     for chatty in ("httpx", "httpx2", "botocore"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
     channel = Channel(socket.socket(fileno=int(sys.argv.pop(1))))

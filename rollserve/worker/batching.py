@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from rollserve.config.model import ModelSettings
 from rollserve.handlers.backend import Handle, Response
+from rollserve.logs import about
 from rollserve.protocol import Event, Invoke, Ready, Reply
 from rollserve.worker.loop import Service
 
@@ -49,8 +50,9 @@ class BatchService(Service):
         if self._streams:
             return [self._reply(rid, response) for rid, response in list(self._streams.items())]
         batch = [self._waiting.popitem(last=False)[1][0] for _ in range(min(self._batch_size, len(self._waiting)))]
-        responses = self._handle([request.invocation for request in batch])
-        return [self._reply(request.id, response) for request, response in zip(batch, responses, strict=True)]
+        with about(",".join(request.invocation.request_id for request in batch)):
+            responses = self._handle([request.invocation for request in batch])
+            return [self._reply(request.id, response) for request, response in zip(batch, responses, strict=True)]
 
     def _reply(self, rid: int, response: Response) -> Reply:
         is_first = self._streams.pop(rid, None) is None

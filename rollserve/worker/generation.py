@@ -4,9 +4,10 @@ import logging
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from rollserve.engine.interface import Delta
+from rollserve.engine.interface import Delta, Metered, Usage
 from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.backend import GenerationBackend
+from rollserve.logs import about
 from rollserve.protocol import Chat, Event, Failure, Generate, Generation, Invoke, PromptReport, Ready, Update
 from rollserve.sampling import Sampling
 from rollserve.worker.chat import render_chat
@@ -25,6 +26,7 @@ _WARM_UP_ID = 0  # the front-end counts from 1
 @dataclass(frozen=True)
 class Prepared:
     id: int
+    request_id: str
     prompt_ids: list[int]
     sampling: Sampling
     output: Output
@@ -37,25 +39,27 @@ class GenerationService(Service):
         self.ready = Ready(
             max_sequences,
             generates=True,
+            resumes=limits.can_resume,
             task="text-generation" if limits.continues_prompt else "text2text-generation",
             revision=backend.revision,
             max_prompt_tokens=limits.max_prompt_tokens,
             max_total_tokens=limits.max_total_tokens,
         )
         self._engine = backend.engine
+        self._meter = backend.engine if isinstance(backend.engine, Metered) else None
         self._tokenizer = backend.tokenizer
         self._vocabulary = Vocabulary(backend.tokenizer)
         self._prompts = Prompts(backend, self._vocabulary.longest_token)
         self._grammars = Grammars(backend.tokenizer, limits.vocab_size, self._prompts.eos_token_ids)
         self._compiler = ThreadPoolExecutor(1, "grammar")
         self._compiling: dict[int, Prepared] = {}
-        self._outputs: dict[int, Output] = {}  # of the requests that the engine has
+        self._running: dict[int, Prepared] = {}  # what the engine has
 
     def start(self, loop: Loop | None) -> None:
         """Takes one request all the way, so that a worker which says it is ready has produced text."""
         generation = Generation(prompt="Hello", sampling=Sampling(max_new_tokens=2), truncate=1, ignore_eos=True)
         events = self.add(self.prepare(Generate(_WARM_UP_ID, generation)))
-        while self._outputs:
+        while self._running:
             events += self.step()
         if isinstance(events[-1], Failure):
             raise StartupError(f"The model loaded, but its first request failed: {events[-1].message}")
@@ -63,9 +67,9 @@ class GenerationService(Service):
     def prepare(self, request: Generate | Invoke) -> Prepared | Event:
         assert isinstance(request, Generate)
         try:
-            return self._prepare(request.id, request.generation)
+            return self._prepare(request)
         except Exception as error:
-            return _failure(request.id, "Preparing the prompt", error)
+            return _failure(request, "Preparing the prompt", error)
 
     def add(self, prepared: Prepared | Event) -> list[Event]:
         if not isinstance(prepared, Prepared):
@@ -77,34 +81,38 @@ class GenerationService(Service):
             constraint = prepared.constraint.result() if prepared.constraint else None
             self._engine.add(prepared.id, prepared.prompt_ids, prepared.sampling, constraint)
         except Exception as error:
-            return [_failure(prepared.id, "Starting the request", error)]
-        self._outputs[prepared.id] = prepared.output
+            return [_failure(prepared, "Starting the request", error)]
+        self._running[prepared.id] = prepared
         return []
 
     def cancel(self, rid: int) -> list[Event]:
         self._engine.abort(rid)
         if (waiting := self._compiling.pop(rid, None)) and waiting.constraint:
             waiting.constraint.cancel()
-        return [Update(rid, finish="abort")] if waiting or self._outputs.pop(rid, None) else []
+        return [Update(rid, finish="abort")] if waiting or self._running.pop(rid, None) else []
 
     def patience_s(self) -> float | None:
-        return 0 if self._outputs else _COMPILE_POLL_S if self._compiling else None
+        return 0 if self._running else _COMPILE_POLL_S if self._compiling else None
 
     def step(self) -> list[Event]:
         compiling, self._compiling = self._compiling, {}
         events = [event for prepared in compiling.values() for event in self.add(prepared)]
-        for delta in self._engine.step() if self._outputs else ():
-            if delta.rid in self._outputs and (event := self._event(delta)):
+        for delta in self._engine.step() if self._running else ():
+            if delta.rid in self._running and (event := self._event(delta)):
                 events.append(event)
                 if event.is_terminal:
                     self.cancel(delta.rid)
         return events
 
+    def usage(self) -> Usage | None:
+        return self._meter.usage() if self._meter else None
+
     def close(self) -> None:
         self._compiler.shutdown(wait=False, cancel_futures=True)
         self._engine.close()
 
-    def _prepare(self, rid: int, generation: Generation) -> Prepared | Update:
+    def _prepare(self, request: Generate) -> Prepared | Update:
+        rid, generation = request.id, request.generation
         prompt, grammar, parser = generation.prompt, generation.grammar, None
         if generation.only_tokenize:
             spans = self._prompts.spans(str(prompt), generation.truncate)
@@ -116,23 +124,27 @@ class GenerationService(Service):
         continues = self._engine.limits.continues_prompt
         return Prepared(
             rid,
-            prompt_ids,
-            self._prompts.sampling(generation, len(prompt_ids)),
+            request.request_id,
+            *self._prompts.resumed(prompt_ids, self._prompts.sampling(generation, len(prompt_ids)), generation.resumed),
             Output(rid, generation, prompt_ids, self._vocabulary, continues_prompt=continues, parser=parser),
             self._compiler.submit(self._grammars.compile, grammar) if grammar else None,
         )
 
     def _event(self, delta: Delta) -> Update | Failure | None:
+        request = self._running[delta.rid]
         if delta.finish == "error":
+            with about(request.request_id):
+                logger.warning("the engine gave up on the request: %s", delta.error)
             return Failure(delta.rid, delta.error)
         try:
-            return self._outputs[delta.rid].update(delta)
+            return request.output.update(delta)
         except Exception as error:
-            return _failure(delta.rid, "Decoding the output", error)
+            return _failure(request, "Decoding the output", error)
 
 
-def _failure(rid: int, activity: str, error: Exception) -> Failure:
+def _failure(request: Generate | Prepared, activity: str, error: Exception) -> Failure:
     if isinstance(error, InvalidRequestError):
-        return Failure(rid, str(error), is_invalid=True)
-    logger.error("%s failed", activity, exc_info=error)
-    return Failure(rid, f"{activity} failed: {type(error).__name__}: {error}")
+        return Failure(request.id, str(error), is_invalid=True)
+    with about(request.request_id):
+        logger.error("%s failed", activity, exc_info=error)
+    return Failure(request.id, f"{activity} failed: {type(error).__name__}: {error}")

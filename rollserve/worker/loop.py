@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+from rollserve.engine.interface import Usage
 from rollserve.protocol import Cancel, Event, Generate, Invoke, Ready, Request, Step
 
 
@@ -35,6 +36,9 @@ class Service(ABC):
     @abstractmethod
     def step(self) -> list[Event]: ...
 
+    def usage(self) -> Usage | None:
+        return None
+
     def close(self) -> None:  # noqa: B027
         """After the last step."""
 
@@ -58,9 +62,9 @@ class Loop:
             try:
                 item = self._inbox.get(timeout=service.patience_s())
             except queue.Empty:
-                self.send(Step(service.step()))  # even if empty: it shows the front-end that we are making progress
+                self.send(Step(service.step(), service.usage()))  # even if empty, since it shows progress
                 continue
             if item is None:
                 return
             if events := service.cancel(item.id) if isinstance(item, Cancel) else service.add(item):
-                self.send(Step(events))
+                self.send(Step(events, service.usage()))

@@ -41,7 +41,8 @@ class Output:
         self._detokenizer = Detokenizer(vocabulary, prompt_ids if continues_prompt else (), skipped=skipped)
         self._held: list[Token] = []
         self._num_decoded = 0  # held tokens whose text is final
-        self._has_started = False
+        self._has_started = generation.resumed is not None
+        self._replay(generation.resumed or [])
 
     def update(self, delta: Delta) -> Update | None:
         update = Update(self._rid)
@@ -66,6 +67,12 @@ class Output:
             update.content, update.calls = self._parser.feed(text, is_last=update.is_terminal)
             update.finish = "eos_token" if self._parser.is_done else update.finish
         return update if update.tokens or update.prompt or update.finish else None
+
+    def _replay(self, sent: list[int]) -> None:
+        """Tokens that were sent had their final text and began no stop string, so none of them is held again."""
+        text = "".join(map(self._detokenizer.push, sent))
+        if self._parser and text:
+            self._parser.feed(text, is_last=False)
 
     def _push(self, token_id: int, score: Score | None) -> None:
         self._held.append(self._token(token_id, self._detokenizer.push(token_id), score))

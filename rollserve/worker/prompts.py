@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from rollserve.engine.interface import Limits
-from rollserve.errors import InvalidRequestError
+from rollserve.errors import GenerationError, InvalidRequestError
 from rollserve.handlers.backend import GenerationBackend
 from rollserve.protocol import Generation
 from rollserve.sampling import Sampling
@@ -40,6 +40,21 @@ class Prompts:
             sampling,
             max_new_tokens=max(1, min(sampling.max_new_tokens, room)),
             stop_token_ids=sampling.stop_token_ids | (frozenset() if generation.ignore_eos else self.eos_token_ids),
+        )
+
+    def resumed(self, prompt_ids: list[int], sampling: Sampling, sent: list[int] | None) -> tuple[list[int], Sampling]:
+        """What to give the engine so that it goes on after the tokens that were sent."""
+        if not sent:
+            return prompt_ids, sampling
+        if self._limits.can_resume:
+            return prompt_ids + sent, msgspec.structs.replace(sampling, num_resumed=len(sent), prompt_logprobs=False)
+        if len(prompt_ids) + len(sent) > self._limits.max_prompt_tokens or len(sent) >= sampling.max_new_tokens:
+            raise GenerationError("Its worker died, and the text is too long to resume. Send the request again.")
+        return prompt_ids + sent, msgspec.structs.replace(
+            sampling,
+            max_new_tokens=sampling.max_new_tokens - len(sent),
+            min_new_tokens=max(0, sampling.min_new_tokens - len(sent)),
+            prompt_logprobs=False,
         )
 
     def spans(self, text: str, truncate: int | None) -> list[tuple[int, int, int]]:

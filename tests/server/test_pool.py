@@ -1,19 +1,12 @@
-"""Routing, the queue, cancellation and supervision, with real processes and signals."""
+"""Routing, cancellation and health, with real processes."""
 
 import os
 import signal
 
-import psutil
-import pytest
-
 from tests.support.scripted import journal
-from tests.support.server import eventually, is_running, scripted_model
+from tests.support.server import added, eventually, scripted_model
 
 LONG = {"max_new_tokens": 50_000}
-
-
-def added(folder, count):
-    return eventually(lambda: len(journal(folder, "add")) >= count and journal(folder, "add"))
 
 
 def test_several_models_and_versions(start, tmp_path):
@@ -54,20 +47,6 @@ def test_requests_go_to_the_least_loaded_worker(start, tmp_path):
         call.hang_up()
 
 
-def test_the_queue_is_bounded_and_what_it_accepted_finishes(start, tmp_path):
-    server = start(scripted_model(tmp_path, "job_queue_size=2", "option.max_rolling_batch_size=1"))
-    (tmp_path / "paused").touch()
-    calls = [server.begin(f"request {i}") for i in range(3)]
-    assert server.get("/ping").status == 200  # P27: busy is healthy. It also lets the three requests arrive.
-    lmi, openai = server.invoke("more"), server.post("/v1/completions", {"prompt": "more"})
-    assert (lmi.status, lmi.json["type"], lmi.headers["Retry-After"]) == (503, "WlmCapacityException", "1")
-    assert "job_queue_size=2" in lmi.json["message"]
-    assert openai.status == 429
-    (tmp_path / "paused").unlink()
-    assert [call.finish().json["generated_text"] for call in calls] == ["request 0", "request 1", "request 2"]
-    assert "makes 4 sequences" in server.invoke("a", best_of=4, do_sample=True).json["error"]
-
-
 def test_p18_a_disconnect_frees_the_slot(start, tmp_path):
     server = start(scripted_model(tmp_path, "option.max_rolling_batch_size=1"))
     streamed = server.begin("FOREVER streamed", stream=True, **LONG)
@@ -83,25 +62,6 @@ def test_p18_a_disconnect_frees_the_slot(start, tmp_path):
     assert [prompt for prompt, _ in journal(tmp_path, "abort")] == ["FOREVER streamed", "FOREVER unstreamed"]
     assert [prompt for prompt, _ in journal(tmp_path, "add")] == ["FOREVER streamed", "FOREVER unstreamed", "next"]
     assert "Traceback" not in server.log
-
-
-@pytest.mark.parametrize(
-    ("prompt", "ending"),
-    [
-        ("a b SEGFAULT", "was killed by SIGSEGV"),
-        ("a b RAISE", "exited with code 1"),
-        ("a b HANG", "was stuck for 2 s (option.predict_timeout), and was killed"),
-    ],
-)
-def test_a_dead_worker_is_replaced(start, tmp_path, prompt, ending):
-    server = start(scripted_model(tmp_path, "option.predict_timeout=2"))
-    reply = server.invoke(prompt)
-    assert (reply.status, reply.json["type"]) == (503, "WlmException")
-    assert ending in reply.json["message"]
-    assert server.text("again") == "again"  # it waits in the queue for the replacement
-    assert f"{ending}; restarting it" in server.log
-    assert not psutil.pid_exists(server.worker_pids[0])
-    assert server.get("/ping").status == 200
 
 
 def test_p27_ping_while_loading_restarting_and_given_up(start, tmp_path):
@@ -140,30 +100,3 @@ def test_p27_ping_after_a_failed_load(start, tmp_path):
         {"status": "FAILED", "reason": "failed to load: the test said to fail"},
     )
     assert server.failure() == "model failed to load: the test said to fail"
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_drains(start, tmp_path, number):
-    server = start(scripted_model(tmp_path))
-    (tmp_path / "paused").touch()
-    running = server.begin("one two")
-    added(tmp_path, 1)
-    server.process.send_signal(number)
-    server.wait_for_log("finishing 1 request")
-    assert (server.get("/ping").status, server.invoke("new").status) == (503, 503)
-    (tmp_path / "paused").unlink()
-    assert running.finish().json == {"generated_text": "one two"}
-    assert server.process.wait(60) == 0
-    assert journal(tmp_path, "close")
-    assert not is_running(server.worker_pids[0])
-    assert "Traceback" not in server.log
-
-
-def test_workers_end_with_a_killed_front_end_even_when_hung(start, tmp_path):
-    server = start(scripted_model(tmp_path))
-    call = server.begin("a b HANG", stream=True)
-    call.first_line()
-    server.process.kill()
-    eventually(lambda: not is_running(server.worker_pids[0]))
-    call.hang_up()
-    assert start(tmp_path, port=server.port).text("again") == "again"

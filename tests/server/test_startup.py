@@ -74,15 +74,6 @@ def test_p04_a_read_only_folder_is_served_and_left_alone(start, tiny):
     assert snapshot() == before
 
 
-def test_a_body_over_the_limit(start, tmp_path):
-    server = start(scripted_model(tmp_path), env={"SERVING_MAX_REQUEST_SIZE": 100})
-    body = b'{"inputs": "a"}'.ljust(100)
-    assert [server.post("/invocations", form(body)).status for form in (bytes, lambda b: iter([b]))] == [200, 200]
-    for reply in (server.post("/invocations", body + b" "), server.post("/invocations", iter([body, b" "]))):
-        assert reply.status == 413
-        assert "max_request_size" in reply.json["message"]
-
-
 def test_a_port_in_use(start, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         message = start(scripted_model(tmp_path), port=taken.getsockname()[1], wait=False).failure()

@@ -5,6 +5,7 @@ Files in the model's folder steer it from outside:
 
     block-loading, fail-loading   while they exist, loading waits or fails
     paused                        while it exists, steps produce nothing
+    cannot-resume                 if it exists at loading, the engine is like a vendor's in that
     journal                       is written: a line for each request added or aborted
 """
 
@@ -36,15 +37,17 @@ class Script:
 
 class ScriptedEngine:
     def __init__(self, folder, tokenizer):
-        self.limits = Limits(len(tokenizer), WINDOW - 1, WINDOW - 1, WINDOW)
+        can_resume = not (folder / "cannot-resume").exists()
+        self.limits = Limits(len(tokenizer), WINDOW - 1, WINDOW - 1, WINDOW, can_resume=can_resume)
         self._folder, self._tokenizer, self._scripts = folder, tokenizer, {}
 
     def add(self, rid, prompt_ids, sampling, constraint=None):
+        prompt_ids = prompt_ids[: len(prompt_ids) - sampling.num_resumed]
         prompt = self._tokenizer.decode(prompt_ids)
         if said := re.search("SAY:(.*?):END", prompt, re.DOTALL):
             prompt_ids = self._tokenizer.encode(said[1])
         ids = prompt_ids * sampling.max_new_tokens if "FOREVER" in prompt else [*prompt_ids, EOS]
-        self._scripts[rid] = Script(prompt, ids[: sampling.max_new_tokens], sampling)
+        self._scripts[rid] = Script(prompt, ids[: sampling.max_new_tokens], sampling, sampling.num_resumed)
         if rid:
             self._record("add", prompt)
 

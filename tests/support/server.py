@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import time
@@ -11,8 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.models import SMOLLM, download
+from tests.support.scripted import journal
 
 _CONFIGURING = ("OPTION_", "SERVING_", "SAGEMAKER_", "HF_MODEL_", "HF_TASK", "OMP_NUM_THREADS")
 
@@ -35,6 +38,11 @@ def scripted_model(folder, *lines):
     ]
     (folder / "serving.properties").write_text("\n".join([*own, *lines]))
     return folder
+
+
+def added(folder, count):
+    """Waits until so many requests have reached the scripted engine."""
+    return eventually(lambda: len(journal(folder, "add")) >= count and journal(folder, "add"))
 
 
 def is_running(pid):
@@ -120,7 +128,7 @@ class Server:
 
     @property
     def port(self):
-        return int(self.wait_for_log(r"listening on http://127\.0\.0\.1:(\d+)")[1])
+        return int(self.wait_for_log(r"listening on https?://127\.0\.0\.1:(\d+)")[1])
 
     @property
     def url(self):
@@ -159,6 +167,18 @@ class Server:
 
     def get(self, path, headers=None):
         return self.send(path, None, headers, "GET").finish()
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        families = text_string_to_metric_families(self.get("/metrics").body.decode())
+        samples = (sample for family in families for sample in family.samples if sample.name == f"rollserve_{name}")
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def connect(self, data=b""):
+        """A bare connection, on which this has been sent."""
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=120)
+        connection.sendall(data)
+        return connection
 
     def begin(self, inputs, *, stream=False, path="/invocations", **parameters):
         return self.send(path, {"inputs": inputs, "parameters": parameters, "stream": stream})

@@ -8,6 +8,8 @@ _LMI_TYPES: dict[type[RequestError], str] = {
     errors.BadRequestError: "BadRequestException",
     errors.UnauthorizedError: "UnauthorizedException",
     errors.ForbiddenError: "ForbiddenException",
+    errors.BodyTimeoutError: "RequestTimeoutException",
+    errors.DeadlineError: "RequestTimeoutException",
     errors.ConflictError: "ConflictStatusException",
     errors.InsufficientMemoryError: "WlmOutOfMemoryException",
     errors.RouteNotFoundError: "ResourceNotFoundException",
@@ -46,8 +48,8 @@ def lmi_error(error: RequestError, settings: ServerSettings) -> tuple[int, objec
 
 
 def lmi_generation_error(error: RequestError) -> object:
-    code = error.status if isinstance(error, errors.UnavailableError) else _FAILED_DEPENDENCY
-    return {"code": code, "error": str(error)}
+    is_the_models = isinstance(error, errors.InvalidRequestError | errors.GenerationError)
+    return {"code": _FAILED_DEPENDENCY if is_the_models else error.status, "error": str(error)}
 
 
 def openai_error(error: RequestError) -> tuple[int, object]:

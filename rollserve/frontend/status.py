@@ -1,0 +1,63 @@
+"""The server's state in one document, for the console and for people."""
+
+import time
+
+from rollserve import __version__
+from rollserve.config.schema import Settings
+from rollserve.frontend.metrics import COUNTERS, GAUGES
+from rollserve.frontend.pool import Pool
+from rollserve.frontend.registry import Registry
+from rollserve.frontend.supervisor import Supervisor
+
+
+def describe_status(registry: Registry, settings: Settings) -> dict[str, object]:
+    return {
+        "version": __version__,
+        "time": time.time(),
+        "settings": _settings(settings),
+        "models": [_model(model.pool) for model in registry.models],
+    }
+
+
+def _model(pool: Pool) -> dict[str, object]:
+    abilities = pool.known_abilities
+    return {
+        "name": pool.model.name,
+        "version": pool.model.version,
+        "label": pool.model.label,
+        "status": pool.health.status,
+        "reason": pool.health.reason,
+        "task": abilities.task,
+        "generates": abilities.generates,
+        **{name: read(pool) for name, (_, read) in GAUGES.items()},
+        **{name: getattr(pool.stats, name) for name in COUNTERS},
+        "workers": list(map(_worker, pool.supervisors)),
+        "settings": _settings(pool.model.settings),
+    }
+
+
+def _worker(supervisor: Supervisor) -> dict[str, object]:
+    worker = supervisor.worker
+    return {
+        "name": worker.name,
+        "state": supervisor.state,
+        "progress": worker.progress.text if supervisor.state == "LOADING" else None,
+        "pid": worker.pid,
+        "requests": len(worker.jobs),
+        "last_error": supervisor.last_crash or None,
+    }
+
+
+def _settings(settings: Settings) -> list[dict[str, str]]:
+    """Those that were given, without their secrets, and then the defaults."""
+    given = [
+        {"key": key, "value": value, "source": entry.source}
+        for entry in (*settings.given.values(), *settings.extra)
+        for key, _, value in [entry.shown.partition("=")]
+    ]
+    defaults = [
+        {"key": key.name, "value": str(value).lower() if isinstance(value, bool) else str(value), "source": "default"}
+        for field, key in settings.keys().items()
+        if field not in settings.given and (value := getattr(settings, field)) not in (None, ())
+    ]
+    return given + defaults

@@ -1,0 +1,84 @@
+"""The log: how the front-end writes it, and how a worker's records reach it.
+
+A worker's output is read line by line. Its log records travel among those lines as JSON behind a marker, so that they
+keep their level, their request and their line breaks.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+import msgspec
+
+from rollserve.config.entries import printable
+
+MARKER = b"\x1e"
+
+_current_request: ContextVar[str | None] = ContextVar("current_request", default=None)
+_FIELDS = ("worker", "request_id", "route", "status", "seconds")
+_MAX_RECORD_CHARACTERS = 8000  # even if each is escaped, a record stays within the longest line that is relayed whole
+
+
+class WorkerRecord(msgspec.Struct, array_like=True):
+    level: int
+    text: str
+    request_id: str | None = None
+
+
+class TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        worker, request_id = getattr(record, "worker", None), getattr(record, "request_id", None)
+        head = f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:<7} "
+        head += (f"{worker}: " if worker else "") + (f"[{request_id}] " if request_id else "")
+        lines = super().format(record).split("\n")
+        return "\n".join(printable(head + line.expandtabs()) for line in lines if line.strip())
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {name: value for name in _FIELDS if (value := getattr(record, name, None)) is not None}
+        time, message = datetime.fromtimestamp(record.created, UTC), _encodable(super().format(record))
+        return msgspec.json.encode({"time": time, "level": record.levelname, "message": message, **fields}).decode()
+
+
+class WorkerFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        text = _encodable(super().format(record))
+        pieces = (text[start : start + _MAX_RECORD_CHARACTERS] for start in range(0, len(text), _MAX_RECORD_CHARACTERS))
+        records = (WorkerRecord(record.levelno, piece, _current_request.get()) for piece in pieces)
+        return b"\n".join(MARKER + msgspec.json.encode(record) for record in records).decode()
+
+
+def install(formatter: logging.Formatter) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(formatter)
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.getLogger("rollserve").setLevel(logging.INFO)
+
+
+@contextmanager
+def about(request_id: str) -> Iterator[None]:
+    """In a worker, tags what this thread or task logs meanwhile."""
+    token = _current_request.set(request_id)
+    try:
+        yield
+    finally:
+        _current_request.reset(token)
+
+
+def read_line(line: bytes) -> Iterator[WorkerRecord]:
+    """What one line of a worker's output holds: something printed, a log record, or the one and then the other."""
+    printed, marker, encoded = line.rpartition(MARKER)
+    try:
+        records = [msgspec.json.decode(encoded, type=WorkerRecord)] if marker else []
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        records = []
+    if text := (printed if records else line).decode(errors="replace").rstrip():
+        yield WorkerRecord(logging.INFO, text)
+    yield from records
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
