@@ -1,45 +1,86 @@
-"""Runs the workloads on rollserve, over HTTP, and on transformers' `generate`, and prints a table.
+"""Runs the workloads on rollserve, over HTTP, and on its peers, in process, and prints a table.
 
 Run nothing beside it, and quote ratios: machines differ more than the servers do.
 """
 
 import argparse
 import asyncio
+import json
+import subprocess
+import sys
 import time
 
 from benchmarks import serving
 from benchmarks.load import measure
-from benchmarks.workloads import DEFAULT_MODEL, WORKLOADS
+from benchmarks.workloads import DEFAULT_MODEL, WORKLOADS, checkpoint
 
-MODES = {"rollserve": {}, "rollserve, `option.quantize=int8`": {"OPTION_QUANTIZE": "int8"}}
-PEER = "transformers `generate`, float32"
+EXACT, INT8 = "rollserve", "rollserve, int8"
+MODES = {EXACT: {}, INT8: {"OPTION_QUANTIZE": "int8"}}
+PEERS = {
+    "transformers, fp32": ("transformers", "float32"),
+    "llama.cpp, f16": ("llama_cpp", "F16"),
+    "OpenVINO, fp16": ("openvino", "fp16"),
+    "llama.cpp, Q8_0": ("llama_cpp", "Q8_0"),
+    "OpenVINO, int8": ("openvino", "int8"),
+}
+QUANTIZED = ("llama.cpp, Q8_0", "OpenVINO, int8")  # which the exact mode is not held to
+
+Rates = dict[str, list[float]]  # by server, in the order of the workloads
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--peers", metavar="PYTHON", help="has llama.cpp and OpenVINO; without it, only transformers")
+    parser.add_argument("--plot", metavar="FILE", help="where to draw the table; needs matplotlib")
     options, seed = parser.parse_args(), time.time_ns()
 
-    rates: dict[str, list[float]] = {label: [] for label in (PEER, *MODES)}
-    for label, environ in MODES.items():
-        with serving.rollserve(options.model, environ) as port:
-            for name in options.workloads:
-                result = asyncio.run(measure(port, name, seed))
-                rates[label].append(result.tokens_per_s)
-                print(f"{label}, {name}: {result}", flush=True)
+    checkpoint(options.model)  # so that no download counts as starting
+    ours = {label: _ours(label, options.model, options.workloads, seed) for label in MODES}
+    peers: Rates = {}
+    for label, (peer, precision) in PEERS.items():
+        if python := sys.executable if peer == "transformers" else options.peers:
+            command = [python, "-m", "benchmarks.peers", peer, precision, options.model, str(seed), *options.workloads]
+            peers[label] = json.loads(subprocess.check_output(command).splitlines()[-1])
+            print(f"{label}: {', '.join(f'{rate:.1f}' for rate in peers[label])} tokens/s", flush=True)
+    _print_table(peers, ours, options.workloads)
+    if options.plot:
+        _plot(peers | ours, options.workloads, options.plot)
 
-    from benchmarks.transformers_peer import TransformersPeer  # late, so that its threads never run beside the server
 
-    peer = TransformersPeer(options.model)
-    rates[PEER] = [peer.tokens_per_s(name, seed) for name in options.workloads]
+def _ours(label: str, model: str, workloads: list[str], seed: int) -> list[float]:
+    rates = []
+    with serving.rollserve(model, MODES[label]) as server:
+        print(f"{label}: ready in {server.start_s:.1f} s", flush=True)
+        for name in workloads:
+            result = asyncio.run(measure(server.port, name, seed))
+            rates.append(result.tokens_per_s)
+            print(f"{label}, {name}: {result}; then {server.resident_mb:.0f} MB", flush=True)
+    return rates
 
-    print(f"\n| Output tokens/s | {' | '.join(options.workloads)} |\n|---|{'---|' * len(options.workloads)}")
-    for label, row in rates.items():
-        ratios = [
-            "" if label == PEER else f" ({rate / base:.1f}x)" for rate, base in zip(row, rates[PEER], strict=True)
-        ]
-        print(f"| {label} | {' | '.join(f'{rate:.1f}{ratio}' for rate, ratio in zip(row, ratios, strict=True))} |")
+
+def _print_table(peers: Rates, ours: Rates, workloads: list[str]) -> None:
+    print(f"\n| Output tokens/s | {' | '.join(workloads)} |\n|---|{'---|' * len(workloads)}")
+    for label, row in peers.items():
+        print(f"| {label} | {' | '.join(f'{rate:.1f}' for rate in row)} |")
+    for label, row in ours.items():
+        rivals = [rates for peer, rates in peers.items() if label == INT8 or peer not in QUANTIZED]
+        cells = [f"{rate:.1f} ({rate / max(others):.1f}x)" for rate, *others in zip(row, *rivals, strict=True)]
+        print(f"| **{label}** | {' | '.join(cells)} |")
+
+
+def _plot(rates: Rates, workloads: list[str], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(2 + 2 * len(workloads), 2.6), layout="constrained")
+    figure.supxlabel("output tokens per second", fontsize="medium")
+    colors = ["#1f6feb" if label in MODES else "#afb8c1" for label in rates]
+    for index, axes in enumerate(figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0]):
+        axes.bar_label(axes.barh(list(rates), [row[index] for row in rates.values()], color=colors), fmt=" %.1f")
+        axes.set(title=workloads[index], xticks=[], xmargin=0.35)
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=110)
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "model.py").write_text(HANDLER)
         with bare_server() as bare, serving.rollserve(folder) as ours:
-            rounds = [[uvloop.run(measure(port)) for port in (bare, ours)] for _ in range(ROUNDS)]
+            rounds = [[uvloop.run(measure(port)) for port in (bare, ours.port)] for _ in range(ROUNDS)]
     print("| | Requests/s | p99 latency |\n|---|---|---|")
     medians = [[statistics.median(result[side][column] for result in rounds) for column in (0, 1)] for side in (0, 1)]
     for label, (rate, p99) in zip(("bare aiohttp", "rollserve, echo handler"), medians, strict=True):

@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 
+from benchmarks import chaos
 from tests.support.deploy import handle, write
 from tests.support.models import SMOLLM
 from tests.support.scripted import journal
@@ -189,3 +190,11 @@ def test_a_stream_that_is_cut_short_by_a_shutdown_says_so(start, tmp_path):
     server.process.terminate()
     assert "the server has stopped" in call.finish().events[-1]["error"]
     assert server.process.wait(60) == 0
+
+
+def test_a_little_chaos():
+    report = chaos.run_chaos(num_requests=300, num_kills=2)
+    assert set(report.outcomes) - {chaos.TWO_CRASHES} == {chaos.CORRECT, chaos.REFUSED, chaos.ABANDONED}
+    assert report.metrics["requests_total"] == 300 + chaos.CASES
+    assert report.metrics["resumed_total"] > 0
+    assert [report.metrics[name] for name in ("queue_depth", "batch_size", "queued_bytes")] == [0, 0, 0]
