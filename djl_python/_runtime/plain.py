@@ -1,5 +1,7 @@
 """Handlers that answer in one call."""
 
+import csv
+import io
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -9,6 +11,7 @@ from djl_python._runtime.formatters import call_with, marked
 from djl_python.encode_decode import decode, encode
 from djl_python.inputs import Input
 from djl_python.outputs import Output
+from rollserve.errors import InvalidRequestError
 from rollserve.handlers.backend import LoadContext, Response
 from rollserve.payloads import CSV, Payload
 from rollserve.protocol import Invocation
@@ -65,7 +68,30 @@ def _features(request: Input) -> Any:
     import numpy as np
 
     content_type = request.get_property("Content-Type")
-    if Payload(b"", content_type).media_type == CSV:
-        return np.loadtxt(request.get_as_string().splitlines(), delimiter=",", ndmin=2)
+    payload = Payload(bytes(request.get_as_bytes()), content_type)
+    if payload.media_type == CSV:
+        return np.array(_csv_numbers(payload.text(fallback="cp1252")))
     body = decode(request, content_type)
     return np.atleast_2d(body["inputs"] if isinstance(body, dict) else body)
+
+
+def _csv_numbers(text: str) -> list[list[float]]:
+    """numpy's readers would skip a row that starts with a spreadsheet's #N/A, and so shift every later prediction."""
+    delimiter = next((mark for mark in ";,\t" if mark in text), ",")
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    rows: list[list[float]] = []
+    for cells in reader:
+        if not any(map(str.strip, cells)):
+            continue
+        where = f"Line {reader.line_num} of the CSV"
+        try:
+            rows.append(list(map(float, cells)))
+        except ValueError as error:
+            raise InvalidRequestError(
+                f"{where}: {str(error)[:100]}. Send only numbers such as 1200.5, with no header, and nan for a gap."
+            ) from error
+        if len(cells) != len(rows[0]):
+            raise InvalidRequestError(f"{where} has {len(cells)} fields, and the first row has {len(rows[0])}.")
+    if not rows:
+        raise InvalidRequestError("The CSV has no rows.")
+    return rows

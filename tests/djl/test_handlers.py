@@ -337,6 +337,28 @@ def test_decorated_functions_of_a_tabular_model(deploy):
     assert model.post("1,2\n3,4", {"Content-Type": "text/csv", "Accept": "text/csv"}).body == b"6.0\n14.0\n"
 
 
+def test_each_csv_row_of_a_tabular_model_is_read_or_refused(deploy):
+    source = """
+        from djl_python.input_parser import init_handler, prediction_handler
+
+        load = init_handler(lambda model_dir: None)
+        predict = prediction_handler(lambda X, model: X)
+    """
+    model, headers = deploy(djl(source)), {"Content-Type": "text/csv"}
+    for body in ("1.5;2\r\n3;4\r\n", "1.5\t2\n3\t4", '"1.5", "2"\n \n3,4\n,\n'):
+        assert model.post(body, headers).json == {"predictions": [[1.5, 2], [3, 4]]}
+    refusals = {
+        "1,2\n#N/A,3\n4,5": "Line 2 of the CSV: could not convert string to float: '#N/A'",
+        "1,5;2": "Line 1 of the CSV: could not convert string to float: '1,5'",
+        "1,2\n3": "Line 2 of the CSV has 1 fields",
+        "\n": "The CSV has no rows",
+    }
+    for body, message in refusals.items():
+        reply = model.post(body, headers)
+        assert reply.status == 424
+        assert reply.json["error"].startswith(message)
+
+
 def test_the_example(deploy):
     model = deploy(Path(__file__).parents[2] / "examples/djl_handler")
     assert [reply.json for reply in model.together([{"text": "b a B c a b"}, {"text": "x"}])] == [
