@@ -17,6 +17,10 @@ from rollserve.payloads import CSV, Payload
 from rollserve.protocol import Invocation
 
 
+class _Responses(list[Response]):
+    """What a `handle` of our own gives for a batch, in place of an Output, whose one status all would share."""
+
+
 class PlainHandler:
     def __init__(self, call: Callable[[Input], Any], context: LoadContext) -> None:
         self._call = call
@@ -30,12 +34,13 @@ class PlainHandler:
             if len(invocations) == 1:
                 return [calls.to_response(self._call(calls.to_input(invocations[0], self._base)))]
             batch = calls.batch_of([calls.to_input(invocation, {}) for invocation in invocations], self._base)
-            return calls.split_batch(self._call(batch), len(invocations))
+            result = self._call(batch)
+            return result if isinstance(result, _Responses) else calls.split_batch(result, len(invocations))
         except Exception as error:
             return [Response.for_exception(error)] * len(invocations)
 
 
-def tabular_handle(module: ModuleType, context: LoadContext) -> Callable[[Input], Output | None]:
+def tabular_handle(module: ModuleType, context: LoadContext) -> Callable[[Input], Output | _Responses | None]:
     """A `handle` made of the decorated functions that DJL's sklearn and xgboost handlers take."""
     initialize, read, predict, write = (
         marked(module, role) for role in ("init_handler", "input_formatter", "prediction_handler", "output_formatter")
@@ -43,7 +48,8 @@ def tabular_handle(module: ModuleType, context: LoadContext) -> Callable[[Input]
     assert initialize
     model = call_with(initialize, context.model.folder)
 
-    def answer(request: Input, output: Output) -> None:
+    def answer(request: Input) -> Output:
+        output = Output()
         features = call_with(read, request) if read else _features(request)
         result = call_with(predict, features, model) if predict else model.predict(features)
         if write:
@@ -52,14 +58,18 @@ def tabular_handle(module: ModuleType, context: LoadContext) -> Callable[[Input]
             encode(output, result.tolist() if hasattr(result, "tolist") else result, CSV)
         else:
             encode(output, {"predictions": result}, None)
+        return output
 
-    def handle(inputs: Input) -> Output | None:
+    def respond(request: Input) -> Response:
+        try:
+            return calls.to_response(answer(request))
+        except Exception as error:
+            return Response.for_exception(error)
+
+    def handle(inputs: Input) -> Output | _Responses | None:
         if inputs.is_empty():
             return None
-        output = Output()
-        for request in inputs.get_batches():
-            answer(request, output)
-        return output
+        return _Responses(map(respond, inputs.get_batches())) if inputs.is_batch() else answer(inputs)
 
     return handle
 

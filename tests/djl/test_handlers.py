@@ -359,6 +359,21 @@ def test_each_csv_row_of_a_tabular_model_is_read_or_refused(deploy):
         assert reply.json["error"].startswith(message)
 
 
+def test_a_bad_request_to_a_tabular_model_fails_alone(deploy):
+    source = """
+        from djl_python.input_parser import init_handler, prediction_handler
+
+        load = init_handler(lambda model_dir: None)
+        predict = prediction_handler(lambda X, model: X.sum(axis=1))
+    """
+    model = deploy(djl(source, "batch_size=3", "max_batch_delay=60000"))
+    calls = [model.send({"inputs": [[1, 2]]}, headers) for headers in ({}, {"Accept": "text/csv"})]
+    bad, plain, table = model.post("x,2", {"Content-Type": "text/csv"}), *(call.finish() for call in calls)
+    assert bad.status == 424
+    assert (plain.json, plain.headers["Content-Type"]) == ({"predictions": [3]}, "application/json")
+    assert (table.body, table.headers["Content-Type"]) == (b"3\n", "text/csv")
+
+
 def test_the_example(deploy):
     model = deploy(Path(__file__).parents[2] / "examples/djl_handler")
     assert [reply.json for reply in model.together([{"text": "b a B c a b"}, {"text": "x"}])] == [
