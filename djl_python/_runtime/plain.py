@@ -1,5 +1,7 @@
 """Handlers that answer in one call."""
 
+import csv
+import io
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -9,9 +11,14 @@ from djl_python._runtime.formatters import call_with, marked
 from djl_python.encode_decode import decode, encode
 from djl_python.inputs import Input
 from djl_python.outputs import Output
+from rollserve.errors import InvalidRequestError
 from rollserve.handlers.backend import LoadContext, Response
 from rollserve.payloads import CSV, Payload
 from rollserve.protocol import Invocation
+
+
+class _Responses(list[Response]):
+    """What a `handle` of our own gives for a batch, in place of an Output, whose one status all would share."""
 
 
 class PlainHandler:
@@ -27,12 +34,13 @@ class PlainHandler:
             if len(invocations) == 1:
                 return [calls.to_response(self._call(calls.to_input(invocations[0], self._base)))]
             batch = calls.batch_of([calls.to_input(invocation, {}) for invocation in invocations], self._base)
-            return calls.split_batch(self._call(batch), len(invocations))
+            result = self._call(batch)
+            return result if isinstance(result, _Responses) else calls.split_batch(result, len(invocations))
         except Exception as error:
             return [Response.for_exception(error)] * len(invocations)
 
 
-def tabular_handle(module: ModuleType, context: LoadContext) -> Callable[[Input], Output | None]:
+def tabular_handle(module: ModuleType, context: LoadContext) -> Callable[[Input], Output | _Responses | None]:
     """A `handle` made of the decorated functions that DJL's sklearn and xgboost handlers take."""
     initialize, read, predict, write = (
         marked(module, role) for role in ("init_handler", "input_formatter", "prediction_handler", "output_formatter")
@@ -40,7 +48,8 @@ def tabular_handle(module: ModuleType, context: LoadContext) -> Callable[[Input]
     assert initialize
     model = call_with(initialize, context.model.folder)
 
-    def answer(request: Input, output: Output) -> None:
+    def answer(request: Input) -> Output:
+        output = Output()
         features = call_with(read, request) if read else _features(request)
         result = call_with(predict, features, model) if predict else model.predict(features)
         if write:
@@ -49,14 +58,18 @@ def tabular_handle(module: ModuleType, context: LoadContext) -> Callable[[Input]
             encode(output, result.tolist() if hasattr(result, "tolist") else result, CSV)
         else:
             encode(output, {"predictions": result}, None)
+        return output
 
-    def handle(inputs: Input) -> Output | None:
+    def respond(request: Input) -> Response:
+        try:
+            return calls.to_response(answer(request))
+        except Exception as error:
+            return Response.for_exception(error)
+
+    def handle(inputs: Input) -> Output | _Responses | None:
         if inputs.is_empty():
             return None
-        output = Output()
-        for request in inputs.get_batches():
-            answer(request, output)
-        return output
+        return _Responses(map(respond, inputs.get_batches())) if inputs.is_batch() else answer(inputs)
 
     return handle
 
@@ -65,7 +78,30 @@ def _features(request: Input) -> Any:
     import numpy as np
 
     content_type = request.get_property("Content-Type")
-    if Payload(b"", content_type).media_type == CSV:
-        return np.loadtxt(request.get_as_string().splitlines(), delimiter=",", ndmin=2)
+    payload = Payload(bytes(request.get_as_bytes()), content_type)
+    if payload.media_type == CSV:
+        return np.array(_csv_numbers(payload.text(fallback="cp1252")))
     body = decode(request, content_type)
     return np.atleast_2d(body["inputs"] if isinstance(body, dict) else body)
+
+
+def _csv_numbers(text: str) -> list[list[float]]:
+    """numpy's readers would skip a row that starts with a spreadsheet's #N/A, and so shift every later prediction."""
+    delimiter = next((mark for mark in ";,\t" if mark in text), ",")
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    rows: list[list[float]] = []
+    for cells in reader:
+        if not any(map(str.strip, cells)):
+            continue
+        where = f"Line {reader.line_num} of the CSV"
+        try:
+            rows.append(list(map(float, cells)))
+        except ValueError as error:
+            raise InvalidRequestError(
+                f"{where}: {str(error)[:100]}. Send only numbers such as 1200.5, with no header, and nan for a gap."
+            ) from error
+        if len(cells) != len(rows[0]):
+            raise InvalidRequestError(f"{where} has {len(cells)} fields, and the first row has {len(rows[0])}.")
+    if not rows:
+        raise InvalidRequestError("The CSV has no rows.")
+    return rows
