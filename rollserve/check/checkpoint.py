@@ -27,6 +27,8 @@ def check_checkpoint(name: str, context: LoadContext, question: Question, notes:
     notes.add("ok", "entrypoint", name)
     for problem in settings.problems:
         notes.add("blocker", "settings", problem)
+    for entry in settings.unread_by(name):
+        notes.add("warning", "settings", f"{entry.source}: {entry.shown} has no effect on the {name} entrypoint")
     with notes.checking("access"):
         model = Checkpoint(context)
     if not model.name.startswith(question.scratch) and not (question.is_outline and not settings.model_id):
@@ -59,7 +61,7 @@ def _check_ours(model: Checkpoint, context: LoadContext, question: Question, not
     if forecast.uses_engine:
         _check_chat(model, notes)
     with notes.checking("weights"):
-        _ = forecast.files
+        _ = forecast.weights
     with notes.checking("runner"):
         runner, reasons = forecast.runner
     batching = "a rolling batch of" if forecast.uses_engine else "dynamic batches of"
@@ -91,7 +93,7 @@ def _note_fit(fit: Fit, num_workers: int, notes: Notes, *, is_cache_set: bool) -
 def _check_vendors_memory(model: Checkpoint, context: LoadContext, notes: Notes) -> None:
     """Their libraries convert weights and size caches in ways of their own, so this can only warn."""
     try:
-        weights = WeightFiles.find(model.source, model.folder).measure(str(model.raw_config.get("torch_dtype")))
+        weights = WeightFiles.of(model).measure()
     except StartupError:  # exported or compiled ahead
         weights = None
     if weights is None or (context.placement.gpus and not torch.cuda.is_available()):

@@ -15,6 +15,7 @@ from rollserve.check.settings import effective_settings
 from rollserve.config.deployment import Deployment, Flags, load_deployment
 from rollserve.config.model import ModelConfig
 from rollserve.config.specs import ModelSpec
+from rollserve.frontend.listener import _tls_context
 from rollserve.frontend.placement import Devices, Placer
 from rollserve.host import Host
 from rollserve.sources.outline import outline_folder, too_large
@@ -39,6 +40,9 @@ def check_deployment(flags: Flags, environ: Mapping[str, str], host: Host, *, ma
         report.server.settings = effective_settings(server)
         for note in (*server.notes, *server.unused_notes):
             notes.add("warning", "settings", note)
+        with contextlib.suppress(BlockedError), notes.checking("tls"):
+            if _tls_context(server):
+                notes.add("ok", "tls", "the certificate and its key load")
         if server.download_dir:
             os.environ["SERVING_DOWNLOAD_DIR"] = str(Path(server.download_dir).absolute())
         if not deployment.specs:

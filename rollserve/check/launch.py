@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import tempfile
@@ -10,6 +9,7 @@ from typing import IO
 
 import msgspec
 
+from rollserve import offspring
 from rollserve.check.findings import END, Finding, Notes, Question
 from rollserve.frontend.process import _environment
 
@@ -54,22 +54,26 @@ def run_probe(question: Question) -> list[Finding]:
 
 def _run(python: str, question: Question, answers: IO[bytes], output: IO[bytes], timeout_s: float) -> int | None:
     """The exit code, or None if it ran out of time."""
-    with subprocess.Popen(
-        [python, "-P", "-m", "rollserve.check.probe", str(answers.fileno())],
-        pass_fds=[answers.fileno()],
-        stdin=subprocess.PIPE,
-        stdout=output,
-        stderr=output,
-        env=_environment(question.model.settings, question.placement),
-        start_new_session=True,
-    ) as probe:
+    tag = offspring.new_tag()
+    with (
+        offspring.guarded(),
+        subprocess.Popen(
+            [python, "-P", "-m", "rollserve.check.probe", str(answers.fileno())],
+            pass_fds=[answers.fileno()],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=_environment(question.model.settings, question.placement) | {offspring.VARIABLE: tag},
+            start_new_session=True,
+        ) as probe,
+    ):
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 probe.communicate(msgspec.msgpack.encode(question), timeout_s)
             return probe.returncode
         finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(probe.pid, signal.SIGKILL)  # and whatever the model's code started
+            probe.kill()
+            offspring.end(tag)  # whatever the model's code started
 
 
 def _last_words(output: IO[bytes]) -> str:

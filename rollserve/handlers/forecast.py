@@ -20,7 +20,7 @@ from rollserve.errors import OutOfMemoryError, StartupError
 from rollserve.handlers.backend import LoadContext
 from rollserve.handlers.checkpoint import DTYPES, Checkpoint
 from rollserve.handlers.pipelines.tasks import GENERATION
-from rollserve.handlers.weights import WeightFiles
+from rollserve.handlers.weights import WeightFiles, Weights
 
 _MB = 1 << 20
 _KERNELS = "rollserve.engine.runners.native._kernels"
@@ -67,8 +67,11 @@ class Forecast:
 
     @cached_property
     def files(self) -> WeightFiles:
-        own_name = self._model.raw_config.get("transformers_weights")
-        return WeightFiles.find(self._model.source, self._model.folder, own_name)
+        return WeightFiles.of(self._model)
+
+    @cached_property
+    def weights(self) -> Weights | None:
+        return self.files.measure()
 
     @cached_property
     def runner(self) -> tuple[str, list[str]]:
@@ -100,10 +103,9 @@ class Forecast:
     def fit(self, num_workers: int = 1, taken_bytes: int = 0) -> Fit | None:
         """For the last of `num_workers` in one place, where other models will have taken some. None if unknown."""
         runner, _ = self.runner
-        stored = self.files.measure(str(self._stated_dtype).removeprefix("torch."))
-        if stored is None:
+        if self.weights is None:
             return None
-        weights = stored.num_bytes(self._weight_width)
+        weights = self.weights.num_bytes(self._weight_width)
         place, room = device_room(self._context)
         room = max(0, room - taken_bytes)
         if weights * num_workers > room:

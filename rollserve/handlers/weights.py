@@ -11,6 +11,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from rollserve.errors import StartupError
+from rollserve.handlers.checkpoint import Checkpoint
 from rollserve.handlers.hub import ModelSource
 
 _NAMES = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers looks, each whole or in shards
@@ -31,40 +32,40 @@ class Weights:
 
 @dataclass(frozen=True)
 class WeightFiles:
-    source: ModelSource
-    folder: Path
+    model: Checkpoint
     names: list[str]
 
     @classmethod
-    def find(cls, source: ModelSource, folder: Path, own_name: str | None = None) -> "WeightFiles":
-        """`own_name` is the file or index that config.json names, if it does."""
+    def of(cls, model: Checkpoint) -> "WeightFiles":
+        source, folder, own_name = model.source, model.folder, model.raw_config.get("transformers_weights")
         present: Collection[str] = source.hub_sizes or {path.name for path in folder.iterdir() if path.exists()}
         candidates = [own_name] if own_name else [file for name in _NAMES for file in (name, f"{name}.index.json")]
         found = next((name for name in candidates if name in present), None)
         if found is None:
             raise _unreadable(source, f"it has no {own_name or ' or '.join(_NAMES)}, whole or in shards")
         if not found.endswith(".index.json"):
-            return cls(source, folder, [found])
+            return cls(model, [found])
         try:
             shards = sorted(set(json.loads((folder / found).read_bytes())["weight_map"].values()))
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise _unreadable(source, f"{found} has no readable weight_map") from error
         if missing := [name for name in shards if name not in present and not (folder / name).exists()]:
             raise _unreadable(source, f"{found} lists {missing[0]}, which is not there")
-        return cls(source, folder, shards)
+        return cls(model, shards)
 
     @property
     def are_safetensors(self) -> bool:
         return all(name.endswith(".safetensors") for name in self.names)
 
-    def measure(self, stated_dtype: str) -> Weights | None:
-        """None if the Hub does not say. `stated_dtype` is config.json's, for files whose header is out of reach."""
-        source = self.source
+    def measure(self) -> Weights | None:
+        """None if the Hub does not say. Where headers are out of reach, the type is the one that config.json states."""
+        source, folder, config = self.model.source, self.model.folder, self.model.raw_config
+        stated_dtype = config.get("dtype") or config.get("torch_dtype")
         if self.are_safetensors and source.hub_counts:
             return Weights(source.hub_counts)
         if self.are_safetensors and not source.hub_sizes:
             return Weights(self._count_in_headers())
-        sizes = [source.hub_sizes.get(n) if source.hub_sizes else (self.folder / n).stat().st_size for n in self.names]
+        sizes = [source.hub_sizes.get(n) if source.hub_sizes else (folder / n).stat().st_size for n in self.names]
         kind = next((kind for kind, name in _FLOATS.items() if name == stated_dtype), "F32")
         return None if None in sizes else Weights({kind: sum(filter(None, sizes)) // _width(kind)})
 
@@ -72,11 +73,13 @@ class WeightFiles:
         counts: Counter[str] = Counter()
         for name in self.names:
             try:
-                with safe_open(self.folder / name, "np") as file:  # which also holds the header to the file's size
+                with safe_open(
+                    self.model.folder / name, "np"
+                ) as file:  # which also holds the header to the file's size
                     for tensor in map(file.get_slice, file.keys()):
                         counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
             except (OSError, SafetensorError) as error:
-                raise _unreadable(self.source, f"{name}: {error}") from error
+                raise _unreadable(self.model.source, f"{name}: {error}") from error
         return counts
 
 
