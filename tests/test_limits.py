@@ -189,6 +189,7 @@ REQUESTS = {
     ),
     "messages": ("<= 16384", lambda: generate({"messages": [HI] * 100_000})),
     "tools": ("<= 128", lambda: generate({"messages": [HI], "tools": [{"function": {"name": "f"}}] * 129})),
+    "integers": ("limit of 64 bits", lambda: generate(with_tool_call({"a": 2**64}))),
     "stops": ("<= 64", lambda: generate({"prompt": "a", "stop": ["a"] * MB})),
     "stop length": ("<= 1024", lambda: generate({"prompt": "a", "stop": "a" * MB})),
     "schema": ("limit is 131072", lambda: generate({"prompt": "a", "guided_json": {"title": "a" * MB}})),
@@ -280,7 +281,7 @@ def test_the_longest_chain_of_references_does_not_overflow_the_stack(count, dept
         return functools.reduce(lambda inner, _: {"items": inner}, range(depth), {"$ref": f"#/$defs/{index + 1}"})
 
     schema = {"$ref": "#/$defs/0", "$defs": {**{i: link(i) for i in range(count)}, count: {"type": "integer"}}}
-    ((generation),) = generate({"prompt": "a", "guided_json": schema})
+    (generation,) = generate({"prompt": "a", "guided_json": schema})
     assert len(generation.grammar.source) > 0.8 * limits.MAX_GRAMMAR_LENGTH
     try:
         assert first in capped(follow, download(SMOLLM), "json", generation.grammar.source, spare_mb=1000)

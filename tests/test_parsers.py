@@ -131,6 +131,7 @@ def test_specs_are_read_as_written(models):
 
 @fuzzed
 @given(joined(*SPEC_PIECES, max_size=6))
+@example("~\0")
 def test_any_spec_gives_usable_names_or_a_refusal_with_its_source(text):
     try:
         specs, refusal = parse_specs(Entry("load_models", text, "--models")), None
@@ -283,6 +284,7 @@ BODIES = st.one_of(
 
 @fuzzed
 @given(BODIES)
+@example(chat_with({"content": "a"}, {"maximum": 2**64}, {}))
 def test_any_fields_are_a_request_or_a_refusal(body):
     assert_sendable_or_refused(Payload(json.dumps(body).encode()))
 

@@ -37,6 +37,8 @@ def parse_specs(entry: Entry) -> list[ModelSpec]:
 def locate(location: str, entry: Entry) -> ModelSpec:
     """The model at a folder, an archive, a URL or a Hub id; `entry` is where that was written."""
     shown = hide_url_secrets(location)
+    if "\0" in location:
+        raise refusal(entry, "a location cannot have a NUL character. Check it.")
     if location.startswith(_FETCHED_URLS):
         last_part = location.partition("?")[0].rstrip("/").rpartition("/")[2]
         return ModelSpec(name_for(_ARCHIVE.sub("", last_part)), remote=location)

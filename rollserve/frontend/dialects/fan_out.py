@@ -28,9 +28,18 @@ class FanOut:
         self._num_sequences += len(generations)
         check_num_sequences(self._num_sequences)
         for _, (first, *others) in itertools.groupby(generations, key=lambda generation: id(generation.prompt)):
-            self._num_bytes += len(msgspec.msgpack.encode(first)) * (1 + len(others))
+            self._num_bytes += _size_of(first) * (1 + len(others))
             if self._num_bytes > limits.MAX_FAN_OUT_BYTES:
                 raise InvalidRequestError(
                     "The request's sequences, each with its prompt and parameters, add up to more than the limit of "
                     f"{limits.MAX_FAN_OUT_BYTES} bytes. Lower n, or split the request."
                 )
+
+
+def _size_of(generation: Generation) -> int:
+    try:
+        return len(msgspec.msgpack.encode(generation))
+    except OverflowError as error:
+        raise InvalidRequestError(
+            "A tool or a past call has an integer that does not fit the limit of 64 bits. Write it as a float or a string."
+        ) from error
