@@ -3,16 +3,27 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+OPENVINO := .venv-openvino
 
-.PHONY: serve install test lint bench
+.PHONY: serve install openvino test test-openvino lint bench
 
 serve: install
 	$(BIN)/rollserve serve $(MODEL) $(ARGS)
 
 install: $(INSTALLED)
 
-test: install
+openvino: $(OPENVINO)/.installed
+
+# With ARGS, only what they select in the first environment.
+test: install openvino
 	$(BIN)/pytest $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-openvino)
+
+# What needs OpenVINO, and the worker under transformers 4.57. Plug-ins of the first environment may not load here.
+test-openvino: openvino
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OPENVINO_TELEMETRY_OPTOUT=1 $(OPENVINO)/bin/python -m pytest -p pytest_timeout \
+		tests/worker tests/handlers/test_huggingface.py tests/backends/test_openvino.py \
+		tests/backends/test_conformance.py -k 'not download and not trtllm and not nxdi and not vllm'
 
 lint: install
 	$(BIN)/ruff check .
@@ -26,4 +37,17 @@ bench: install
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard rollserve/engine/runners/native/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# A second environment, with OpenVINO and the transformers that vendors pin. It sees the first, and holds what differs.
+# The exporter asks for torchvision, which text models do not use, and which fails to import beside some builds of torch.
+$(OPENVINO)/.installed: $(INSTALLED)
+	$(BIN)/python -m venv --clear --without-pip $(OPENVINO)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo $(OPENVINO)/lib/python*/site-packages)/first.pth"
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["openvino"], sep="\n")' \
+		> $(OPENVINO)/requirements.txt
+	$(OPENVINO)/bin/python -m pip install --quiet --no-warn-conflicts --requirement $(OPENVINO)/requirements.txt \
+		$$(grep '^torch==' constraints.txt) 'transformers==4.57.*'
+	$(OPENVINO)/bin/python -m pip uninstall --quiet --yes torchvision
 	touch $@

@@ -1,0 +1,1 @@
+"""A double of NxD Inference 0.9.0."""

@@ -1,0 +1,6 @@
+class VLLMValidationError(Exception):
+    pass
+
+
+class EngineDeadError(Exception):
+    pass

@@ -1,0 +1,1 @@
+QUANTIZATION_METHODS = ["awq", "fp8", "gptq"]

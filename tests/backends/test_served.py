@@ -1,0 +1,111 @@
+"""One real server for each vendor's entrypoint: the routes, stop strings and cancellation work on all of them."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from tests.backends.rig import DOUBLES
+from tests.support import models
+from tests.support.deploy import write
+from tests.support.server import Server, eventually, is_running
+
+ROOT = Path(__file__).parents[2]
+OPENVINO_PYTHON = ROOT / ".venv-openvino/bin/python"
+PROMPT = "The quick brown fox"
+
+PROPERTIES = {
+    "trtllm": ["engine=MPI", "option.rolling_batch=trtllm", "option.tensor_parallel_degree=2"],
+    "neuronx": ["option.model_loader=tnx", "option.tensor_parallel_degree=2", "option.n_positions=256"],
+    "vllm": ["option.rolling_batch=vllm", "option.tensor_parallel_degree=2"],
+    "openvino": ["option.entryPoint=openvino", f"option.pythonExecutable={OPENVINO_PYTHON}", "option.quantize=int8"],
+}
+
+
+@pytest.fixture(scope="module", params=list(PROPERTIES))
+def server(request, tiny, tmp_path_factory):
+    name, folder = request.param, tmp_path_factory.mktemp(request.param)
+    if name == "openvino" and not OPENVINO_PYTHON.exists():
+        pytest.skip("run `make openvino` first")
+    lines = [f"option.model_id={tiny}", "option.max_rolling_batch_size=2", *PROPERTIES[name]]
+    write(folder, {"model/serving.properties": "\n".join(lines), "bin/nvidia-smi": "#!/bin/sh\necho 0 1\n"})
+    (folder / "bin/nvidia-smi").chmod(0o755)
+    env = {"PYTHONPATH": f"{ROOT}:{DOUBLES}"}
+    if name == "neuronx":
+        env["NEURON_RT_VISIBLE_CORES"] = "4-6"
+    elif name != "openvino":
+        env |= {"PATH": f"{folder / 'bin'}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0,1"}
+    with Server(folder, folder / "model", env=env) as server:
+        server.entrypoint = name
+        yield server.wait_until_ready()
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny):
+    return AutoTokenizer.from_pretrained(tiny)
+
+
+def test_the_tokens_are_those_of_transformers(server, tiny, tokenizer):
+    assert f"importing the entrypoint {server.entrypoint}" in server.log
+    prompt_ids, reference = tokenizer(PROMPT).input_ids, models.reference_model(tiny)
+    tokens = server.invoke(PROMPT, max_new_tokens=10, details=True).json["details"]["tokens"]
+    ids = [token["id"] for token in tokens]
+    if server.entrypoint == "openvino":  # quantized, so near to the best token's probability but not the same
+        rows = reference(torch.tensor([prompt_ids + ids])).logits[0, len(prompt_ids) - 1 : -1].log_softmax(-1)
+        errors = (rows.max(-1).values - torch.tensor([token["log_prob"] for token in tokens])).abs()
+        assert 1e-3 < errors.max() < 0.3
+    else:
+        assert ids == models.greedy(reference, prompt_ids, 10)
+
+
+def test_every_dialect_gives_the_same_text_whole_or_streamed(server):
+    text = server.text(PROMPT, max_new_tokens=20)
+    assert (
+        "".join(event["token"]["text"] for event in server.invoke(PROMPT, stream=True, max_new_tokens=20).events)
+        == text
+    )
+    assert server.text(PROMPT, path="/generate", max_new_tokens=20) == text
+    completion = {"prompt": PROMPT, "max_tokens": 20, "temperature": 0}
+    assert server.post("/v1/completions", completion).json["choices"][0]["text"] == text
+    chat = server.post("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}).json
+    assert chat["usage"]["prompt_tokens"] == len("user: Hi\n")
+
+
+def test_a_stop_string_cuts_the_text(server):
+    body = {"prompt": PROMPT, "max_tokens": 40, "temperature": 0}
+    text = server.post("/v1/completions", body).json["choices"][0]["text"]
+    stop = next(character for character in text[3:] if character.isascii() and character.isalnum())
+    (choice,) = server.post("/v1/completions", body | {"stop": stop}).json["choices"]
+    assert (choice["text"], choice["finish_reason"]) == (text.partition(stop)[0], "stop")
+
+
+def test_clients_that_hang_up_disturb_nobody(server):
+    expected = server.text(PROMPT, max_new_tokens=20)
+    for _ in range(3):
+        call = server.begin("Hello", stream=True, max_new_tokens=240, ignore_eos=True)
+        assert b'"token"' in call.first_line()
+        call.hang_up()
+    assert server.text(PROMPT, max_new_tokens=20) == expected
+    assert len(server.worker_pids) == 1
+
+
+def test_a_refusal_names_the_parameter(server):
+    name, value = ("typical_p", 0.5) if server.entrypoint == "vllm" else ("decoder_input_details", True)
+    reply = server.invoke(PROMPT, details=True, **{name: value})
+    assert (reply.status, name in reply.json["error"]) == (424, True)
+
+
+def test_a_worker_has_its_own_devices_and_takes_its_processes_with_it(server):
+    (worker,) = map(psutil.Process, server.worker_pids)
+    if server.entrypoint == "neuronx":
+        assert "Neuron cores: 4-5\n" in server.log
+    assert worker.cmdline()[0].startswith(str(OPENVINO_PYTHON)) == (server.entrypoint == "openvino")
+    ranks = [child.pid for child in worker.children()]
+    assert len(ranks) == (2 if server.entrypoint == "trtllm" else 0)
+    if ranks:
+        worker.send_signal(signal.SIGKILL)
+        eventually(lambda: not any(map(is_running, ranks)))
