@@ -41,5 +41,5 @@ def _size_of(generation: Generation) -> int:
         return len(msgspec.msgpack.encode(generation))
     except OverflowError as error:
         raise InvalidRequestError(
-            "A tool or a past call has an integer that does not fit the limit of 64 bits. Write it as a float or a string."
+            "A tool or a past call has an integer over the limit of 64 bits. Write it as a float or a string."
         ) from error
