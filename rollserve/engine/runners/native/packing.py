@@ -14,6 +14,8 @@ GROUP = 32
 FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
 
 _SLAB_WEIGHTS = 1 << 20  # packed at a time, so that working copies stay small
+_OCTET_LENGTH = 204
+_OCTETS = torch.eye(4)[[i // (GROUP // 2) * 2 + i // 2 % 2 for i in range(GROUP)]]  # [input][the octet that has it]
 
 
 class Matrix(NamedTuple):
@@ -48,8 +50,10 @@ def _float_panels(weight: torch.Tensor) -> torch.Tensor:
 
 def _int8_panels(weight: torch.Tensor) -> torch.Tensor:
     groups = weight.float().view(len(weight), -1, GROUP)
+    longest_octet = (groups.square() @ _OCTETS).amax(dim=-1).sqrt()
+    scales = torch.maximum(groups.abs().amax(dim=-1) / 127, longest_octet / _OCTET_LENGTH)
     # Rounding the scale first, and upwards, makes its narrow format cost nothing.
-    scales = (groups.abs().amax(dim=-1) * ((1 + 2**-8) / 127)).clamp(min=1e-30).to(torch.bfloat16)
+    scales = (scales * (1 + 2**-8)).clamp(min=1e-30).to(torch.bfloat16)
     levels = ((groups / scales.float().unsqueeze(-1)).round_() + 128).to(torch.uint8).flatten(1)
     return torch.cat([_transpose_panels(levels.view(torch.int32)), _transpose_panels(scales)], dim=1)
 

@@ -5,7 +5,7 @@
 enum {
     ALIGNMENT = 64,
     ROWS_PER_TASK = 8,
-    ROW_SLACK = 16, /* keeps rows off each other's cache sets, and lets quantize() read one float too many */
+    ROW_SLACK = 16, /* keeps rows off each other's cache sets */
 };
 
 typedef struct {
@@ -95,9 +95,8 @@ static void normalize(Step *step, const float *weight) {
 
 static void quantize_row(const Step *step, int row) {
     const Product *product = &step->product;
-    size_t num_groups = product->matrix->num_inputs / GROUP;
     const float *input = product->input + row * product->input_stride;
-    step->decoder->kernels->quantize(input, step->quantized + row * num_groups, (int)num_groups);
+    step->decoder->kernels->quantize(input, step->quantized + row, step->num_rows, product->matrix->num_inputs / GROUP);
 }
 
 static void product_task(const void *context, int index) {
@@ -109,7 +108,9 @@ static void product_task(const void *context, int index) {
 }
 
 static void multiply(Step *step, const Matrix *matrix, Rows input, Epilogue epilogue, Rows output) {
-    step->product = (Product){matrix, input.data, input.stride, step->quantized, output.data, output.stride, epilogue};
+    step->product = (Product){
+        matrix, input.data, input.stride, step->quantized, step->num_rows, output.data, output.stride, epilogue,
+    };
     if (matrix->format == INT8) for_each_row(step, quantize_row);
     int num_tasks = CEIL_DIV(matrix->num_outputs, STRIP) * CEIL_DIV(step->num_rows, MAX_PRODUCT_ROWS);
     pool_run(step->decoder->pool, product_task, step, num_tasks);

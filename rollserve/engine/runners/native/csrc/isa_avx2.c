@@ -13,6 +13,7 @@ static bool is_supported(void) { return __builtin_cpu_supports("avx2") && __buil
 #endif
 
 #define LANES 8
+#define REGISTERS 16
 #include "vector.h"
 
 INLINE vf splat(float value) { return _mm256_set1_ps(value); }
@@ -34,15 +35,15 @@ INLINE float sum_of_lanes(vf v) {
     return two[0] + two[1];
 }
 
-INLINE void store_bytes(int8_t *target, vi v) {
-    __m256i bytes = (__m256i)(v & 255);
-    __m128i words = _mm_packus_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1));
-    _mm_storel_epi64((void *)target, _mm_packus_epi16(words, words));
-}
-
-INLINE vi dot_bytes(vi unsigned_bytes, vi signed_bytes) {
-    __m256i pairs = _mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
-    return (vi)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+INLINE vi dot_group(const vi quads[QUADS], const QuantizedGroup *input) {
+    vi halves[2];
+    UNROLL for (int h = 0; h < 2; h++) {
+        __m256i octets = _mm256_set1_epi32((int32_t)input->octet_offsets[h]);
+        UNROLL for (int i = 0, q = h * QUADS / 2; i < QUADS / 2; i++, q++)
+            octets = _mm256_add_epi16(octets, _mm256_maddubs_epi16((__m256i)quads[q], (__m256i)splat_quad(input, q)));
+        halves[h] = (vi)_mm256_madd_epi16(octets, _mm256_set1_epi16(1));
+    }
+    return halves[0] + halves[1];
 }
 
 #include "tile.h"

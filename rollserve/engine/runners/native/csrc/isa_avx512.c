@@ -11,22 +11,17 @@ static bool is_supported(void) { return __builtin_cpu_supports("avx512f") && __b
 #pragma GCC target("avx512f,avx512bw,fma")
 #endif
 
-#define LANES 16
-#include "vector.h"
+#include "avx512.h"
 
-INLINE vf splat(float value) { return _mm512_set1_ps(value); }
-INLINE vi splat_int(int32_t value) { return (vi)_mm512_set1_epi32(value); }
-INLINE vf multiply_add(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE vf maximum(vf a, vf b) { return _mm512_max_ps(a, b); }
-INLINE float max_of_lanes(vf v) { return _mm512_reduce_max_ps(v); }
-INLINE float sum_of_lanes(vf v) { return _mm512_reduce_add_ps(v); }
-INLINE vf load_float16(const void *source) { return _mm512_cvtph_ps(_mm256_loadu_si256(source)); }
-INLINE vf load_bfloat16(const void *source) { return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(source)) << 16); }
-INLINE void store_bytes(int8_t *target, vi v) { _mm_storeu_si128((void *)target, _mm512_cvtepi32_epi8((__m512i)v)); }
-
-INLINE vi dot_bytes(vi unsigned_bytes, vi signed_bytes) {
-    __m512i pairs = _mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
-    return (vi)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+INLINE vi dot_group(const vi quads[QUADS], const QuantizedGroup *input) {
+    vi halves[2];
+    UNROLL for (int h = 0; h < 2; h++) {
+        __m512i octets = _mm512_set1_epi32((int32_t)input->octet_offsets[h]);
+        UNROLL for (int i = 0, q = h * QUADS / 2; i < QUADS / 2; i++, q++)
+            octets = _mm512_add_epi16(octets, _mm512_maddubs_epi16((__m512i)quads[q], (__m512i)splat_quad(input, q)));
+        halves[h] = (vi)_mm512_madd_epi16(octets, _mm512_set1_epi16(1));
+    }
+    return halves[0] + halves[1];
 }
 
 #include "tile.h"

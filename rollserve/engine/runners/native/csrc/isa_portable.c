@@ -1,5 +1,6 @@
 /* For any little-endian processor: the compiler maps these vectors onto whatever it has. */
 #define LANES 4
+#define REGISTERS 16
 #include "vector.h"
 
 typedef uint16_t vhalves __attribute__((vector_size(2 * LANES)));
@@ -28,16 +29,19 @@ INLINE vf load_float16(const void *source) {
     return (vf)((vu)blend(magnitude < 0x400, subnormal, (vf)normal) | (half & 0x8000) << 16);
 }
 
-INLINE void store_bytes(int8_t *target, vi v) {
-    for (int lane = 0; lane < LANES; lane++) target[lane] = (int8_t)v[lane];
-}
-
-INLINE vi dot_bytes(vi unsigned_bytes, vi signed_bytes) {
+INLINE vi dot_group(const vi quads[QUADS], const QuantizedGroup *input) {
     typedef int16_t words __attribute__((vector_size(4 * LANES)));
     typedef uint16_t unsigned_words __attribute__((vector_size(4 * LANES)));
-    words u = (words)unsigned_bytes, s = (words)signed_bytes;
-    vi pairs = (vi)((u & 255) * ((words)((unsigned_words)s << 8) >> 8) + (u >> 8 & 255) * (s >> 8));
-    return ((vi)((vu)pairs << 16) >> 16) + (pairs >> 16);
+    vi sum = splat_int(0);
+    UNROLL for (int h = 0; h < 2; h++) {
+        unsigned_words octets = (unsigned_words)splat_int((int32_t)input->octet_offsets[h]);
+        UNROLL for (int i = 0, q = h * QUADS / 2; i < QUADS / 2; i++, q++) {
+            unsigned_words w = (unsigned_words)quads[q], x = (unsigned_words)splat_quad(input, q);
+            octets += (w & 255) * (unsigned_words)((words)(x << 8) >> 8) + (w >> 8) * (unsigned_words)((words)x >> 8);
+        }
+        sum += ((vi)((vu)octets << 16) >> 16) + ((vi)octets >> 16);
+    }
+    return sum;
 }
 
 #include "tile.h"

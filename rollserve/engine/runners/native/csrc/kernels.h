@@ -44,10 +44,19 @@ static inline size_t panel_bytes(const Matrix *matrix) {
     return group_bytes[matrix->format] * PANEL * (size_t)(matrix->num_inputs / GROUP);
 }
 
+/* Without a dot-product instruction, bytes multiply fastest if their sums stay in 16 bits. So a group has four
+ * octets, each of the even or of the odd pairs in one half of it, and scales are chosen to bound an octet's Euclidean
+ * length: to OCTET_LENGTH for activations, and to 204 for weights (packing.py). Even after rounding, the dot product
+ * of two octets is then within 16 bits. Typical values are that short anyway, so it costs almost no precision. */
+enum { QUADS = GROUP / 4, OCTET_LENGTH = 158 };
+
+static inline int octet_of(int input) { return input / (GROUP / 2) * 2 + input / 2 % 2; }
+
 /* GROUP activations of one row, as an int8 product reads them. */
 typedef struct {
     int8_t values[GROUP];
-    int32_t offset; /* -128 * sum(values): undoes the 128 added to each weight */
+    uint32_t octet_offsets[2]; /* for each half, `offset` of its two octets, modulo 2^16 */
+    int32_t offset;            /* -128 * sum(values): undoes the 128 added to each weight */
     float scale;
 } QuantizedGroup;
 
@@ -58,8 +67,9 @@ typedef struct {
     const Matrix *matrix;
     const float *input; /* [row][input_stride] */
     size_t input_stride;
-    const QuantizedGroup *quantized; /* [row][input / GROUP]; read in place of `input` by an INT8 matrix */
-    float *output;                   /* [row][output_stride] */
+    const QuantizedGroup *quantized; /* [input / GROUP][num_rows]; read in place of `input` by an INT8 matrix */
+    size_t num_rows;
+    float *output; /* [row][output_stride] */
     size_t output_stride;
     Epilogue epilogue;
 } Product;
@@ -82,11 +92,20 @@ typedef struct {
     bool (*is_supported)(void);
     void (*multiply)(const Product *product, int strip, int first_row, int num_rows);
     void (*attend)(const Attention *attention, int first_row, int num_rows);
-    void (*quantize)(const float *input, QuantizedGroup *output, int num_groups);
+    void (*quantize)(const float *input, QuantizedGroup *output, size_t output_stride, int num_groups);
     void (*rms_norm)(const float *input, const float *weight, float *output, int size, float epsilon);
 } Kernels;
 
-extern const Kernels avx512_kernels, avx2_kernels, portable_kernels;
+extern const Kernels avx512_vnni_kernels, avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
+
+/* Best first. */
+#if defined(__x86_64__)
+#define ALL_KERNELS &avx512_vnni_kernels, &avx512_kernels, &avx2_kernels, &portable_kernels
+#elif defined(__aarch64__)
+#define ALL_KERNELS &neon_kernels, &portable_kernels
+#else
+#define ALL_KERNELS &portable_kernels
+#endif
 
 static inline float float_from_bits(uint32_t bits) {
     float value;

@@ -4,14 +4,7 @@
 
 #include "decoder.h"
 
-static const Kernels *const ALL_KERNELS[] = { /* best first */
-#if defined(__x86_64__)
-    &avx512_kernels,
-    &avx2_kernels,
-#endif
-    &portable_kernels,
-    NULL,
-};
+static const Kernels *const CHOICES[] = {ALL_KERNELS, NULL};
 
 typedef struct {
     PyObject_HEAD
@@ -80,7 +73,7 @@ static bool read_layer(DecoderObject *self, PyObject *tuple, int intermediate_si
 }
 
 static const Kernels *find_kernels(const char *name) {
-    for (const Kernels *const *kernels = ALL_KERNELS; *kernels; kernels++)
+    for (const Kernels *const *kernels = CHOICES; *kernels; kernels++)
         if (strcmp((*kernels)->name, name) == 0 && (*kernels)->is_supported()) return *kernels;
     return NULL;
 }
@@ -195,7 +188,7 @@ static PyObject *forward(PyObject *object, PyObject *args) {
 
 static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     PyObject *names = PyList_New(0);
-    for (const Kernels *const *kernels = ALL_KERNELS; names && *kernels; kernels++) {
+    for (const Kernels *const *kernels = CHOICES; names && *kernels; kernels++) {
         if (!(*kernels)->is_supported()) continue;
         PyObject *name = PyUnicode_FromString((*kernels)->name);
         if (!name || PyList_Append(names, name) < 0) Py_CLEAR(names);

@@ -4,6 +4,7 @@ enum {
     LINE = 64,
     NEAR_BYTES = 512, /* how far ahead of the arithmetic a panel is fetched */
     DEPTH = 2048,     /* inputs per pass over the rows, so that a pass's weights stay in the L2 cache */
+    INT8_TILE_ROWS = 48, /* so that their sums stay in the L1 cache */
 };
 
 typedef float StripRow[STRIP];
@@ -75,16 +76,18 @@ INLINE void multiply_floats(Format format, const Product *product, int strip, in
 }
 
 /* A group's weights stay in registers while the rows go by. */
-static void multiply_int8(const Product *product, int strip, int first_row, int num_rows, StripRow *out) {
-    enum { QUADS = GROUP / 4, GROUP_BYTES = GROUP * PANEL };
+INLINE void int8_tile(const Product *product, int strip, int first_row, int num_rows, StripRow *out) {
+    enum { GROUP_BYTES = GROUP * PANEL };
     const Matrix *matrix = product->matrix;
     const size_t bytes = panel_bytes(matrix), num_groups = matrix->num_inputs / GROUP;
-    for (size_t g = 0; g < num_groups; g++) {
+    const char *panels = matrix->panels + strip * STRIP_PANELS * bytes;
+    const QuantizedGroup *inputs = product->quantized + first_row;
+    for (size_t g = 0; g < num_groups; g++, inputs += product->num_rows) {
+        const size_t ahead = g + 1 < num_groups ? GROUP_BYTES : STRIP_PANELS * bytes - g * GROUP_BYTES;
         for (int column = 0; column < STRIP; column += LANES) {
-            const char *panel = matrix->panels + (strip * STRIP_PANELS + column / PANEL) * bytes;
+            const char *panel = panels + column / PANEL * bytes;
             const char *quads = panel + g * GROUP_BYTES + 4 * (column % PANEL);
             const char *scale = panel + num_groups * GROUP_BYTES + 2 * (g * PANEL + column % PANEL);
-            size_t ahead = g + 1 < num_groups ? GROUP_BYTES : STRIP_PANELS * bytes - g * GROUP_BYTES;
             vi weights[QUADS];
             UNROLL for (int q = 0; q < QUADS; q++) {
                 weights[q] = (vi)load(quads + q * LINE);
@@ -92,18 +95,19 @@ static void multiply_int8(const Product *product, int strip, int first_row, int 
             }
             vf scales = load_bfloat16(scale);
             prefetch_to_l2(scale, STRIP_PANELS * bytes);
-            const QuantizedGroup *input = product->quantized + first_row * num_groups + g;
-            for (int r = 0; r < num_rows; r++, input += num_groups) {
-                vi sum = splat_int(input->offset);
-                UNROLL for (int q = 0; q < QUADS; q++) {
-                    int32_t quad;
-                    memcpy(&quad, input->values + 4 * q, sizeof quad);
-                    sum += dot_bytes(weights[q], splat_int(quad));
-                }
-                float *target = &out[r][column];
-                store(target, multiply_add(__builtin_convertvector(sum, vf), scales * input->scale, load(target)));
+            for (int r = 0; r < num_rows; r++) {
+                vf sum = __builtin_convertvector(dot_group(weights, inputs + r), vf);
+                store(&out[r][column], multiply_add(sum, scales * inputs[r].scale, load(&out[r][column])));
             }
         }
+    }
+}
+
+static void multiply_int8(const Product *product, int strip, int first_row, int num_rows, StripRow *out) {
+    const int num_tiles = CEIL_DIV(num_rows, INT8_TILE_ROWS);
+    for (int t = 0; t < num_tiles; t++) {
+        int row = tile_start(t, num_tiles, num_rows), rows = tile_start(t + 1, num_tiles, num_rows) - row;
+        int8_tile(product, strip, first_row + row, rows, out + row);
     }
 }
 

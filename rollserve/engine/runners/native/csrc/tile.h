@@ -2,8 +2,8 @@
 
 enum { MAX_TILE_ROWS = 6, MAX_TILE_VECTORS = 8, PANEL_VECTORS = PANEL / LANES };
 
-/* The widest tile that fits the registers: 32 of them with 16 lanes, otherwise 16. */
-#define TILE_VECTORS(rows) (LANES == 16 ? 4 : (rows) == 1 ? 8 : (rows) == 2 ? 4 : 2)
+/* The widest tile that fits the registers and a strip. */
+#define TILE_VECTORS(rows) MIN(STRIP / LANES, (rows) <= REGISTERS / 16 ? 8 : (rows) == 2 || REGISTERS == 32 ? 4 : 2)
 
 /* Calls function(rows, ...) with `rows` a constant, so that its loops unroll and its sums stay in registers. */
 #define WITH_CONSTANT_ROWS(function, rows, ...)    \
