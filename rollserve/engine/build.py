@@ -13,7 +13,8 @@ from rollserve.engine.blocks import BlockPool
 from rollserve.engine.interface import Limits
 from rollserve.engine.rolling import RollingBatchEngine
 from rollserve.engine.runners import rope
-from rollserve.engine.runners.base import Runner, UnsupportedModelError
+from rollserve.engine.runners.base import DeviceRunner, Runner, UnsupportedModelError
+from rollserve.engine.runners.cuda.device import Gpu
 from rollserve.engine.runners.native.runner import NativeRunner
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.sequence import BLOCK_SIZE, blocks_for
@@ -25,6 +26,7 @@ _MB = 1 << 20
 _WINDOW_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _DEFAULT_WINDOW = 2048  # for a model that states none
 _CPU_MEMORY_FRACTION = 0.6  # of what is free once the weights are loaded
+_UNMEASURED_GPU_FRACTION = 0.8  # of what is spare, for a runner that does not measure its activations
 _IDLE_WINDOWS = 2  # how much finished requests' prefixes may add to memory, unless the cache's size was given
 
 
@@ -53,7 +55,7 @@ def build_engine(
     runner = _choose_runner(folder, config, options, window, report)
 
     windows_per_sequence = 2 if config.is_encoder_decoder else 1  # the input and the output have one each
-    num_blocks = _kv_bytes(options) // (runner.bytes_per_token * BLOCK_SIZE)
+    num_blocks = _kv_bytes(runner, options) // (runner.bytes_per_token * BLOCK_SIZE)
     window = _fit_window(window, num_blocks * BLOCK_SIZE // windows_per_sequence, runner, options)
     blocks_per_sequence = blocks_for(window * windows_per_sequence)
     max_idle_blocks = num_blocks if options.kv_cache_mb or options.num_gpus else _IDLE_WINDOWS * blocks_per_sequence
@@ -111,6 +113,7 @@ def _choose_runner(
             why = reasons[0] if reasons else f"option.runner={options.runner}"
             raise StartupError(f"option.quantize=int8 needs the native runner ({why}). Remove option.quantize.")
         # Imported late: transformers' model classes cost seconds and memory that the native runner does not need.
+        from rollserve.engine.runners.cuda.runner import CudaRunner
         from rollserve.engine.runners.fallback import FallbackRunner
         from rollserve.engine.runners.hooked import TorchRunner
         from rollserve.engine.runners.pretrained import load_pretrained
@@ -119,7 +122,14 @@ def _choose_runner(
         model = load_pretrained(
             folder, config, num_gpus=options.num_gpus, dtype=options.dtype, trust_remote_code=options.trust_remote_code
         )
-        runner = attempt("torch", lambda: TorchRunner(model, window)) or FallbackRunner(model)
+
+        def torch_runner() -> Runner:
+            if not options.num_gpus:
+                return TorchRunner(model, window)
+            report("compiling kernels")
+            return CudaRunner(model, window, Gpu(), options.max_sequences, options.max_prefill_tokens)
+
+        runner = attempt("torch", torch_runner) or FallbackRunner(model)
     why = "; ".join(reasons) or (
         f"it knows the {config.model_type} family" if options.runner == "auto" else "as option.runner asks"
     )
@@ -152,7 +162,7 @@ def _context_window(config: PretrainedConfig, requested: int | None) -> int:
     return int(requested or stated or _DEFAULT_WINDOW)
 
 
-def _kv_bytes(options: EngineOptions) -> int:
+def _kv_bytes(runner: Runner, options: EngineOptions) -> int:
     if options.kv_cache_mb:
         if not options.num_gpus and options.kv_cache_mb * _MB > (available := host.available_memory()):
             raise StartupError(
@@ -162,9 +172,11 @@ def _kv_bytes(options: EngineOptions) -> int:
         return int(options.kv_cache_mb * _MB)
     if not options.num_gpus:
         return int(host.available_memory() * _CPU_MEMORY_FRACTION * options.memory_share)
-    devices = [torch.cuda.mem_get_info(index) for index in range(options.num_gpus)]
-    spare = min(free - total * (1 - options.gpu_memory_utilization) for free, total in devices)
-    return max(0, int(spare * options.num_gpus * options.memory_share))
+    if isinstance(runner, DeviceRunner):
+        return runner.room_for_cache(options.gpu_memory_utilization, options.memory_share)
+    gpus = [torch.device("cuda", index) for index in range(options.num_gpus)]
+    spare = min(Gpu().memory(device).spare(options.gpu_memory_utilization) for device in gpus)
+    return max(0, int(spare * options.num_gpus * options.memory_share * _UNMEASURED_GPU_FRACTION))
 
 
 def _fit_window(window: int, capacity: int, runner: Runner, options: EngineOptions) -> int:
@@ -175,7 +187,12 @@ def _fit_window(window: int, capacity: int, runner: Runner, options: EngineOptio
         f"The KV cache has room for {capacity} tokens, and one sequence of {window} needs "
         f"{window * runner.bytes_per_token / _MB:.1f} MB"
     )
-    remedy = "Raise option.kv_cache_mb" if options.kv_cache_mb else "Give the server more memory or fewer workers"
+    if options.kv_cache_mb:
+        remedy = "Raise option.kv_cache_mb"
+    elif options.num_gpus:
+        remedy = "Raise option.gpu_memory_utilization"
+    else:
+        remedy = "Give the server more memory or fewer workers"
     if options.max_model_len or capacity < BLOCK_SIZE:
         raise StartupError(f"{problem}. {remedy}, or lower option.max_model_len.")
     logger.warning("%s, so the context window is cut to %d. %s to have all of it.", problem, capacity, remedy)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 from rollserve.engine.interface import Constraint, Delta, Limits, Score, Usage
-from rollserve.engine.runners.base import Runner
-from rollserve.engine.sampler import Floats, Sampler, score
+from rollserve.engine.runners.base import DeviceRunner, Runner
+from rollserve.engine.sampler import Draw, Drawn, Floats, Sampler, require_finite, score
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.sequence import Chunk, Sequence
 from rollserve.errors import GenerationError, InvalidRequestError
@@ -25,6 +25,7 @@ class RollingBatchEngine:
         self.scheduler = scheduler
         self.limits = replace(limits, can_resume=True)
         self._requests: dict[int, _Request] = {}
+        self._device_runner = runner if isinstance(runner, DeviceRunner) else None
 
     def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
         if sampling.prompt_logprobs and not self.limits.continues_prompt:
@@ -46,14 +47,12 @@ class RollingBatchEngine:
 
     def step(self) -> list[Delta]:
         chunks = self.scheduler.schedule()
-        logits = self.runner.forward(chunks)
-        deltas, row = [], 0
-        for chunk in chunks:
-            if chunk.num_logits and (delta := self._consume(chunk, logits[row : row + chunk.num_logits])):
+        deltas = []
+        for chunk, outcome in zip(chunks, self._run(chunks), strict=True):
+            if chunk.num_logits and (delta := self._consume(chunk, outcome)):
                 deltas.append(delta)
                 if delta.finish:
                     self.abort(delta.rid)
-            row += chunk.num_logits
         return deltas
 
     def usage(self) -> Usage:
@@ -64,28 +63,51 @@ class RollingBatchEngine:
         for rid in list(self._requests):
             self.abort(rid)
 
-    def _consume(self, chunk: Chunk, logits: Floats) -> Delta | None:
+    def _run(self, chunks: list[Chunk]) -> list[Drawn | Floats]:
+        """For each chunk, its logits or the token that the device drew from them."""
+        if self._device_runner:
+            return self._device_runner.forward_and_draw(chunks, [self._draw_for(chunk) for chunk in chunks])
+        logits, row = self.runner.forward(chunks), 0
+        return [logits[row : (row := row + chunk.num_logits)] for chunk in chunks]
+
+    def _draw_for(self, chunk: Chunk) -> Draw | None:
+        if chunk.num_logits != 1 or chunk.sequence.num_pending:  # no token is due, or prompt tokens need scores too
+            return None
+        return self._requests[chunk.sequence.rid].sampler.as_draw(position=chunk.end)
+
+    def _consume(self, chunk: Chunk, outcome: Drawn | Floats) -> Delta | None:
+        request = self._requests[chunk.sequence.rid]
+        try:
+            if isinstance(outcome, Drawn):
+                return self._take_drawn(request, outcome)
+            return self._take_logits(request, chunk, outcome)
+        except GenerationError as error:
+            return Delta(chunk.sequence.rid, finish="error", error=str(error))
+
+    def _take_drawn(self, request: _Request, drawn: Drawn) -> Delta:
+        require_finite(drawn.best_logit)
+        request.sampler.accept(drawn.token)
+        return self._extend(request, drawn.token, Score(drawn.logprob) if request.sampling.logprobs else None)
+
+    def _take_logits(self, request: _Request, chunk: Chunk, logits: Floats) -> Delta | None:
         """Each row of `logits` predicts the token after its own: a prompt token to score, or a new one to choose."""
-        sequence = chunk.sequence
-        request = self._requests[sequence.rid]
+        sequence, sampling = request.sequence, request.sampling
         known_ids = sequence.token_ids[chunk.end - chunk.num_logits + 1 : chunk.end + 1]
         for row, token in zip(logits, known_ids, strict=False):
-            request.prompt_scores.append(score(row, token, request.sampling.num_top_logprobs))
+            request.prompt_scores.append(score(row, token, sampling.num_top_logprobs))
         if sequence.num_pending:
             return None
-        try:
-            return self._extend(request, logits[-1])
-        except GenerationError as error:
-            return Delta(sequence.rid, finish="error", error=str(error))
+        token = request.sampler.sample(logits[-1], position=chunk.end)
+        token_score = score(logits[-1], token, sampling.num_top_logprobs) if sampling.logprobs else None
+        return self._extend(request, token, token_score)
 
     @staticmethod
-    def _extend(request: _Request, logits: Floats) -> Delta:
+    def _extend(request: _Request, token: int, token_score: Score | None) -> Delta:
         sequence, sampling = request.sequence, request.sampling
-        token = request.sampler.sample(logits, position=len(sequence.token_ids))
         sequence.token_ids.append(token)
         delta = Delta(sequence.rid, [token])
-        if sampling.logprobs:
-            delta.scores = [score(logits, token, sampling.num_top_logprobs)]
+        if token_score is not None:
+            delta.scores = [token_score]
         if sequence.num_generated == 1:
             delta.num_cached_tokens, delta.prompt_scores = sequence.num_cached_tokens, request.prompt_scores
         if token in sampling.stop_token_ids:

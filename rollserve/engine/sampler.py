@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Iterable
 from hashlib import blake2b
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,23 @@ _FLOAT_MAX = float(np.finfo(np.float32).max)
 _SEGMENT = 256
 
 
+class Draw(NamedTuple):
+    """A choice that takes nothing but a row of logits and these numbers, so that a device can make it."""
+
+    temperature: float  # 0 for greedy
+    top_k: int
+    top_p: float
+    min_p: float
+    fraction: float  # how far through the candidates' total weight the token lies, in the order of their ids
+    wants_logprob: bool
+
+
+class Drawn(NamedTuple):
+    token: int
+    best_logit: float  # unless this is finite, the token means nothing
+    logprob: float  # if it was wanted
+
+
 class Sampler:
     """One request's choices. Filters apply in transformers' order: temperature, top-k, top-p, min-p, typical-p."""
 
@@ -30,6 +48,7 @@ class Sampler:
         self._seen = set(context_ids) if sampling.repetition_penalty != 1 else set()
         self._counts: dict[int, int] = {}  # of generated tokens
         self._num_generated = 0
+        self._is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1
 
     def sample(self, logits: Floats, position: int) -> int:
         """Chooses the token at `position` of the whole sequence. Leaves `logits` as they are."""
@@ -39,15 +58,21 @@ class Sampler:
             allowed = self._constraint.allowed()
             logits = np.where(allowed, logits[: len(allowed)], np.float32(-np.inf))
         token = int(logits.argmax())
-        if not math.isfinite(logits[token]):
-            raise GenerationError(
-                f"No token could be chosen: the best logit is {logits[token]}. "
-                "The model's weights may be damaged, or its numbers overflow in this option.dtype."
-            )
-        if sampling.temperature >= _GREEDY_BELOW and sampling.top_k != 1:
+        require_finite(logits[token])
+        if not self._is_greedy:
             token = self._draw(logits, float(logits[token]), uniform(sampling.seed, position))
         self.accept(token)
         return token
+
+    def as_draw(self, position: int) -> Draw | None:
+        """The choice that `sample` would make, for a device to make instead; None if only `sample` can."""
+        sampling = self._sampling
+        if self._constraint or self._adjusts() or sampling.typical_p < 1 or sampling.num_top_logprobs:
+            return None
+        if self._is_greedy:
+            return Draw(0.0, 0, 1.0, 0.0, 0.0, sampling.logprobs)
+        temperature, fraction = min(sampling.temperature, _FLOAT_MAX), uniform(sampling.seed, position)
+        return Draw(temperature, sampling.top_k, sampling.top_p, sampling.min_p, fraction, sampling.logprobs)
 
     def accept(self, token: int) -> None:
         """Counts a token as this request's next."""
@@ -57,13 +82,20 @@ class Sampler:
         self._counts[token] = self._counts.get(token, 0) + 1
         self._num_generated += 1
 
-    def _adjust(self, logits: Floats) -> Floats:
+    def _adjusts(self) -> bool:
         sampling = self._sampling
-        too_early = self._num_generated < sampling.min_new_tokens
-        counted = sampling.presence_penalty or sampling.frequency_penalty
-        if not (sampling.logit_bias or sampling.repetition_penalty != 1 or counted or too_early):
+        return bool(
+            sampling.logit_bias
+            or sampling.repetition_penalty != 1
+            or sampling.presence_penalty
+            or sampling.frequency_penalty
+            or (self._num_generated < sampling.min_new_tokens and sampling.stop_token_ids)
+        )
+
+    def _adjust(self, logits: Floats) -> Floats:
+        if not self._adjusts():
             return logits
-        logits = logits.copy()
+        sampling, logits = self._sampling, logits.copy()
         if sampling.logit_bias:
             logits[_ids(sampling.logit_bias)] += np.array(list(sampling.logit_bias.values()), np.float32)
         if sampling.repetition_penalty != 1:
@@ -71,10 +103,10 @@ class Sampler:
             values = logits[seen].astype(np.float64)
             with np.errstate(over="ignore"):
                 logits[seen] = np.where(values < 0, values * penalty, values / penalty).clip(-_FLOAT_MAX, _FLOAT_MAX)
-        if counted:
+        if sampling.presence_penalty or sampling.frequency_penalty:
             counts = np.array(list(self._counts.values()), np.float32)
             logits[_ids(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-        if too_early:
+        if self._num_generated < sampling.min_new_tokens:
             logits[_ids(sampling.stop_token_ids)] = -np.inf
         return logits
 
@@ -100,6 +132,14 @@ def uniform(seed: int, position: int) -> float:
     """A number in [0, 1) that depends on nothing else, so that a sequence can be resumed in any process."""
     digest = blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def require_finite(best_logit: float) -> None:
+    if not math.isfinite(best_logit):
+        raise GenerationError(
+            f"No token could be chosen: the best logit is {best_logit}. "
+            "The model's weights may be damaged, or its numbers overflow in this option.dtype."
+        )
 
 
 def score(logits: Floats, token: int, num_top: int) -> Score:

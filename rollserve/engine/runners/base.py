@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from rollserve.engine.sampler import Draw, Drawn
 from rollserve.engine.sequence import Chunk, Sequence
 
 
@@ -37,3 +38,15 @@ class Runner(ABC):
 
     def release(self, sequence: Sequence) -> None:  # noqa: B027
         """Forgets whatever is kept for a sequence outside its blocks."""
+
+
+class DeviceRunner(Runner):
+    """A runner on a device with its own memory. It chooses tokens there, so that logits need not cross to the host."""
+
+    @abstractmethod
+    def room_for_cache(self, utilization: float, share: float) -> int:
+        """The bytes left for keys and values if a device may be `utilization` full, and `share` of the rest is ours."""
+
+    @abstractmethod
+    def forward_and_draw(self, chunks: list[Chunk], draws: list[Draw | None]) -> list[Drawn | NDArray[np.float32]]:
+        """Computes the chunks. One that has a draw wants one row of logits, and gets a token; the rest get logits."""

@@ -4,6 +4,8 @@ A hook with no mask function of its own is given no mask, so causality, the boun
 windows are all enforced here.
 """
 
+from abc import ABC, abstractmethod
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,8 +27,11 @@ class PagedCache:
         self.layers: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     @property
-    def bytes_per_token(self) -> int:
-        return sum(tensor[0].nbytes for layer in self.layers for tensor in layer)
+    def bytes_per_token(self) -> Counter[torch.device]:
+        sizes: Counter[torch.device] = Counter()
+        for keys, values in self.layers:
+            sizes[keys.device] += keys[0].nbytes + values[0].nbytes
+        return sizes
 
     def write(self, layer: int, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
         if layer == len(self.layers):
@@ -45,6 +50,32 @@ class PagedCache:
         return reserve(self._num_slots * rows[0].nbytes, huge_pages=False).view(rows.dtype).view(shape)
 
 
+@dataclass(frozen=True)
+class Variant:
+    """How one layer weighs its keys."""
+
+    scale: float
+    window: int | None = None  # a query sees so many keys, its own included
+    softcap: float | None = None
+    sinks: torch.Tensor | None = (
+        None  # a learned score for each head: it takes a share of the softmax, and has no value
+    )
+
+
+class Batch(ABC):
+    """One forward pass, with all its chunks packed into a single row. Every layer's attention is sent here."""
+
+    def __init__(self) -> None:
+        self.num_layers_done = 0
+        self.was_told_window = False
+
+    @abstractmethod
+    def attend(
+        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, variant: Variant
+    ) -> torch.Tensor:
+        """Stores the new keys and values, then attends. All four tensors are [token, head, size]."""
+
+
 @dataclass
 class _Span:
     rows: slice  # of the packed batch
@@ -52,21 +83,32 @@ class _Span:
     slots: torch.Tensor  # of every token up to the chunk's end
 
 
-class PagedBatch:
-    """One forward pass: all its chunks packed into a single row."""
+class PagedBatch(Batch):
+    """torch's own attention, a chunk at a time."""
 
     def __init__(self, cache: PagedCache, chunks: list[Chunk], device: torch.device) -> None:
-        self.cache = cache
-        self.spans: list[_Span] = []
-        self.num_layers_done = 0
-        self.was_told_window = False
+        super().__init__()
+        self._cache = cache
+        self._spans: list[_Span] = []
         row = 0
         for chunk in chunks:
             blocks = torch.tensor(chunk.sequence.block_table[: blocks_for(chunk.end)])
             slots = (blocks[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten()[: chunk.end]
-            self.spans.append(_Span(slice(row, row + chunk.end - chunk.start), chunk.start, slots.to(device)))
+            self._spans.append(_Span(slice(row, row + chunk.end - chunk.start), chunk.start, slots.to(device)))
             row += chunk.end - chunk.start
-        self.new_slots = torch.cat([span.slots[span.start :] for span in self.spans])
+        self._new_slots = torch.cat([span.slots[span.start :] for span in self._spans])
+
+    def attend(
+        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, variant: Variant
+    ) -> torch.Tensor:
+        self._cache.write(layer, self._new_slots, keys, values)
+        outputs = []
+        for span in self._spans:
+            first = max(0, span.start + 1 - variant.window) if variant.window else 0
+            keys, values = self._cache.read(layer, span.slots[first:])
+            visible = _visibility(span.start - first, keys.shape[1], variant.window, queries.device)
+            outputs.append(_attend(queries[span.rows].transpose(0, 1), keys, values, visible, variant))
+        return torch.cat(outputs, dim=1).transpose(0, 1).contiguous()
 
 
 def paged_attention(
@@ -76,25 +118,20 @@ def paged_attention(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    paged_batch: PagedBatch,
+    paged_batch: Batch,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """Takes [1, head, token, size] and returns [1, token, head, size]."""
-    layer, window = paged_batch.num_layers_done, options.get("sliding_window")
+    layer = paged_batch.num_layers_done
     paged_batch.num_layers_done += 1
     paged_batch.was_told_window |= "sliding_window" in options
-    paged_batch.cache.write(layer, paged_batch.new_slots, key[0].transpose(0, 1), value[0].transpose(0, 1))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    outputs = []
-    for span in paged_batch.spans:
-        first = max(0, span.start + 1 - window) if window else 0
-        keys, values = paged_batch.cache.read(layer, span.slots[first:])
-        visible = _visibility(span.start - first, keys.shape[1], window, query.device)
-        outputs.append(_attend(query[0, :, span.rows], keys, values, visible, scale, softcap, s_aux))
-    return torch.cat(outputs, dim=1).transpose(0, 1).contiguous().unsqueeze(0), None
+    variant = Variant(scale, options.get("sliding_window"), softcap, s_aux)
+    queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    return paged_batch.attend(layer, queries, keys, values, variant).unsqueeze(0), None
 
 
 def _visibility(start: int, end: int, window: int | None, device: torch.device) -> torch.Tensor | None:
@@ -106,15 +143,10 @@ def _visibility(start: int, end: int, window: int | None, device: torch.device) 
 
 
 def _attend(
-    queries: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    visible: torch.Tensor | None,
-    scale: float,
-    softcap: float | None,
-    sinks: torch.Tensor | None,
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor | None, variant: Variant
 ) -> torch.Tensor:
     """The heads that share a KV head become extra query rows, so keys and values are never repeated."""
+    scale, softcap, sinks = variant.scale, variant.softcap, variant.sinks
     num_heads, num_tokens, _ = queries.shape
     rows = queries.reshape(len(keys), -1, queries.shape[-1])
     mask = None if visible is None else visible.repeat(num_heads // len(keys), 1)
@@ -126,7 +158,7 @@ def _attend(
         scores = torch.tanh(scores / softcap) * softcap
     if mask is not None:
         scores.masked_fill_(~mask, -torch.inf)
-    if sinks is not None:  # a learned score for each head, which takes its share of the softmax and has no value
+    if sinks is not None:
         scores = torch.cat([scores, sinks.float().repeat_interleave(num_tokens).view(len(keys), -1, 1)], dim=-1)
     weights = scores.softmax(dim=-1)[..., : keys.shape[1]]
     return (weights.to(values.dtype) @ values).reshape(num_heads, num_tokens, -1)
