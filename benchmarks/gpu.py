@@ -23,6 +23,7 @@ from rollserve.engine.interface import Engine
 from rollserve.host import usable_cpus
 from rollserve.sampling import Sampling
 
+_PREFILL_TOKENS = 2048  # a step's worth, as on a GPU by default
 _FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SHAPES = {
     "llama-8b": dict(zip(_FIELDS, (128_256, 4096, 14_336, 32, 32), strict=True), num_key_value_heads=8),
@@ -140,12 +141,14 @@ def main(arguments: list[str] | None = None) -> None:
         del model
         gc.collect()
         torch.cuda.empty_cache()
+        num_prefill_steps = -(-max(sizes) * options.prompt_tokens // _PREFILL_TOKENS)
         engine_options = EngineOptions(
             runner="torch",
             num_gpus=int(on_gpu),
             num_threads=usable_cpus(),
             max_sequences=max(sizes),
-            max_model_len=2 * (options.prompt_tokens + options.new_tokens) + max(sizes) * options.prompt_tokens // 256,
+            max_prefill_tokens=_PREFILL_TOKENS,
+            max_model_len=options.prompt_tokens + num_prefill_steps + options.new_tokens + 1,
         )
         engine = build_engine(Path(folder), config, engine_options)
         ours = [measure(functools.partial(with_engine, engine, options.new_tokens), size, options) for size in sizes]

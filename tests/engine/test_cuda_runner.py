@@ -60,7 +60,8 @@ def test_greedy_tokens_equal_generate(interpreter, tmp_path, family):
     gpu.num_replays = 0
     assert_exact(engine, folder, PROMPTS)
     assert engine.runner.uses_kernels
-    assert gpu.num_replays == 3 or family == "gpt_oss"  # routing to experts may wait for the device
+    # Of six steps, two have a prompt to compute. Routing to experts may wait for the device, and so forgo graphs.
+    assert gpu.num_replays == 4 or family == "gpt_oss"
 
 
 @pytest.mark.hardware
@@ -96,7 +97,7 @@ def test_device_and_host_sampling_share_a_batch_and_equal_the_cpu(without_triton
         (PROMPTS[1], replace(sampled, min_new_tokens=5, stop_token_ids=frozenset(range(100)))),
         (PROMPTS[0], replace(sampled, num_resumed=6)),
     ]
-    engines = (engine_on(StandInGpu(), tiny, max_prefill_tokens=8), engine_for(tiny, runner="torch"))
+    engines = (engine_on(StandInGpu(), tiny, max_prefill_tokens=8), engine_for(tiny, runner="torch", num_threads=1))
     actual, expected = (run(engine, requests, steps_between=2) for engine in engines)
     assert tokens(actual) == tokens(expected)
     actual, expected = (
@@ -219,7 +220,8 @@ def test_a_full_gpu_is_refused_with_the_remedy(without_triton, tiny):
         engine_on(StandInGpu(), tiny, prepare=lambda model: model.lm_head.register_forward_hook(run_out))
 
 
-def test_the_benchmark_runs_on_a_cpu(capsys):
+def test_the_benchmark_runs_on_a_cpu(capsys, monkeypatch):
+    monkeypatch.setattr(benchmark, "usable_cpus", lambda: 1)
     benchmark.main(["--device=cpu", "--shape=tiny", "--batch-sizes", "1", "3", "--prompt-tokens=20", "--new-tokens=5"])
     rows = [line.strip("|").split("|") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][1:]
     assert [int(row[0]) for row in rows] == [1, 3]

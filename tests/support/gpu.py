@@ -68,7 +68,7 @@ class _Tape(TorchDispatchMode):
 
 class StandInGpu(Gpu):
     def __init__(self, free=8 << 30, total=10 << 30):
-        self.at_rest = Memory(free, total)
+        self._free, self._total = free, total
         self.taken = 0  # a test adds to this what it pretends that torch's allocator took
         self.num_replays = 0
 
@@ -76,7 +76,7 @@ class StandInGpu(Gpu):
         return 1
 
     def memory(self, device):
-        return self.at_rest._replace(free=self.at_rest.free - self.taken)
+        return Memory(self._free - self.taken, self._total, self.taken)
 
     def trim(self):
         self.taken = 0

@@ -36,7 +36,7 @@ class KernelBatch(Batch):
         group = num_heads // num_kv_heads
         tile_keys = min(max(_TILE_BYTES // (_lanes(max(key_size, value_size)) * keys.itemsize), _MIN_TILE), _MAX_TILE)
         output = queries.new_empty(num_tokens, num_heads, value_size)
-        value_shape = {"VALUE_SIZE": value_size, "VALUE_LANES": _lanes(value_size)}
+        specialization = {"VALUE_SIZE": value_size, "VALUE_LANES": _lanes(value_size), "enable_fp_fusion": True}
         common = {
             "queries": queries.contiguous(),
             "keys": self._cache.layers[layer][0],
@@ -53,7 +53,7 @@ class KernelBatch(Batch):
             "BLOCK_SIZE": BLOCK_SIZE,
             "TILE_KEYS": tile_keys,
             "num_stages": 2,
-            **value_shape,
+            **specialization,
         }
         with torch.cuda.device_of(queries):
             if num_spans := len(step.prefill_spans):
@@ -67,7 +67,7 @@ class KernelBatch(Batch):
                 grid = (num_splits, num_kv_heads, num_spans)
                 kernels.attend[grid](partials, log_sums, spans=step.decode_spans, TILE_ROWS=_lanes(group), **common)
                 kernels.merge[num_spans, num_heads](
-                    output, partials, log_sums, step.decode_spans, num_splits, MAX_SPLITS=_MAX_SPLITS, **value_shape
+                    output, partials, log_sums, step.decode_spans, num_splits, MAX_SPLITS=_MAX_SPLITS, **specialization
                 )
         return output
 

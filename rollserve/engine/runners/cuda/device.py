@@ -12,6 +12,7 @@ Work = Callable[[], None]
 class Memory(NamedTuple):
     free: int
     total: int
+    reserved: int  # by this process's torch, which keeps what it frees until `trim`
 
     def spare(self, utilization: float) -> float:
         """The bytes that can still be taken before the device is `utilization` full."""
@@ -23,8 +24,7 @@ class Gpu:
         return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
     def memory(self, device: torch.device) -> Memory:
-        """As the driver sees it: what torch has freed is not free until `trim`."""
-        return Memory(*torch.cuda.mem_get_info(device))
+        return Memory(*torch.cuda.mem_get_info(device), torch.cuda.memory_reserved(device))
 
     def trim(self) -> None:
         gc.collect()

@@ -55,16 +55,18 @@ class CudaRunner(DeviceRunner):
         """Measures what serving needs besides the cache, by recording the graphs and running the heaviest step."""
         sizes = self._model.bytes_per_token
         self._gpu.trim()
-        at_rest = {device: self._gpu.memory(device) for device in sizes}
+        at_rest = {device: self._gpu.memory(device).reserved for device in sizes}
         with _refusing_if_full("one step", "option.max_rolling_batch_prefill_tokens or option.max_model_len"):
             self._prepare(num_blocks=0)
             logits = self._logits(self._heaviest_step())
             draw_tokens(logits[: self._max_sequences].clone(), [_COSTLIEST_DRAW] * self._max_sequences)
         num_tokens = []
-        for device, memory in at_rest.items():
-            working = max(0, memory.free - self._gpu.memory(device).free)  # torch keeps all that it took at the peak
+        for device, bytes_per_token in sizes.items():
+            memory = self._gpu.memory(device)
+            working = memory.reserved - at_rest[device]  # not from `free`, which other workers change meanwhile
+            ours = (memory.spare(utilization) + working) * share
             logger.info("%s: %d MB set aside for activations and graphs", device, (working + _SLACK_BYTES) >> 20)
-            num_tokens.append(int(memory.spare(utilization) * share - working - _SLACK_BYTES) // sizes[device])
+            num_tokens.append(int(ours - working - _SLACK_BYTES) // bytes_per_token)
         return max(0, min(num_tokens)) * self.bytes_per_token
 
     @torch.inference_mode()
@@ -110,10 +112,10 @@ class CudaRunner(DeviceRunner):
         self._graphs, self._cache = None, PagedCache(num_blocks + 1)
         self._gpu.trim()
         probe = Sequence(-1, [1, 2, 3, 4], 4, 3, block_table=[num_blocks])
-        self._logits([Chunk(probe, 0, 3, 0)])  # the first write takes the memory
+        prefill, decode = [Chunk(probe, 0, 3, 0)], [Chunk(probe, 3, 4, 1)]
+        self._logits(prefill)  # the first write takes the memory
         if not self.uses_graphs:
             return
-        decode = [Chunk(probe, 3, 4, 1)]
         try:
             graphs = DecodeGraphs(
                 partial(_run_step, self._model, self._cache, self._num_processors),
@@ -123,6 +125,7 @@ class CudaRunner(DeviceRunner):
                 max_length=self._max_length,
                 spare_block=num_blocks,
             )
+            self._logits(prefill)  # again, since padding has been written to its block
             if not self._model.agree(graphs.run(decode), self._logits(decode)):
                 raise DisagreementError("a replay does not give the model's logits")
         except torch.OutOfMemoryError:
