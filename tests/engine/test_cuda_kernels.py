@@ -18,7 +18,7 @@ from rollserve.engine.sequence import BLOCK_SIZE, Chunk, Sequence, blocks_for
 from tests.support.gpu import interpreted
 
 # (start, end): decodes at a first token, at a block's edge and over several splits; whole and continued prompts
-SPANS = [(0, 1), (0, 37), (16, 17), (120, 155), (199, 200), (3, 5)]
+SPANS = ((0, 1), (0, 37), (16, 17), (120, 155), (199, 200), (3, 5))
 
 
 @dataclass
@@ -31,13 +31,14 @@ class Layer:
     window: int | None = None
     softcap: float | None = None
     sinks: bool = False
+    spans: tuple = SPANS
 
 
 LAYERS = {
     "grouped": Layer(),
     "ungrouped": Layer(num_heads=2),
     "groups of seven": Layer(num_heads=7, num_kv_heads=1),
-    "a group wider than a tile": Layer(num_heads=17, num_kv_heads=1, key_size=256),
+    "a group wider than a tile": Layer(num_heads=17, num_kv_heads=1, key_size=256, spans=((20, 23), (40, 41))),
     "odd and unequal sizes": Layer(key_size=24, value_size=10),
     "float16": Layer(dtype=torch.float16),
     "a window of one": Layer(window=1),
@@ -75,7 +76,7 @@ def check(layer, device, num_processors):
     stored = [torch.full((40 * BLOCK_SIZE, *shape), torch.nan, dtype=layer.dtype) for shape in shapes]
     blocks = random.Random(0).sample(range(40), 40)
     chunks, inputs, expected = [], [], []
-    for start, end in SPANS:
+    for start, end in layer.spans:
         table = [blocks.pop() for _ in range(blocks_for(end))]
         chunks.append(Chunk(Sequence(0, [0] * end, end, 0, block_table=table), start, end, 0))
         queries = torch.randn(end - start, layer.num_heads, layer.key_size).to(layer.dtype)

@@ -112,7 +112,9 @@ def test_numbers_that_overflow_fail_only_their_own_request(interpreter, tiny):
     def damage(model):
         model.get_input_embeddings().weight.data[210] = torch.inf
 
-    engine = engine_on(StandInGpu(), tiny, prepare=damage, kv_cache_mb=0.1, max_sequences=2)
+    gpu = StandInGpu(free=357 * MB, total=1000 * MB)
+    engine = engine_on(gpu, tiny, prepare=damage, max_sequences=2, max_model_len=48)
+    assert engine.runner.uses_graphs  # recorded once to measure them, and again over the real cache
     broken, healthy = run(engine, [([210, 4], GREEDY), (PROMPTS[0], GREEDY)])
     assert [delta.finish for delta in broken] == ["error"]
     assert tokens([healthy]) == [models.greedy(models.reference_model(tiny), PROMPTS[0], 4)]

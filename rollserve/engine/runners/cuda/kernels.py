@@ -74,9 +74,8 @@ def attend(
     for tile_start in range(first_key, end_key, TILE_KEYS):
         positions = tile_start + tl.arange(0, TILE_KEYS)
         is_key = positions < end_key  # other slots are never loaded: they may hold NaN, which no weight would cancel
-        blocks = tl.load(table + positions // BLOCK_SIZE, is_key, 0).to(tl.int32)
-        slots = blocks * BLOCK_SIZE + positions % BLOCK_SIZE
-        entries = (slots.to(tl.int64) * NUM_KV_HEADS + kv_head)[:, None]  # a layer's cache may pass 2**31 numbers
+        slots = tl.load(table + positions // BLOCK_SIZE, is_key, 0) * BLOCK_SIZE + positions % BLOCK_SIZE
+        entries = (slots * NUM_KV_HEADS + kv_head)[:, None]
         key = tl.load(keys + entries * KEY_SIZE + key_lanes, is_key[:, None] & (key_lanes < KEY_SIZE), 0.0)
         value = tl.load(values + entries * VALUE_SIZE + value_lanes, is_key[:, None] & (value_lanes < VALUE_SIZE), 0.0)
 
