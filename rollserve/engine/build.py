@@ -72,6 +72,7 @@ def build_engine(
         BlockPool(num_blocks, max_idle_blocks, share_prefixes=runner.paged and options.prefix_caching),
         max_sequences=options.max_sequences,
         max_prefill_tokens=options.max_prefill_tokens or runner.default_prefill_tokens,
+        busy_prefill_tokens=None if options.max_prefill_tokens else runner.busy_prefill_tokens,
         split_prompts=runner.paged,
         on_release=runner.release,
     )

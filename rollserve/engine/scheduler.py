@@ -25,6 +25,7 @@ class Scheduler:
         *,
         max_sequences: int,
         max_prefill_tokens: int,
+        busy_prefill_tokens: int | None = None,
         split_prompts: bool = True,
         on_release: Callable[[Sequence], None] = lambda _: None,
     ) -> None:
@@ -34,6 +35,7 @@ class Scheduler:
         self.num_preemptions = 0
         self._max_sequences = max_sequences
         self._max_prefill_tokens = max_prefill_tokens
+        self._busy_prefill_tokens = busy_prefill_tokens or max_prefill_tokens
         self._split_prompts = split_prompts
         self._on_release = on_release
 
@@ -48,7 +50,7 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """The next step's work. The caller must compute all of it before anything else happens to the scheduler."""
         chunks: list[Chunk] = []
-        budget = self._max_prefill_tokens
+        budget = self._prefill_budget()
         while len(chunks) < len(self.running) or (budget > 0 and self._admit()):
             sequence = self.running[len(chunks)]
             if not self.blocks.grow(sequence):
@@ -59,6 +61,13 @@ class Scheduler:
                 budget -= num_tokens
             chunks.append(self._advance(sequence, num_tokens))
         return chunks
+
+    def _prefill_budget(self) -> int:
+        """Prompts get less while streams wait on each step. A larger batch takes longer anyway, so it can hide more."""
+        num_decoding = sum(sequence.num_pending == 1 for sequence in self.running)
+        if not num_decoding:
+            return self._max_prefill_tokens
+        return min(self._max_prefill_tokens, max(self._busy_prefill_tokens, 2 * num_decoding))
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self._max_sequences:

@@ -1,5 +1,7 @@
 """The one serving loop: take in what has arrived, let the service do a step, send one frame."""
 
+import contextlib
+import ctypes
 import gc
 import queue
 from abc import ABC, abstractmethod
@@ -51,6 +53,8 @@ class Loop:
         service.start(self)
         gc.collect()
         gc.freeze()  # or each full collection would walk all of torch and transformers in mid-stream
+        with contextlib.suppress(AttributeError):  # only glibc has it
+            ctypes.CDLL(None).malloc_trim(0)  # gives back what loading used for working copies
 
     def receive(self, request: Request | None) -> None:
         """From any thread. None ends the loop."""

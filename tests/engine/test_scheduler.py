@@ -10,9 +10,9 @@ def request(rid, token_ids, score_prompt=False):
     return Sequence(rid, list(token_ids), len(token_ids), 0 if score_prompt else len(token_ids) - 1)
 
 
-def make(num_blocks=100, max_idle_blocks=100, max_sequences=8, max_prefill_tokens=64):
+def make(num_blocks=100, max_idle_blocks=100, max_sequences=8, max_prefill_tokens=64, **options):
     blocks = BlockPool(num_blocks, max_idle_blocks)
-    return Scheduler(blocks, max_sequences=max_sequences, max_prefill_tokens=max_prefill_tokens)
+    return Scheduler(blocks, max_sequences=max_sequences, max_prefill_tokens=max_prefill_tokens, **options)
 
 
 def step(scheduler):
@@ -32,6 +32,22 @@ def test_a_long_prompt_is_split_and_running_sequences_keep_decoding():
     assert step(scheduler) == [(1, 5, 6), (2, 0, 64)]
     assert step(scheduler) == [(1, 6, 7), (2, 64, 128)]
     assert step(scheduler) == [(1, 7, 8), (2, 128, 150), (3, 0, 42)]
+
+
+def test_prompts_get_a_smaller_budget_while_streams_run():
+    scheduler = make(busy_prefill_tokens=8)
+    scheduler.add(first := request(0, [0] * 70))
+    scheduler.add(request(1, [1] * 200))
+    assert [step(scheduler) for _ in range(3)] == [[(0, 0, 64)], [(0, 64, 70), (1, 0, 58)], [(0, 70, 71), (1, 58, 66)]]
+    scheduler.remove(first)
+    assert step(scheduler) == [(1, 66, 130)]
+
+    scheduler = make(busy_prefill_tokens=8)
+    for rid in range(7):
+        scheduler.add(request(rid, [rid] * 5))
+    step(scheduler)
+    scheduler.add(request(7, [7] * 200))
+    assert step(scheduler)[-1] == (7, 0, 14)
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():

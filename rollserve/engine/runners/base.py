@@ -24,6 +24,7 @@ class Runner(ABC):
     vocab_size: int
     bytes_per_token: int  # of keys and values
     default_prefill_tokens: int  # a step's worth: enough to be efficient, few enough not to stall running streams
+    busy_prefill_tokens: ClassVar[int | None] = None  # fewer for while streams run, if fewer are efficient too
 
     @abstractmethod
     def allocate(self, num_blocks: int) -> None:

@@ -18,7 +18,8 @@ from rollserve.engine.sequence import BLOCK_SIZE, Chunk
 
 class NativeRunner(Runner):
     name = "native"
-    default_prefill_tokens = 128
+    default_prefill_tokens = 144
+    busy_prefill_tokens = 32
 
     def __init__(
         self,
