@@ -47,7 +47,7 @@ $(OPENVINO)/.installed: $(INSTALLED)
 		> "$$(echo $(OPENVINO)/lib/python*/site-packages)/first.pth"
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["openvino"], sep="\n")' \
 		> $(OPENVINO)/requirements.txt
-	$(OPENVINO)/bin/python -m pip install --quiet --no-warn-conflicts --requirement $(OPENVINO)/requirements.txt \
+	$(OPENVINO)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts --requirement $(OPENVINO)/requirements.txt \
 		$$(grep '^torch==' constraints.txt) 'transformers==4.57.*'
 	$(OPENVINO)/bin/python -m pip uninstall --quiet --yes torchvision
 	touch $@

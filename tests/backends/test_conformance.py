@@ -44,7 +44,7 @@ TARGETS = {
     "vllm": Target("vllm", "vllm", ("typical_p", "constraint")),
 }
 if importlib.util.find_spec("openvino_genai"):
-    TARGETS["openvino"] = Target("openvino", refuses=SAMPLED_BY_VENDOR)
+    TARGETS["openvino"] = Target("openvino", refuses=(*SAMPLED_BY_VENDOR, "presence_penalty", "frequency_penalty"))
 PARAMETERS = [pytest.param((target, False), id=name) for name, target in TARGETS.items()] + [
     pytest.param((target, True), id=f"real-{name}", marks=pytest.mark.hardware)
     for name, target in TARGETS.items()
@@ -188,14 +188,6 @@ def test_the_repetition_penalty_is_that_of_transformers(subject):
         assert result.tokens == models.greedy(subject.reference, PROMPT, 12, repetition_penalty=0.3)
 
 
-@pytest.mark.parametrize(("name", "most"), [("presence_penalty", 1), ("frequency_penalty", 100)])
-def test_the_counting_penalties(subject, name, most):
-    def adjust(row, earlier):
-        return row + 2 * torch.bincount(torch.tensor(earlier, dtype=torch.long), minlength=len(row)).clamp(max=most)
-
-    subject.assert_greedy(PROMPT, subject.run(PROMPT, 20, **{name: -2.0}), 20, adjust)
-
-
 def test_a_seed_gives_the_same_sample_in_any_company(subject):
     seeds = [7, 8, 2**64 - 1, 7]
     together = subject.finish(*(subject.add(PROMPT, temperature=1.0, seed=seed) for seed in seeds))
@@ -245,6 +237,8 @@ class EvenTokens:
     [
         ("typical_p", "typical_p"),
         ("logit_bias", "logit_bias"),
+        ("presence_penalty", "presence_penalty"),
+        ("frequency_penalty", "frequency_penalty"),
         ("prompt_logprobs", "decoder_input_details"),
         ("num_top_logprobs", "top_logprobs"),
         ("constraint", "response_format"),
@@ -254,6 +248,8 @@ def test_a_parameter_is_honoured_or_refused_by_name(subject, feature, named):
     request = {
         "typical_p": {"typical_p": 1e-6, "temperature": 1.0},
         "logit_bias": {"logit_bias": {42: 100.0}},
+        "presence_penalty": {"presence_penalty": -2.0},
+        "frequency_penalty": {"frequency_penalty": -2.0},
         "prompt_logprobs": {"prompt_logprobs": True},
         "num_top_logprobs": {"logprobs": True, "num_top_logprobs": 3},
         "constraint": {"constraint": EvenTokens(subject.engine.limits.vocab_size)},
@@ -274,6 +270,14 @@ def assert_honoured(subject, feature, result):
         assert distance[result.tokens[0]] <= distance.min() + subject.tolerance
     elif feature == "logit_bias":
         assert result.tokens == [42] * 12
+    elif feature.endswith("_penalty"):
+
+        def rewarded(row, earlier):
+            counts = torch.bincount(torch.tensor(earlier, dtype=torch.long), minlength=len(row))
+            return row + 2 * (counts if feature == "frequency_penalty" else counts.clamp(max=1))
+
+        subject.assert_greedy(PROMPT, result, 12, rewarded)
+        assert result.tokens != subject.run(PROMPT).tokens
     elif feature == "prompt_logprobs":
         expected = rows[range(len(PROMPT) - 1), PROMPT[1:]].tolist()
         assert [s.logprob for s in result.deltas[0].prompt_scores] == pytest.approx(expected, abs=subject.tolerance)

@@ -91,8 +91,8 @@ def test_a_full_cache_and_a_refused_value_fail_only_requests(exported, monkeypat
     monkeypatch.setattr(openvino_genai, "SchedulerConfig", TwoBlocks)
     with rig.open_engine(exported, "openvino") as engine:
         driver = rig.Driver(engine)
-        with pytest.raises(InvalidRequestError, match=r"request: 'presence_penalty' penalty must be within"):
-            driver.add(PROMPT, presence_penalty=3.0)
+        with pytest.raises(InvalidRequestError, match=r"refuses this request: When 'do_sample' is true, top_p must"):
+            driver.add(PROMPT, temperature=1.0, top_p=2.0)
         (failure,) = driver.run(list(range(3, 200))).deltas
         assert (failure.finish, "raise option.kv_cache_mb" in failure.error) == ("error", True)
         assert driver.run(PROMPT).finish == "length"
@@ -108,7 +108,7 @@ def test_transformers_4_is_not_left_to_misread_the_rope_of_a_newer_checkpoint(ti
     del config["rope_theta"]
     config["rope_parameters"] = {"rope_type": "default", "rope_theta": 500000.0}
     (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(StartupError, match='Add "rope_theta": 500000.0 beside'):
+    with pytest.raises(StartupError, match=r'Add "rope_theta": 500000\.0 beside'):
         preflight(rig.context(folder, "openvino"))
     (folder / "config.json").write_text(json.dumps(config | {"rope_theta": 500000.0}))
     preflight(rig.context(folder, "openvino"))

@@ -54,10 +54,10 @@ def test_the_tokens_are_those_of_transformers(server, tiny, tokenizer):
     prompt_ids, reference = tokenizer(PROMPT).input_ids, models.reference_model(tiny)
     tokens = server.invoke(PROMPT, max_new_tokens=10, details=True).json["details"]["tokens"]
     ids = [token["id"] for token in tokens]
-    if server.entrypoint == "openvino":  # quantized, so near to the best token's probability but not the same
+    if server.entrypoint == "openvino":  # in int8, which moves the probabilities and may swap close rivals
         rows = reference(torch.tensor([prompt_ids + ids])).logits[0, len(prompt_ids) - 1 : -1].log_softmax(-1)
-        errors = (rows.max(-1).values - torch.tensor([token["log_prob"] for token in tokens])).abs()
-        assert 1e-3 < errors.max() < 0.3
+        assert all(token in best for token, best in zip(ids, rows.topk(3).indices.tolist(), strict=True))
+        assert [token["log_prob"] for token in tokens] != pytest.approx(rows[range(10), ids].tolist(), abs=1e-3)
     else:
         assert ids == models.greedy(reference, prompt_ids, 10)
 

@@ -12,6 +12,7 @@ from rollserve.handlers.vendor.requests import choice_keywords, is_greedy, min_n
 from rollserve.sampling import Sampling
 
 _UNSUPPORTED = ("typical_p", "logit_bias", "prompt_logprobs", "num_top_logprobs")
+_MISAPPLIED = ("presence_penalty", "frequency_penalty")  # it adds them to a negative logit, which rewards repetition
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class OpenVinoEngine:
         self._ids = itertools.count()  # the pipeline keeps a cancelled request's id until its next step
 
     def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
-        refuse_unsupported("openvino", sampling, constraint, *_UNSUPPORTED)
+        refuse_unsupported("openvino", sampling, constraint, *_UNSUPPORTED, *_MISAPPLIED)
         ids = self._runtime.Tensor(np.array([prompt_ids], np.int64))
         self._requests[rid] = _Request(
             self._pipeline.add_request(next(self._ids), ids, self._config(sampling)), sampling
