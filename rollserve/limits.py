@@ -24,7 +24,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_GRAMMAR_LENGTH = 1 << 17  # a schema, an expression, a list of choices, or all the tools
 # llguidance takes quadratic time in these two.
 MAX_PATTERN_LENGTH = 8192  # one expression, or all the different ones in a schema
-MAX_SCHEMA_PROPERTIES = 1000  # of one object
+MAX_SCHEMA_PROPERTIES = 2048  # of one object
 
 # Images, sound and arrays
 MAX_IMAGE_PIXELS = 120_000_000

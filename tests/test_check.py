@@ -318,6 +318,15 @@ def test_a_vendors_missing_library_is_a_blocker(check, tiny, monkeypatch):
     assert_says(check(tiny, OPTION_ENTRYPOINT="vllm"), "ok entrypoint: vllm\n.*\nblocker model: .*install")
 
 
+@pytest.mark.parametrize(("free_gb", "level"), [(12, "ok"), (6, "warning")])
+def test_for_a_vendor_memory_can_only_warn(check, large, monkeypatch, free_gb, level):
+    monkeypatch.setattr("rollserve.handlers.vllm.preflight", lambda context: None)
+    monkeypatch.setattr(host, "available_memory", lambda: free_gb * GB)
+    assert_says(
+        check(large, OPTION_ENTRYPOINT="vllm"), f"ok chat: .*\n{level} memory: The weights are 8192 MB as stored"
+    )
+
+
 def test_a_model_that_the_hub_keeps_from_us_is_a_blocker(check, monkeypatch):
     with web_server() as hub:
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)

@@ -266,7 +266,7 @@ def test_a_pipelines_parameters_are_limited_too(parameters, message):
     [
         ("regex", "a?" * 60_000, "limit is 8192"),
         ("json", json.dumps({"items": {"pattern": "a?" * 60_000}}), "limit is 8192"),
-        ("json", json.dumps({"properties": {f"p{i}": {} for i in range(9000)}}), "limit of 1000"),
+        ("json", json.dumps({"properties": {f"p{i}": {} for i in range(9000)}}), "limit of 2048"),
     ],
     ids=["regex", "pattern", "properties"],
 )
