@@ -91,9 +91,10 @@ def load_config(folder: Path, name: str, *, trust_remote_code: bool) -> Pretrain
 
 def _check_rope(config: PretrainedConfig, name: str) -> None:
     """transformers 4 does not read the RoPE settings that 5 writes. It would use defaults, and give wrong text."""
-    written = dict(getattr(config, "rope_parameters", None) or {})
+    by_layer = getattr(config, "rope_parameters", None) or {}
+    written = dict(by_layer.get("full_attention", by_layer))
     older = {key: written.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in written}
-    if written.get("rope_type", "default") != "default":
+    if written.get("rope_type", "default") != "default" and not getattr(config, "rope_scaling", None):
         older["rope_scaling"] = written
     if missing := {key: value for key, value in older.items() if getattr(config, key, None) != value}:
         raise StartupError(

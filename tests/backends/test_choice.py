@@ -1,11 +1,18 @@
 """Which entrypoint serves, on which devices, and what is said when its library is not there."""
 
+import contextlib
 import importlib
 import importlib.util
+import json
 import sys
 
 import pytest
 
+from djl_python._runtime import wrapped
+from djl_python.huggingface import HuggingFaceService
+from djl_python.tensorrt_llm import TRTLLMService
+from djl_python.test_model import create_json_request
+from djl_python.transformers_neuronx import TransformersNeuronXService
 from rollserve import host
 from rollserve.errors import StartupError
 from rollserve.frontend.placement import Placer
@@ -169,3 +176,19 @@ def test_neuron_cores_that_cannot_be_given(environ, message):
 def test_neuron_cores_come_from_the_driver(tmp_path, listing, environ, expected):
     write(tmp_path, {"neuron-ls": f"#!/bin/sh\necho '{listing}'\n"}).joinpath("neuron-ls").chmod(0o755)
     assert host.visible_neuron_cores({"PATH": str(tmp_path), **environ}) == tuple(expected.split())
+
+
+@pytest.mark.parametrize(
+    ("service", "entrypoint"),
+    [(TRTLLMService, "trtllm"), (TransformersNeuronXService, "neuronx")],
+    ids=["trt", "neuron"],
+)
+def test_a_model_py_can_wrap_djls_service_class(tiny, doubles, monkeypatch, service, entrypoint):
+    def text(service, entrypoint):
+        monkeypatch.setattr(wrapped, "ambient", wrapped._Ambient(rig.context(tiny, entrypoint)))
+        (instance := service()).initialize({"model_dir": str(tiny)})
+        request = create_json_request({"inputs": "Hello", "parameters": {"max_new_tokens": 9}})
+        with contextlib.closing(instance.rolling_batch):
+            return json.loads(instance.inference(request).content.value_at(0))["generated_text"]
+
+    assert text(service, entrypoint) == text(HuggingFaceService, "huggingface") != ""

@@ -34,7 +34,7 @@ def server(request, tiny, tmp_path_factory):
     lines = [f"option.model_id={tiny}", "option.max_rolling_batch_size=2", *PROPERTIES[name]]
     write(folder, {"model/serving.properties": "\n".join(lines), "bin/nvidia-smi": "#!/bin/sh\necho 0 1\n"})
     (folder / "bin/nvidia-smi").chmod(0o755)
-    env = {"PYTHONPATH": f"{ROOT}:{DOUBLES}"}
+    env = {"PYTHONPATH": f"{ROOT}:{DOUBLES}", "OMP_NUM_THREADS": 1}
     if name == "neuronx":
         env["NEURON_RT_VISIBLE_CORES"] = "4-6"
     elif name != "openvino":
