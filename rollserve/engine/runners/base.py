@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from rollserve.engine.sampler import Draw, Drawn
 from rollserve.engine.sequence import Chunk, Sequence
 
 
@@ -23,6 +24,7 @@ class Runner(ABC):
     vocab_size: int
     bytes_per_token: int  # of keys and values
     default_prefill_tokens: int  # a step's worth: enough to be efficient, few enough not to stall running streams
+    busy_prefill_tokens: ClassVar[int | None] = None  # fewer for while streams run, if fewer are efficient too
 
     @abstractmethod
     def allocate(self, num_blocks: int) -> None:
@@ -37,3 +39,15 @@ class Runner(ABC):
 
     def release(self, sequence: Sequence) -> None:  # noqa: B027
         """Forgets whatever is kept for a sequence outside its blocks."""
+
+
+class DeviceRunner(Runner):
+    """A runner on a device with its own memory. It chooses tokens there, so that logits need not cross to the host."""
+
+    @abstractmethod
+    def room_for_cache(self, utilization: float, share: float) -> int:
+        """The bytes left for keys and values if a device may be `utilization` full, and `share` of the rest is ours."""
+
+    @abstractmethod
+    def forward_and_draw(self, chunks: list[Chunk], draws: list[Draw | None]) -> list[Drawn | NDArray[np.float32]]:
+        """Computes the chunks. One that has a draw wants one row of logits, and gets a token; the rest get logits."""
