@@ -13,9 +13,9 @@ _SOURCE = "the container's default"
 
 
 def main() -> int:
-    """`serve` and what follows it go to rollserve. As in DJL's images, anything else is run as a command."""
+    """`serve` and `check` go to rollserve. As in DJL's images, anything else is run as a command."""
     arguments = sys.argv[1:] or ["serve"]
-    if arguments[0] != "serve":
+    if arguments[0] not in ("serve", "check"):
         try:
             os.execvp(arguments[0], arguments)
         except OSError as error:

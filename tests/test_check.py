@@ -280,6 +280,14 @@ def test_weights_and_cache_against_memory(check, large, monkeypatch, free_gb, en
     assert_says(check(large, **environ), expected)
 
 
+def test_serve_refuses_what_cannot_fit_before_the_download(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(host, "available_memory", lambda: 100 * MB)
+    with pytest.raises(StartupError, match="need 256 MB, and 100 MB of memory are free"):
+        load_backend(context_for(models.SMOLLM))
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
 def test_models_that_fit_alone_may_not_fit_together(check, large, monkeypatch):
     monkeypatch.setattr(host, "available_memory", lambda: 12 * GB)
     assert_says(check(f"a={large}", f"b={large}"), "(?s)ok memory: .*blocker memory: .*4096 MB of memory are free")

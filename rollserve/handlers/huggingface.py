@@ -12,6 +12,7 @@ from rollserve.engine.build import EngineOptions, build_engine
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import GenerationBackend, LoadContext, PipelineBackend
 from rollserve.handlers.checkpoint import DTYPES, Checkpoint
+from rollserve.handlers.forecast import check_before_download
 from rollserve.handlers.pipelines.tasks import GENERATION, choose_task
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ def preflight(context: LoadContext) -> None:
 def load_backend(context: LoadContext) -> GenerationBackend | PipelineBackend:
     transformers.logging.disable_progress_bar()
     model, task = _plan(context)
+    check_before_download(model, task, context)
     if _uses_engine(task, context):
         return _load_engine(model, context)
 

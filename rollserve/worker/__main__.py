@@ -27,7 +27,7 @@ def main() -> int:
         channel.send(Progress("warming up"))
         loop = Loop(service, channel.send)
     except StartupError as error:
-        channel.send(LoadFailed(str(error)))
+        channel.send(LoadFailed(str(error), is_out_of_memory(error)))
         return 1
     except Exception as error:
         logger.exception("loading failed")

@@ -86,7 +86,7 @@ def _with_declarations(
 
 def _as_plain_turns(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Calls become the assistant's text, and their results the user's."""
-    turns: list[dict[str, Any]] = []
+    turns: list[list[dict[str, Any]]] = []
     follows_result = False
     for message in messages:
         role, content = message["role"], message["content"]
@@ -96,11 +96,11 @@ def _as_plain_turns(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         elif role == "tool":
             message = {"role": "user", "content": f"The function returned: {content}\nNow answer in words."}
         if follows_result and message["role"] == "user":  # many templates want the roles to alternate
-            turns[-1]["content"] += f"\n{message['content']}"
+            turns[-1].append(message)
         else:
-            turns.append(message)
+            turns.append([message])
         follows_result = role == "tool"
-    return turns
+    return [parts[0] | {"content": "\n".join(part["content"] for part in parts)} for parts in turns]
 
 
 def _with_short_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
