@@ -1,0 +1,104 @@
+"""The Kubernetes and SageMaker examples, against a real server. Neither platform is here: moto stands for SageMaker."""
+
+import re
+from pathlib import Path
+
+import boto3
+import pytest
+import yaml
+from moto.server import ThreadedMotoServer
+
+from examples import sagemaker_deploy
+from rollserve import container
+from rollserve.config.deployment import Flags, load_deployment
+from rollserve.frontend.server import _DRAIN_S
+from tests.support.mocks import DUMMY_AWS
+from tests.support.server import scripted_model
+
+ROOT = Path(__file__).parents[1]
+DEPLOYMENT, SERVICE, BUDGET = yaml.safe_load_all((ROOT / "examples/kubernetes.yaml").read_text())
+POD = DEPLOYMENT["spec"]["template"]["spec"]
+(CONTAINER,) = POD["containers"]
+PROBES = [CONTAINER[f"{kind}Probe"]["httpGet"] for kind in ("startup", "readiness", "liveness")]
+ROLE = "arn:aws:iam::123456789012:role/sagemaker"
+CREATE = ["create", "demo", "--image", "rollserve:1", "--role", ROLE]
+
+
+def as_the_image_reads(environ, store):
+    return load_deployment(Flags(defaults=container.defaults({"SM_MODEL_DIR": str(store)})), environ)
+
+
+def test_the_manifest_fits_the_image(tmp_path):
+    deployment = as_the_image_reads({entry["name"]: entry["value"] for entry in CONTAINER["env"]}, tmp_path)
+    ((model,), (port,)) = deployment.models, CONTAINER["ports"]
+    assert (model.settings.model_id, model.settings.notes) == (CONTAINER["env"][0]["value"], ())
+    assert port["containerPort"] == deployment.server.inference_address.port
+    assert {probe["port"] for probe in PROBES} == {SERVICE["spec"]["ports"][0]["targetPort"]} == {port["name"]}
+    assert re.findall(r"(?m)^USER (.*)", (ROOT / "Dockerfile").read_text())[-1] == str(
+        POD["securityContext"]["runAsUser"]
+    )
+    labels = DEPLOYMENT["spec"]["template"]["metadata"]["labels"]
+    assert SERVICE["spec"]["selector"] == BUDGET["spec"]["selector"]["matchLabels"] == labels
+
+
+def test_the_grace_period_outlasts_the_drain():
+    _, sleep_s = CONTAINER["lifecycle"]["preStop"]["exec"]["command"]
+    assert POD["terminationGracePeriodSeconds"] >= int(sleep_s) + _DRAIN_S + 5
+
+
+def test_the_probes_pass_only_once_the_model_serves_and_need_no_key(start, tmp_path):
+    (scripted_model(tmp_path) / "block-loading").touch()
+    server = start(tmp_path, env={"SERVING_API_KEY": "secret"}, wait=False)
+    assert [server.get(probe["path"]).status for probe in PROBES] == [503] * 3
+    (tmp_path / "block-loading").unlink()
+    server.wait_until_ready()
+    assert [server.get(probe["path"]).status for probe in PROBES] == [200] * 3
+
+
+@pytest.fixture
+def sagemaker(monkeypatch):
+    mock = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    mock.start()
+    for name, value in (DUMMY_AWS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{mock.get_host_and_port()[1]}"}).items():
+        monkeypatch.setenv(name, value)
+    yield boto3.Session().client("sagemaker")
+    mock.stop()
+
+
+def test_an_endpoint_is_created_asked_and_deleted(sagemaker, echo, monkeypatch, capsys, tmp_path):
+    sagemaker_deploy.main([*CREATE, "--model", "org/name", "--env", "OPTION_QUANTIZE=int8"])
+    assert sagemaker.describe_endpoint(EndpointName="demo")["EndpointStatus"] == "InService"
+    environ = sagemaker.describe_model(ModelName="demo")["PrimaryContainer"]["Environment"]
+    (model,) = as_the_image_reads(environ, tmp_path).models
+    assert (model.settings.model_id, model.settings.quantize) == ("org/name", "int8")
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL_SAGEMAKER_RUNTIME", echo.url)
+    sagemaker_deploy.main(["ask", "demo", "Grüße, 世界"])
+    assert capsys.readouterr().out.endswith("\nGrüße, 世界\n")
+
+    sagemaker_deploy.main(["delete", "demo"])
+    assert sagemaker.list_endpoints()["Endpoints"] == sagemaker.list_models()["Models"] == []
+    assert sagemaker.list_endpoint_configs()["EndpointConfigs"] == []
+
+
+@pytest.mark.parametrize(
+    ("given", "source"),
+    [
+        ("s3://bucket/model.tar.gz", ("s3://bucket/model.tar.gz", "S3Object", "Gzip")),
+        ("s3://bucket/model", ("s3://bucket/model/", "S3Prefix", "None")),
+    ],
+)
+def test_a_model_in_s3_is_left_for_sagemaker_to_fetch(sagemaker, given, source):
+    sagemaker_deploy.main([*CREATE, "--model", given])
+    primary = sagemaker.describe_model(ModelName="demo")["PrimaryContainer"]
+    sagemaker_deploy.main(["delete", "demo"])
+    assert (tuple(primary["ModelDataSource"]["S3DataSource"].values()), primary["Environment"]) == (source, {})
+
+
+def test_delete_clears_away_a_failed_create(sagemaker):
+    with pytest.raises(SystemExit, match=r"ml\.none"):
+        sagemaker_deploy.main([*CREATE, "--model", "org/name", "--instance-type", "ml.none"])
+    assert len(sagemaker.list_models()["Models"]) == 1
+    with pytest.raises(SystemExit, match="1"):
+        sagemaker_deploy.main(["delete", "demo"])
+    assert sagemaker.list_models()["Models"] == []
