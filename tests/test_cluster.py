@@ -238,7 +238,7 @@ class TestReplicas:
         call = cluster.begin("the last words", path="/predictions/echo")
         eventually(lambda: "the last words" in dict(journal(cluster.folder, "add")))
         cluster.process.terminate()
-        eventually(lambda: sum(is_running(process.pid) for process in family) == 3)  # the idle replica has gone
+        eventually(lambda: len(servers(head)) == 1)  # the idle replica has gone
         (cluster.folder / "paused").unlink()
         assert call.finish().json["generated_text"] == "the last words"
         assert cluster.process.wait(120) == 0
@@ -279,6 +279,7 @@ def test_every_setting_travels_and_nothing_of_the_machine():
         (["org/name"], {"OPTION_DTYPE": "wide"}, "OPTION_DTYPE"),
         (["org/name", "--port", "0"], {}, "Give one with --port"),
         ([], {"SAGEMAKER_MULTI_MODEL": "true"}, "would reach only one of them"),
+        (["org/name"], {"SERVING_CERTIFICATE_FILE": "a.pem"}, "end TLS in a load balancer"),
         (["org/name"], {}, "Run `ray start --head`"),
     ],
 )

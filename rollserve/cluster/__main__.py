@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Sequence
 
+from rollserve import logs
 from rollserve.cluster.plan import Scale, make_plan
 from rollserve.config.deployment import Flags
 from rollserve.errors import StartupError
@@ -17,8 +18,7 @@ logger = logging.getLogger("rollserve.cluster")
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("rollserve").setLevel(logging.INFO)
+    logs.install(logs.TextFormatter())
     flags = Flags(options.model, options.host, options.port, options.model_store, options.models, options.config_file)
     fewest, most = options.replicas
     try:

@@ -54,6 +54,10 @@ def make_plan(flags: Flags, environ: Mapping[str, str]) -> Plan:
             "Replicas need their models from the start, since one registered later would reach only one of them. "
             "Name a model, and unset multi_model and load_models=NONE."
         )
+    if deployment.server.certificate_file:
+        raise deployment.server.refusal(
+            "certificate_file", "Ray takes the connections, not the replicas. Unset it, and end TLS in a load balancer."
+        )
     address = deployment.server.inference_address
     if address.path or not address.port:
         raise StartupError(f"Ray cannot listen on {address}: every node needs the same TCP port. Give one with --port.")

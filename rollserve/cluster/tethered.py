@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import msgspec
 import uvloop
 
+from rollserve import logs
 from rollserve.config.deployment import Flags, load_deployment
 from rollserve.errors import StartupError
 from rollserve.frontend.server import serve
@@ -32,8 +33,7 @@ class Orders:
 
 
 def main() -> int:
-    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("rollserve").setLevel(logging.INFO)
+    logs.install(logs.TextFormatter())
     orders = msgspec.json.decode(sys.stdin.buffer.readline(), type=Orders)
     threading.Thread(target=_end_with_input, args=(orders.socket_folder,), daemon=True).start()
     try:

@@ -1,0 +1,95 @@
+// A conversation with the chosen model, over /v1/chat/completions.
+
+import { events, reasonOf, request } from "./api.js";
+import { byId, element, following, onSend } from "./dom.js";
+
+export class Chat {
+  #form = byId("chat");
+  #transcript = byId("transcript");
+  #messages = [];
+  #model = null;
+
+  constructor() {
+    const { message, clear } = this.#form.elements;
+    onSend(this.#form, (signal) => this.#send(signal));
+    clear.addEventListener("click", () => this.#clear());
+    message.addEventListener("keydown", (event) => {
+      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+      event.preventDefault();
+      this.#form.requestSubmit();
+    });
+  }
+
+  /** The conversation goes on with this model. */
+  select(model) {
+    this.#model = model;
+  }
+
+  #clear() {
+    this.#form.elements.stop.click();
+    this.#messages = []; // a new array, so that the reply being stopped is added to the old one
+    this.#transcript.replaceChildren();
+  }
+
+  async #send(signal) {
+    const { message } = this.#form.elements;
+    const history = this.#messages;
+    const question = { role: "user", content: message.value };
+    const text = element("p", { class: "text" });
+    const footer = element("p", { class: "muted" }, "Waiting for the first token");
+    this.#transcript.append(
+      element("div", { class: "turn user" }, element("p", { class: "text" }, question.content)),
+      element("div", { class: "turn assistant" }, text, footer),
+    );
+    this.#transcript.scrollTop = this.#transcript.scrollHeight;
+    message.value = "";
+
+    let ending;
+    try {
+      ending = await this.#stream([...history, question], signal, (piece) => {
+        following(this.#transcript, () => text.append(piece));
+        footer.textContent = "";
+      });
+    } catch (error) {
+      ending = signal.aborted ? "Stopped" : error.message;
+      if (!signal.aborted) footer.className = "error";
+    }
+    following(this.#transcript, () => footer.replaceChildren(ending));
+    // Chat templates want the roles to alternate, so a question that got no answer is left out.
+    if (text.textContent) history.push(question, { role: "assistant", content: text.textContent });
+    else if (footer.className === "error") message.value ||= question.content;
+  }
+
+  /** Returns a line about how the reply went. */
+  async #stream(messages, signal, onText) {
+    const { temperature, max_tokens } = this.#form.elements;
+    const body = JSON.stringify({
+      model: this.#model?.label,
+      messages,
+      temperature: temperature.valueAsNumber,
+      max_tokens: max_tokens.valueAsNumber,
+      stream: true,
+      stream_options: { include_usage: true },
+    });
+    const sentAt = performance.now();
+    const headers = { "Content-Type": "application/json" };
+    const response = await request("/v1/chat/completions", { method: "POST", headers, body, signal });
+    if (!response.ok) throw new Error(await reasonOf(response));
+
+    let firstAt, numTokens, finish;
+    for await (const { choices: [choice], usage } of events(response)) {
+      firstAt ??= performance.now();
+      if (choice?.delta.content) onText(choice.delta.content);
+      finish = choice?.finish_reason ?? finish;
+      numTokens = usage?.completion_tokens ?? numTokens;
+    }
+    const rate = (numTokens - 1) / ((performance.now() - firstAt) / 1000);
+    const facts = [
+      `${numTokens} ${numTokens === 1 ? "token" : "tokens"}`,
+      `first after ${Math.round(firstAt - sentAt)} ms`,
+      rate > 0 && Number.isFinite(rate) && `${rate.toFixed(1)} tokens/s`,
+      finish === "length" && "cut off at the token limit",
+    ];
+    return facts.filter(Boolean).join(" · ");
+  }
+}

@@ -1,0 +1,50 @@
+// One figure's last two minutes.
+
+import { element, svgElement } from "./dom.js";
+
+export const WINDOW_S = 120;
+const HEIGHT = 100;
+
+export class Plot {
+  #line = svgElement("polyline");
+  #area = svgElement("polygon");
+  #reading = element("span", { class: "reading" });
+  #top = element("span");
+  #unit;
+
+  constructor(title, unit = "") {
+    this.#unit = unit;
+    const view = { viewBox: `${-WINDOW_S} 0 ${WINDOW_S} ${HEIGHT}`, preserveAspectRatio: "none" };
+    const chart = element(
+      "div",
+      { class: "chart", "aria-hidden": "true" },
+      svgElement("svg", view, this.#area, this.#line),
+      element("div", { class: "axis vertical" }, this.#top, element("span", {}, "0")),
+      element("div", { class: "axis" }, element("span", {}, "2 min ago"), element("span", {}, "now")),
+    );
+    const caption = element("figcaption", {}, title, this.#reading);
+    this.node = element("figure", { class: "card", "aria-label": title }, caption, chart);
+  }
+
+  /** Each point is [seconds, value], oldest first. The last is taken for the present. */
+  draw(points) {
+    const [now, latest] = points.at(-1) ?? [];
+    const top = roundedUp(Math.max(1, ...points.map(([, value]) => value)));
+    const corners = points.map(([time, value]) => [time - now, HEIGHT * (1 - value / top)]);
+    const floor = corners.length ? [[0, HEIGHT], [corners[0][0], HEIGHT]] : [];
+    this.#line.setAttribute("points", corners.join(" "));
+    this.#area.setAttribute("points", [...corners, ...floor].join(" "));
+    this.#top.textContent = this.#format(top);
+    this.#reading.textContent = points.length ? this.#format(latest) : "–";
+  }
+
+  #format(value) {
+    return value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 }) + this.#unit;
+  }
+}
+
+/** To 1, 2 or 5 times a power of ten. */
+function roundedUp(value) {
+  const power = 10 ** Math.floor(Math.log10(value));
+  return [1, 2, 5, 10].map((step) => step * power).find((bound) => bound >= value);
+}

@@ -1,0 +1,54 @@
+// Models, workers and settings, as /status gives them.
+
+import { byId, element, show } from "./dom.js";
+
+const TONES = { Healthy: "good", READY: "good", FAILED: "bad" }; // any other state is one of waiting
+
+export function showModels(models) {
+  const none = element("p", { class: "muted" }, "No model is loaded.");
+  show(byId("models"), models.length ? models.map(modelSection) : [none]);
+}
+
+export function showSettings(status, model, withDefaults) {
+  const section = (title, settings) => {
+    const rows = settings
+      .filter(({ source }) => withDefaults || source !== "default")
+      .map(({ key, value, source }) => row(code(key), code(value), element("span", { class: "muted" }, source)));
+    const body = rows.length ? table(["Key", "Value", "Source"], rows) : element("p", { class: "muted" }, "All defaults.");
+    return element("section", {}, element("h3", {}, title), body);
+  };
+  show(byId("settings"), [...(model ? [section(model.label, model.settings)] : []), section("Server", status.settings)]);
+}
+
+function modelSection(model) {
+  const title = element("h3", { class: "wide" }, model.label);
+  const task = element("span", { class: "muted" }, model.task ?? "");
+  return element(
+    "section",
+    { "aria-label": model.label },
+    element("div", { class: "row" }, title, task, state(model.status)),
+    model.reason ? element("p", { class: model.status === "PENDING" ? "muted" : "error" }, model.reason) : "",
+    table(["Worker", "State", "Process", "Requests"], model.workers.flatMap(workerRows)),
+  );
+}
+
+function workerRows(worker) {
+  const note = (tone, text) => element("tr", {}, element("td", { colspan: 4, class: `note ${tone}` }, text));
+  return [
+    row(worker.name, state(worker.state), worker.pid ?? "–", worker.requests),
+    ...(worker.progress ? [note("muted", worker.progress)] : []),
+    ...(worker.last_error ? [note("error", `Last error: ${worker.last_error}`)] : []),
+  ];
+}
+
+function state(word) {
+  return element("span", { class: `state ${TONES[word] ?? ""}` }, word[0] + word.slice(1).toLowerCase());
+}
+
+function table(headings, rows) {
+  const head = element("tr", {}, ...headings.map((heading) => element("th", { scope: "col" }, heading)));
+  return element("table", {}, element("thead", {}, head), element("tbody", {}, ...rows));
+}
+
+const row = (...cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
+const code = (text) => element("code", {}, text);

@@ -1,0 +1,212 @@
+"""The console, in headless Chromium."""
+
+import re
+import shutil
+
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.deploy import handle, write
+from tests.support.scripted import journal
+from tests.support.server import Server, eventually, scripted_model
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+KEY = "sésame"
+MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+MIRROR = """
+    return Output().add(inputs.get_as_bytes()).add_property("Content-Type", inputs.get_property("Content-Type"))
+"""
+
+expect.set_options(timeout=60_000)  # only so that a broken test ends
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not CHROMIUM:
+        pytest.skip("Chromium is not installed")
+    # No name resolves, so the browser's own background requests go nowhere.
+    options = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM, args=options) as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """Needs the key. `echo` runs one sequence at a time, and `mirror` is a custom handler."""
+    folder = tmp_path_factory.mktemp("console")
+    scripted_model(folder / "echo", "option.max_rolling_batch_size=1")
+    write(folder / "mirror", handle(MIRROR, f"option.greeting={MARKUP}", "option.api_token=hidden-value"))
+    with Server(folder, "-m", "echo=./echo", "mirror:v1=./mirror", env={"SERVING_API_KEY": KEY}) as server:
+        server.folder = folder / "echo"
+        yield server.wait_until_ready()
+
+
+@pytest.fixture
+def page(browser):
+    """Every test also checks that no script failed, and that the page asked for nothing that its policy forbids."""
+    problems = []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda line: "Failed to load resource" in line.text or problems.append(line.text))
+        yield page
+    assert problems == []
+
+
+@pytest.fixture
+def console(page, server):
+    page.goto(f"{server.url}/console")
+    unlock(page, KEY)
+    expect(page.locator("#connection")).to_have_text("Connected")
+    return page
+
+
+def unlock(page, key):
+    page.get_by_label("API key").fill(key)
+    page.get_by_role("button", name="Unlock").click()
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def say(page, text, max_tokens=512):
+    """Returns the reply's text and the line under it."""
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    page.get_by_label("Max tokens").fill(str(max_tokens))
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
+    turn = page.locator(".turn.assistant").last
+    return turn.locator("p").first, turn.locator("p").last
+
+
+def reading(page, title):
+    return page.get_by_role("figure", name=title).locator(".reading")
+
+
+def last_prompt(server, action="add"):
+    return "".join(prompt for prompt, _ in journal(server.folder, action)[-1:])
+
+
+def test_the_files_need_no_key_and_carry_the_policy(server):
+    for path, content_type in [("/console", "text/html"), ("/console/main.js", "text/javascript")]:
+        reply = server.get(path)
+        assert (reply.status, reply.headers.get_content_type()) == (200, content_type)
+        policy = reply.headers["Content-Security-Policy"]
+        assert policy.startswith("default-src 'none';")
+        assert set(re.findall(r"'(.*?)'", policy)) == {"none", "self", "script"}
+    assert server.get("/console/__init__.py").status == 404
+    assert server.get("/console/../status").status in (401, 404)
+
+
+def test_the_key_is_asked_for_and_kept_only_by_the_tab(page, server):
+    urls = []
+    page.on("request", lambda request: urls.append(request.url))
+    page.goto(f"{server.url}/console/")
+    unlock(page, "wrong")
+    expect(page.get_by_role("alert")).to_have_text("The server refused that key.")
+    expect(page.locator("main")).to_be_hidden()
+    unlock(page, KEY)
+    expect(page.locator("main")).to_be_visible()
+    page.reload()
+    expect(page.locator("main")).to_be_visible()
+    assert page.context.storage_state() == {"cookies": [], "origins": []}
+    assert [url for url in urls if not re.fullmatch(rf"{server.url}/(status|console[/a-z.]*)", url)] == []
+
+
+def test_chat_keeps_the_conversation_and_shows_it_as_text(console, server):
+    text, footer = say(console, f"SAY:{MARKUP} 世界:END")
+    expect(footer).to_contain_text(re.compile(r"^\d+ tokens · first after \d+ ms"))
+    expect(text).to_have_text(f"{MARKUP} 世界")
+    expect(console.locator("#transcript img, #transcript b")).to_have_count(0)
+
+    expect(say(console, "and then?", max_tokens=2)[1]).to_contain_text("cut off at the token limit")
+    assert re.search(f"assistant\n{re.escape(MARKUP)} 世界.*user\nand then", last_prompt(server), re.DOTALL)
+
+    press(console, "New chat")
+    expect(console.locator(".turn")).to_have_count(0)
+    expect(say(console, "SAY:afresh:END")[0]).to_have_text("afresh")
+    assert MARKUP not in last_prompt(server)
+
+
+def test_a_reply_streams_into_the_plots_until_it_is_stopped(console, server):
+    text, footer = say(console, "FOREVER SAY:again :END", max_tokens=90_000)
+    expect(text).to_contain_text("again again again")
+    waiting = server.send("/predictions/echo", {"inputs": "next"}, {"Authorization": f"Bearer {KEY}".encode()})
+    expect(reading(console, "Queued")).to_have_text("1")
+    expect(reading(console, "Running")).to_have_text("1")
+    expect(reading(console, "Generated tokens/s")).to_have_text(re.compile("^[1-9]"))
+    line = console.get_by_role("figure", name="Queued").locator("polyline")
+    expect(line).to_have_attribute("points", re.compile(r",100 .*\b0,0$"))  # from the floor to the top
+
+    press(console, "Stop")
+    expect(footer).to_have_text("Stopped")
+    eventually(lambda: "FOREVER" in last_prompt(server, "abort"))
+    assert waiting.finish().json["generated_text"] == "next"
+    expect(reading(console, "Generated tokens/s")).to_have_text("0")
+
+
+def test_a_failure_shows_the_servers_reason(console):
+    expect(say(console, "SAY:one two three:END ERROR")[1]).to_contain_text("the engine gave up on this request")
+    press(console, "New chat")
+    long = "a " * 100_001
+    expect(say(console, long)[1]).to_have_class("error")
+    expect(console.locator(".turn.assistant")).to_contain_text("tokens")
+    assert console.get_by_label("Message").input_value() == long  # handed back, to be mended
+
+
+def test_raw_requests(console):
+    status, reply = console.locator("#raw-status"), console.get_by_label("Reply")
+    console.locator("#model").select_option("mirror:v1")
+    expect(console.get_by_label("Path")).to_have_value("/predictions/mirror/v1")
+    console.get_by_label("Content-Type").fill("text/html")
+    console.get_by_label("Body").fill(MARKUP)
+    press(console, "Send")
+    expect(status).to_contain_text("200 OK · text/html")
+    expect(reply).to_have_text(MARKUP)
+
+    data = bytes(range(256))
+    console.get_by_label("Or a file").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": data})
+    press(console, "Send")
+    with console.expect_download() as download:
+        reply.get_by_role("link", name="Save the reply (256 bytes)").click()
+    assert download.value.path().read_bytes() == data
+
+    console.get_by_label("Method").select_option("GET")
+    console.get_by_label("Path").fill("//127.0.0.1/ping")  # still a path on this server
+    press(console, "Send")
+    expect(status).to_contain_text("404")
+    expect(reply).to_contain_text("There is no such route")
+
+
+def test_settings_have_their_sources_and_no_secrets(console):
+    def row(key):
+        return console.locator("#settings").get_by_role("row").filter(has_text=key).get_by_role("cell")
+
+    expect(row("max_rolling_batch_size")).to_contain_text(
+        ["option.max_rolling_batch_size", "1", "serving.properties:3"]
+    )
+    expect(row("job_queue_size")).to_have_count(0)
+    console.get_by_label("Show defaults").check()
+    expect(row("job_queue_size")).to_have_text(["job_queue_size", "1000", "default"])
+    console.locator("#model").select_option("mirror:v1")
+    expect(row("option.greeting").nth(1)).to_have_text(MARKUP)
+    expect(row("api_key").last).to_have_text("SERVING_API_KEY")
+    assert not re.search(f"{KEY}|hidden-value", console.content())
+
+
+def test_a_servers_life_from_loading_to_gone(page, start, tmp_path):
+    (scripted_model(tmp_path) / "block-loading").touch()
+    server = start(tmp_path, wait=False)
+    page.goto(f"{server.url}/console")
+    models = page.locator("#models")
+    expect(models).to_contain_text(re.compile("Pending.*Loading.*waiting for the test"))
+    (tmp_path / "block-loading").unlink()
+    expect(models).to_contain_text(re.compile(f"Healthy.*Ready{server.wait_until_ready().worker_pids[0]}"))
+
+    (tmp_path / "block-loading").touch()
+    psutil.Process(server.worker_pids[0]).kill()
+    expect(models).to_contain_text(re.compile("Unhealthy.*Loading.*Last error: .*SIGKILL"))
+    server.process.terminate()
+    expect(page.locator("#connection")).to_contain_text("Cannot reach the server")
