@@ -21,5 +21,6 @@ setup(
             optional=True,  # Without a compiler the package still installs, and serves on the torch runner.
         )
     ],
+    include_package_data=False,  # MANIFEST.in adds the C sources, which belong in the sdist only
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

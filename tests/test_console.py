@@ -181,18 +181,16 @@ def test_raw_requests(console):
 
 
 def test_settings_have_their_sources_and_no_secrets(console):
-    def row(key):
-        return console.locator("#settings").get_by_role("row").filter(has_text=key).get_by_role("cell")
+    def setting(key):
+        return console.get_by_role("listitem").filter(has_text=key).locator("> *")
 
-    expect(row("max_rolling_batch_size")).to_contain_text(
-        ["option.max_rolling_batch_size", "1", "serving.properties:3"]
-    )
-    expect(row("job_queue_size")).to_have_count(0)
+    expect(setting("option.max_rolling_batch_size")).to_contain_text(["_size=1", "serving.properties:3"])
+    expect(setting("job_queue_size")).to_have_count(0)
     console.get_by_label("Show defaults").check()
-    expect(row("job_queue_size")).to_have_text(["job_queue_size", "1000", "default"])
+    expect(setting("job_queue_size")).to_have_text(["job_queue_size=1000", "default"])
     console.locator("#model").select_option("mirror:v1")
-    expect(row("option.greeting").nth(1)).to_have_text(MARKUP)
-    expect(row("api_key").last).to_have_text("SERVING_API_KEY")
+    expect(setting("option.greeting").first).to_have_text(f"option.greeting={MARKUP}")
+    expect(setting("api_key")).to_have_text(["api_key=<hidden>", "SERVING_API_KEY"])
     assert not re.search(f"{KEY}|hidden-value", console.content())
 
 

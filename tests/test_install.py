@@ -50,16 +50,16 @@ def install(environment, requirement, **environ):
     (packages,) = environment.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     options = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"
-    run(environment / "bin/python", "-m", "pip", "install", *options, requirement, cwd=environment, **environ)
+    pip = environment / "bin/python", "-m", "pip"
+    run(*pip, "install", "--ignore-installed", *options, requirement, cwd=environment, **environ)
     assert (packages / "djl_python/py.typed").exists()
     return environment
 
 
 def assert_serves(server):
     assert server.text("The capital of France is", max_new_tokens=2) == " Paris."
-    assert server.get("/console").body == (STATIC / "index.html").read_bytes()
     for path in STATIC.iterdir():
-        assert server.get(f"/console/{path.name}").body == path.read_bytes()
+        assert server.get(f"/console/{path.name}".removesuffix("/index.html")).body == path.read_bytes()
 
 
 def test_a_wheel_built_from_the_sdist_serves_on_the_native_runner(source, tmp_path):

@@ -1,7 +1,7 @@
 // A conversation with the chosen model, over /v1/chat/completions.
 
 import { events, reasonOf, request } from "./api.js";
-import { byId, element, following, onSend } from "./dom.js";
+import { byId, element, onSend } from "./dom.js";
 
 export class Chat {
   #form = byId("chat");
@@ -41,20 +41,20 @@ export class Chat {
       element("div", { class: "turn user" }, element("p", { class: "text" }, question.content)),
       element("div", { class: "turn assistant" }, text, footer),
     );
-    this.#transcript.scrollTop = this.#transcript.scrollHeight;
+    footer.scrollIntoView({ block: "nearest" });
     message.value = "";
 
     let ending;
     try {
       ending = await this.#stream([...history, question], signal, (piece) => {
-        following(this.#transcript, () => text.append(piece));
+        text.append(piece);
         footer.textContent = "";
       });
     } catch (error) {
       ending = signal.aborted ? "Stopped" : error.message;
       if (!signal.aborted) footer.className = "error";
     }
-    following(this.#transcript, () => footer.replaceChildren(ending));
+    footer.textContent = ending;
     // Chat templates want the roles to alternate, so a question that got no answer is left out.
     if (text.textContent) history.push(question, { role: "assistant", content: text.textContent });
     else if (footer.className === "error") message.value ||= question.content;

@@ -18,13 +18,6 @@ export function show(parent, children) {
   }
 }
 
-/** Makes a change, and keeps the end of `box` in view unless the reader has scrolled away from it. */
-export function following(box, change) {
-  const wasAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 24;
-  change();
-  if (wasAtEnd) box.scrollTop = box.scrollHeight;
-}
-
 /** Runs `work(signal)` when the form is submitted, one at a time. The form's Stop button aborts the signal. */
 export function onSend(form, work) {
   const { send, stop } = form.elements;

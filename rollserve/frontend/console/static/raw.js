@@ -1,7 +1,7 @@
 // Any request to this server, and its reply as it arrives.
 
 import { request, texts } from "./api.js";
-import { byId, element, following, onSend } from "./dom.js";
+import { byId, element, onSend } from "./dom.js";
 
 const TEXT_TYPE = /^text\/|json|xml|^$/i;
 const MAX_SHOWN_CHARACTERS = 1_000_000;
@@ -56,7 +56,7 @@ export class RawRequest {
   async #showText(response) {
     let room = MAX_SHOWN_CHARACTERS;
     for await (const text of texts(response)) {
-      if (room > 0) following(this.#reply, () => this.#reply.append(text.slice(0, room)));
+      if (room > 0) this.#reply.append(text.slice(0, room));
       room -= text.length;
     }
     if (room < 0) this.#reply.append(`\n… and ${-room} more characters`);

@@ -11,31 +11,34 @@ export function showModels(models) {
 
 export function showSettings(status, model, withDefaults) {
   const section = (title, settings) => {
-    const rows = settings
-      .filter(({ source }) => withDefaults || source !== "default")
-      .map(({ key, value, source }) => row(code(key), code(value), element("span", { class: "muted" }, source)));
-    const body = rows.length ? table(["Key", "Value", "Source"], rows) : element("p", { class: "muted" }, "All defaults.");
+    const items = settings.filter(({ source }) => withDefaults || source !== "default").map(settingItem);
+    const body = items.length ? element("ul", {}, ...items) : element("p", { class: "muted" }, "All defaults.");
     return element("section", {}, element("h3", {}, title), body);
   };
   show(byId("settings"), [...(model ? [section(model.label, model.settings)] : []), section("Server", status.settings)]);
 }
 
+function settingItem({ key, value, source }) {
+  const setting = element("code", {}, `${key}=`, element("span", { class: "value" }, value));
+  return element("li", {}, setting, element("span", { class: "muted" }, source));
+}
+
 function modelSection(model) {
-  const title = element("h3", { class: "wide" }, model.label);
-  const task = element("span", { class: "muted" }, model.task ?? "");
+  const workers = model.workers.flatMap((worker) => workerRows(worker, model));
   return element(
     "section",
     { "aria-label": model.label },
-    element("div", { class: "row" }, title, task, state(model.status)),
+    element("div", { class: "heading" }, element("h3", {}, model.label), state(model.status)),
+    element("p", { class: "muted" }, model.task ?? ""),
     model.reason ? element("p", { class: model.status === "PENDING" ? "muted" : "error" }, model.reason) : "",
-    table(["Worker", "State", "Process", "Requests"], model.workers.flatMap(workerRows)),
+    table(["Worker", "State", "Process", "Requests"], workers),
   );
 }
 
-function workerRows(worker) {
+function workerRows(worker, model) {
   const note = (tone, text) => element("tr", {}, element("td", { colspan: 4, class: `note ${tone}` }, text));
   return [
-    row(worker.name, state(worker.state), worker.pid ?? "–", worker.requests),
+    row(worker.name.replace(model.label, ""), state(worker.state), worker.pid ?? "–", worker.requests),
     ...(worker.progress ? [note("muted", worker.progress)] : []),
     ...(worker.last_error ? [note("error", `Last error: ${worker.last_error}`)] : []),
   ];
@@ -51,4 +54,3 @@ function table(headings, rows) {
 }
 
 const row = (...cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
-const code = (text) => element("code", {}, text);
