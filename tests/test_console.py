@@ -131,6 +131,8 @@ def test_chat_keeps_the_conversation_and_shows_it_as_text(console, server):
 
 
 def test_a_reply_streams_into_the_plots_until_it_is_stopped(console, server):
+    """On a slow computer, where a page that does much for each token never catches up, and freezes."""
+    console.context.new_cdp_session(console).send("Emulation.setCPUThrottlingRate", {"rate": 4})
     text, footer = say(console, "FOREVER SAY:again :END", max_tokens=90_000)
     expect(text).to_contain_text("again again again")
     waiting = server.send("/predictions/echo", {"inputs": "next"}, {"Authorization": f"Bearer {KEY}".encode()})
