@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import uvloop
 
-from rollserve import __version__
+from rollserve import __version__, logs
 from rollserve.check import render
 from rollserve.check.deployment import check_deployment
 from rollserve.config.deployment import Flags, load_deployment
@@ -21,9 +21,7 @@ logger = logging.getLogger(__name__)
 
 def main(arguments: Sequence[str] | None = None, defaults: Sequence[Entry] = ()) -> int:
     options = _parser().parse_args(arguments)
-    flags = Flags(
-        options.model, options.host, options.port, options.model_store, options.models, options.config_file, defaults
-    )
+    flags = flags_of(options, defaults)
     try:
         host = Host.detect(os.environ)
         return _check(flags, host, options) if options.command == "check" else _serve(flags, host)
@@ -32,8 +30,7 @@ def main(arguments: Sequence[str] | None = None, defaults: Sequence[Entry] = ())
 
 
 def _serve(flags: Flags, host: Host) -> int:
-    logging.basicConfig(format="%(asctime)s %(levelname)-7s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("rollserve").setLevel(logging.INFO)
+    logs.install(logs.TextFormatter())
     try:
         return uvloop.run(serve(load_deployment(flags, os.environ, has_gpus=bool(host.gpus)), host))
     except StartupError as error:
@@ -64,13 +61,13 @@ def _parser() -> argparse.ArgumentParser:
         "model's own code, memory and the chat template. Exits with 1 if it finds a blocker.",
     )
     for command in (serving, checking):
-        _add_deployment_arguments(command)
+        add_deployment_arguments(command)
     checking.add_argument("--json", action="store_true", help="print the report as JSON")
     checking.add_argument("--install", action="store_true", help="install a model's requirements.txt, as `serve` does")
     return parser
 
 
-def _add_deployment_arguments(command: argparse.ArgumentParser) -> None:
+def add_deployment_arguments(command: argparse.ArgumentParser) -> None:
     which = command.add_mutually_exclusive_group()
     which.add_argument(
         "model", nargs="?", metavar="MODEL", help="a Hugging Face Hub id, a folder, an archive, or an s3:// URL"
@@ -88,3 +85,9 @@ def _add_deployment_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("-f", "--config-file", metavar="FILE", help="the server's config.properties")
     command.add_argument("--host", help="address to listen on (default: 127.0.0.1)")
     command.add_argument("--port", help="port to listen on (default: 8080; 0 picks a free one)")
+
+
+def flags_of(options: argparse.Namespace, defaults: Sequence[Entry] = ()) -> Flags:
+    return Flags(
+        options.model, options.host, options.port, options.model_store, options.models, options.config_file, defaults
+    )

@@ -95,16 +95,18 @@ class Payload:
         return [(number, _parse_json(line.removeprefix("\ufeff"), f"Line {number}")) for number, line in lines]
 
     def csv_inputs(self) -> list[Any]:
-        """The `inputs` column; or, without one, each row as a dict by the header's names."""
+        """The `inputs` column, or a lone `text`; otherwise each row as a dict by the header's names."""
         text = self.text(fallback="cp1252")  # what Excel's plain "CSV" is
         _check_num_lines(text)
         _check_num_cells(max(map(text.count, _DELIMITERS)))
         header, rows = _split_table(text)
         columns = {name: index for index, name in enumerate(header) if name}
-        columns = {"inputs": columns["inputs"]} if "inputs" in columns else columns
+        if "inputs" in columns or columns.keys() == {"text"}:
+            columns = {"inputs": columns.get("inputs", columns.get("text", 0))}
         records: list[Any] = []
         for number, row in rows:
-            if not "".join(row).strip() or _header(row) == header:  # joined files repeat their header
+            is_empty_text = row == [""] and len(header) == 1  # written as "", so it is no blank line
+            if not ("".join(row).strip() or is_empty_text) or _header(row) == header:  # joined files repeat it
                 continue
             if "".join(row[len(header) :]).strip():
                 raise InvalidRequestError(

@@ -16,6 +16,7 @@ SAVED = {
     "a title and empty rows": f"Reviews, 2024,\n,,\n{PLAIN},,\n\n".encode(),
     "empty columns": PLAIN.replace("inputs", "inputs,,").replace("007", "007,,").encode(),
     "one column, unquoted": 'inputs\nCafé, au lait\n"He said ""no"";\nthen left"\n007\n'.encode(),
+    "a lone text column": 'Text\nCafé, au lait\n"He said ""no"";\nthen left"\n007\n'.encode(),
     "two files joined": PLAIN.replace("3,", "id,inputs\n3,").encode(),
 }
 
@@ -38,6 +39,10 @@ def test_csv_as_spreadsheets_save_it(form):
 def test_an_ambiguous_csv_is_refused(body, message):
     with pytest.raises(InvalidRequestError, match=message):
         Payload(body, "text/csv").csv_inputs()
+
+
+def test_an_empty_text_keeps_its_place():
+    assert Payload(b'inputs\na\n""\n\nb', "text/csv").csv_inputs() == ["a", "", "b"]
 
 
 def test_json_lines_break_only_at_line_breaks():

@@ -26,7 +26,6 @@ from rollserve.payloads import JSON, Payload, to_json
 from rollserve.protocol import EMBED, Event, Failure, Generate, Invocation, Invoke, Reply, Token, Update
 from rollserve.worker.batching import BatchService
 from rollserve.worker.entrypoints import handle_for
-from rollserve.worker.generation import GenerationService
 from rollserve.worker.loop import Loop, Service
 
 logger = logging.getLogger("rollserve.djl")
@@ -82,6 +81,8 @@ class FormattedGeneration(Service):
     """An Invoke becomes generations under negative ids of our own. A Generate, from an OpenAI route, passes through."""
 
     def __init__(self, backend: GenerationBackend, formatters: Formatters, context: LoadContext) -> None:
+        from rollserve.worker.generation import GenerationService  # late: plain handlers need nothing of it
+
         self._inner = GenerationService(backend, context.model.settings.max_sequences)
         self.ready = msgspec.structs.replace(self._inner.ready, invokes=True)
         self._formatters = formatters

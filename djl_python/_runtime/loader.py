@@ -33,6 +33,7 @@ logger = logging.getLogger("rollserve.djl")
 
 _OUR_FOLDER = str(Path(__file__).parents[1])
 _TABULAR = ("djl_python.sklearn_handler", "djl_python.xgboost_handler")
+_NO_PICKLES = "rollserve unpickles nothing. Load the model in an @init_handler in model.py."
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,7 @@ def plan_service(context: LoadContext) -> Plan:
     if marked(module, "init_handler"):
         return handler("@init_handler", lambda: _custom_service(module, tabular_handle(module, context), context))
     if settings.entrypoint in _TABULAR:
-        raise settings.refusal(
-            "entrypoint", "rollserve unpickles nothing. Load the model in an @init_handler in model.py."
-        )
+        raise settings.refusal("entrypoint", _NO_PICKLES)
 
     is_built_in = settings.entrypoint in BUILT_IN_ENTRYPOINTS
     handle: Any = getattr(module, settings.handler, None)
@@ -117,7 +116,8 @@ def import_handler(context: LoadContext) -> ModuleType:
     if name.partition("?")[0].endswith(".py"):
         path = fetch_file(name) if name.startswith(("http://", "https://")) else folder / name
         if not path.is_file():
-            raise settings.refusal("entrypoint", f"there is no file {path}. Check the name.")
+            problem = _NO_PICKLES if settings.entrypoint in _TABULAR else f"there is no file {path}. Check the name."
+            raise settings.refusal("entrypoint", problem)
         module = user_code.import_file(path, folder)
     else:
         user_code.add_to_path(folder)

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from rollserve.check.findings import BlockedError, Notes, Question, Report, Section
 from rollserve.check.launch import run_probe
-from rollserve.check.settings import effective_settings
 from rollserve.config.deployment import Deployment, Flags, load_deployment
+from rollserve.config.effective import effective_settings
 from rollserve.config.model import ModelConfig
 from rollserve.config.specs import ModelSpec
-from rollserve.frontend.listener import _tls_context
+from rollserve.frontend.listener import tls_context
 from rollserve.frontend.placement import Devices, Placer
 from rollserve.host import Host
 from rollserve.sources.outline import outline_folder, too_large
@@ -41,7 +41,7 @@ def check_deployment(flags: Flags, environ: Mapping[str, str], host: Host, *, ma
         for note in (*server.notes, *server.unused_notes):
             notes.add("warning", "settings", note)
         with contextlib.suppress(BlockedError), notes.checking("tls"):
-            if _tls_context(server):
+            if tls_context(server):
                 notes.add("ok", "tls", "the certificate and its key load")
         if server.download_dir:
             os.environ["SERVING_DOWNLOAD_DIR"] = str(Path(server.download_dir).absolute())

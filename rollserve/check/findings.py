@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from rollserve.config.effective import Setting
 from rollserve.config.entries import hide_url_secrets, printable
 from rollserve.config.model import ModelConfig
 from rollserve.errors import StartupError
@@ -22,12 +23,6 @@ class Finding(msgspec.Struct, frozen=True):
     topic: str
     message: str  # unless it is ok, the cause and then the remedy
     claimed_bytes: int = 0  # of its devices' memory, which later models cannot have
-
-
-class Setting(msgspec.Struct, frozen=True):
-    key: str
-    value: str | None
-    source: str
 
 
 class Section(msgspec.Struct):

@@ -11,7 +11,7 @@ import msgspec
 
 from rollserve import offspring
 from rollserve.check.findings import END, Finding, Notes, Question
-from rollserve.frontend.process import _environment
+from rollserve.frontend.process import worker_environment
 
 PATIENCE_S = 120
 
@@ -63,7 +63,7 @@ def _run(python: str, question: Question, answers: IO[bytes], output: IO[bytes],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=_environment(question.model.settings, question.placement) | {offspring.VARIABLE: tag},
+            env=worker_environment(question.model.settings, question.placement) | {offspring.VARIABLE: tag},
             start_new_session=True,
         ) as probe,
     ):

@@ -24,7 +24,7 @@ from rollserve.handlers import sagemaker
 from rollserve.handlers.backend import LoadContext
 from rollserve.sources import requirements
 from rollserve.sources.outline import outline_folder, too_large
-from rollserve.worker.entrypoints import _DJL_LAYER, entrypoint_name, with_local_weights
+from rollserve.worker.entrypoints import DJL_LAYER, check_script, entrypoint_name, with_local_weights
 
 
 class Probe:
@@ -90,8 +90,9 @@ class Probe:
         is_built_in = model.settings.entrypoint in (None, *BUILT_IN_ENTRYPOINTS)
         module = None
         with notes.checking("code"), self._importing():
+            check_script(model)
             if not is_built_in or (model.folder and Path(model.folder, "model.py").is_file()):
-                plan = importlib.import_module(_DJL_LAYER).plan_service(context)
+                plan = importlib.import_module(DJL_LAYER).plan_service(context)
                 if plan.summary:
                     notes.add("ok", "code", plan.summary)
                 if plan.role == "handler":

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from rollserve.check.findings import Level, Report, Section
-from rollserve.check.settings import DEFAULT
+from rollserve.config.effective import DEFAULT
 
 _WIDTH = 120
 _TOPIC_WIDTH = 12

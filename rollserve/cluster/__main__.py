@@ -9,8 +9,8 @@ import sys
 from collections.abc import Sequence
 
 from rollserve import logs
+from rollserve.cli import add_deployment_arguments, flags_of
 from rollserve.cluster.plan import Scale, make_plan
-from rollserve.config.deployment import Flags
 from rollserve.errors import StartupError
 
 logger = logging.getLogger("rollserve.cluster")
@@ -19,10 +19,9 @@ logger = logging.getLogger("rollserve.cluster")
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     logs.install(logs.TextFormatter())
-    flags = Flags(options.model, options.host, options.port, options.model_store, options.models, options.config_file)
     fewest, most = options.replicas
     try:
-        plan = make_plan(flags, os.environ)
+        plan = make_plan(flags_of(options), os.environ)
         if not importlib.util.find_spec("ray"):
             raise StartupError("Ray is not installed. Install rollserve with its extra: pip install '.[ray]'.")
         from rollserve.cluster.application import run
@@ -41,14 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="python -m rollserve.cluster",
         description="Serves what `rollserve serve` would, as replicas on the Ray cluster that this machine is part of.",
     )
-    same = parser.add_argument_group("as for `rollserve serve`")
-    which = same.add_mutually_exclusive_group()
-    which.add_argument("model", nargs="?", metavar="MODEL")
-    which.add_argument("-m", "--models", nargs="+", action="extend", default=[], metavar="SPEC")
-    same.add_argument("-s", "--model-store", metavar="STORE")
-    same.add_argument("-f", "--config-file", metavar="FILE")
-    same.add_argument("--host")
-    same.add_argument("--port")
+    add_deployment_arguments(parser)
     parser.add_argument(
         "--replicas", type=_bounds, default=(1, 1), metavar="N|MIN:MAX", help="a range scales with load (default: 1)"
     )

@@ -97,6 +97,7 @@ def _with_host_and_port(server: ServerSettings, flags: Flags, environment: Envir
     address = kinds.Address(
         flags.host.strip("[]") if flags.host else server.inference_address.host,
         parse(port, kinds.integer(0, 65535)) if port else server.inference_address.port,
+        is_secure=server.inference_address.is_secure,
     )
     source = " and ".join(filter(None, ["--host" if flags.host else "", port.source if port else ""]))
     given = server.given | {"inference_address": Entry("inference_address", str(address), source)}

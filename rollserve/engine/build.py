@@ -1,19 +1,21 @@
-"""Puts an engine together for a checkpoint: chooses the runner, and sizes the KV cache."""
+"""Puts an engine together for a checkpoint: makes the runner, and sizes the KV cache."""
 
+import functools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import PretrainedConfig
 
 from rollserve import host
 from rollserve.engine.blocks import BlockPool
+from rollserve.engine.choice import check_native, choose_runner, context_window
 from rollserve.engine.interface import Limits
 from rollserve.engine.rolling import RollingBatchEngine
-from rollserve.engine.runners import rope
-from rollserve.engine.runners.base import DeviceRunner, Runner, UnsupportedModelError
+from rollserve.engine.runners.base import DeviceRunner, Runner
 from rollserve.engine.runners.cuda.device import Gpu
 from rollserve.engine.runners.native.runner import NativeRunner
 from rollserve.engine.scheduler import Scheduler
@@ -23,9 +25,7 @@ from rollserve.errors import StartupError
 logger = logging.getLogger(__name__)
 
 _MB = 1 << 20
-_WINDOW_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-_DEFAULT_WINDOW = 2048  # for a model that states none
-_CPU_MEMORY_FRACTION = 0.6  # of what is free once the weights are loaded
+CPU_MEMORY_FRACTION = 0.6  # of what is free once the weights are loaded
 _UNMEASURED_GPU_FRACTION = 0.8  # of what is spare, for a runner that does not measure its activations
 _IDLE_WINDOWS = 2  # how much finished requests' prefixes may add to memory, unless the cache's size was given
 
@@ -51,8 +51,8 @@ def build_engine(
     folder: Path, config: PretrainedConfig, options: EngineOptions, report: Callable[[str], None] = lambda _: None
 ) -> RollingBatchEngine:
     torch.set_num_threads(options.num_threads)
-    window = _context_window(config, options.max_model_len)
-    runner = _choose_runner(folder, config, options, window, report)
+    window = context_window(config, options.max_model_len)
+    runner = _make_runner(folder, config, options, window, report)
 
     windows_per_sequence = 2 if config.is_encoder_decoder else 1  # the input and the output have one each
     num_blocks = _kv_bytes(runner, options) // (runner.bytes_per_token * BLOCK_SIZE)
@@ -86,81 +86,47 @@ def build_engine(
     return RollingBatchEngine(runner, scheduler, limits)
 
 
-def _choose_runner(
+def _make_runner(
     folder: Path, config: PretrainedConfig, options: EngineOptions, window: int, report: Callable[[str], None]
 ) -> Runner:
-    """The fastest runner that computes this model exactly."""
-    reasons: list[str] = []
+    def native() -> Runner:
+        check_native(config, on_gpu=bool(options.num_gpus), trust_remote_code=options.trust_remote_code)
+        narrow_to = torch.int8 if options.int8 else options.dtype
+        return NativeRunner(folder, config, num_threads=options.num_threads, narrow_to=narrow_to, report=report)
 
-    def attempt(name: str, make: Callable[[], Runner]) -> Runner | None:
-        if options.runner not in ("auto", name):
-            return None
-        try:
-            switch = rope.switch_length(config.get_text_config())
-            if switch is not None and switch < window:
-                raise UnsupportedModelError(
-                    f"the model's RoPE changes beyond {switch} tokens (option.max_model_len={switch} avoids that)"
-                )
-            return make()
-        except UnsupportedModelError as reason:
-            if options.runner == name:
-                raise StartupError(f"option.runner={name} cannot serve this model: {reason}. Use auto.") from reason
-            reasons.append(f"not {name}, because {reason}")
-            return None
-
-    runner = attempt("native", lambda: _native_runner(folder, config, options, report))
-    if runner is None:
-        if options.int8:
-            why = reasons[0] if reasons else f"option.runner={options.runner}"
-            raise StartupError(f"option.quantize=int8 needs the native runner ({why}). Remove option.quantize.")
-        # Imported late: transformers' model classes cost seconds and memory that the native runner does not need.
-        from rollserve.engine.runners.cuda.runner import CudaRunner
-        from rollserve.engine.runners.fallback import FallbackRunner
-        from rollserve.engine.runners.hooked import TorchRunner
+    # The rest is imported late: transformers' model classes cost seconds and memory that the above does not need.
+    @functools.cache
+    def model() -> Any:
         from rollserve.engine.runners.pretrained import load_pretrained
 
         report("loading weights")
-        model = load_pretrained(
+        return load_pretrained(
             folder, config, num_gpus=options.num_gpus, dtype=options.dtype, trust_remote_code=options.trust_remote_code
         )
 
-        def torch_runner() -> Runner:
-            if not options.num_gpus:
-                return TorchRunner(model, window)
-            report("compiling kernels")
-            return CudaRunner(model, window, Gpu(), options.max_sequences, options.max_prefill_tokens)
+    def hooked() -> Runner:
+        from rollserve.engine.runners.cuda.runner import CudaRunner
+        from rollserve.engine.runners.hooked import TorchRunner
 
-        runner = attempt("torch", torch_runner) or FallbackRunner(model)
+        loaded = model()
+        if not options.num_gpus:
+            return TorchRunner(loaded, window)
+        report("compiling kernels")
+        return CudaRunner(loaded, window, Gpu(), options.max_sequences, options.max_prefill_tokens)
+
+    def fallback() -> Runner:
+        from rollserve.engine.runners.fallback import FallbackRunner
+
+        return FallbackRunner(model())
+
+    runner, reasons = choose_runner(
+        config, window, wanted=options.runner, int8=options.int8, native=native, torch=hooked, fallback=fallback
+    )
     why = "; ".join(reasons) or (
         f"it knows the {config.model_type} family" if options.runner == "auto" else "as option.runner asks"
     )
     logger.info("%s runner (%s, %d threads): %s", runner.name, runner.description, options.num_threads, why)
     return runner
-
-
-def _native_runner(
-    folder: Path, config: PretrainedConfig, options: EngineOptions, report: Callable[[str], None]
-) -> Runner:
-    if options.num_gpus:
-        raise UnsupportedModelError("it runs on CPU only")
-    if options.trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
-        raise UnsupportedModelError("the model brings its own code")
-    narrow_to = torch.int8 if options.int8 else options.dtype
-    return NativeRunner(folder, config, num_threads=options.num_threads, narrow_to=narrow_to, report=report)
-
-
-def _context_window(config: PretrainedConfig, requested: int | None) -> int:
-    text_config = config.get_text_config()
-    stated = next((size for name in _WINDOW_NAMES if (size := getattr(text_config, name, None) or 0) > 0), None)
-    rotary = rope.rope_parameters(text_config)
-    if stated and rotary["rope_type"] == "yarn" and rotary.get("factor"):
-        stated = max(stated, int(rotary["factor"] * rotary.get("original_max_position_embeddings", stated)))
-    if requested and stated and requested > stated:
-        raise StartupError(
-            f"option.max_model_len={requested} is more than the {stated} positions that this model has. "
-            "Lower it, or leave it out."
-        )
-    return int(requested or stated or _DEFAULT_WINDOW)
 
 
 def _kv_bytes(runner: Runner, options: EngineOptions) -> int:
@@ -172,7 +138,7 @@ def _kv_bytes(runner: Runner, options: EngineOptions) -> int:
             )
         return int(options.kv_cache_mb * _MB)
     if not options.num_gpus:
-        return int(host.available_memory() * _CPU_MEMORY_FRACTION * options.memory_share)
+        return int(host.available_memory() * CPU_MEMORY_FRACTION * options.memory_share)
     if isinstance(runner, DeviceRunner):
         return runner.room_for_cache(options.gpu_memory_utilization, options.memory_share)
     gpus = [torch.device("cuda", index) for index in range(options.num_gpus)]

@@ -16,7 +16,7 @@ from rollserve.sampling import Sampling
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
-_GREEDY_BELOW = 1e-5  # a lower temperature is greedy in all but name, and would overflow
+GREEDY_BELOW = 1e-5  # a lower temperature is greedy in all but name, and would overflow
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 _SEGMENT = 256
 
@@ -48,7 +48,7 @@ class Sampler:
         self._seen = set(context_ids) if sampling.repetition_penalty != 1 else set()
         self._counts: dict[int, int] = {}  # of generated tokens
         self._num_generated = 0
-        self._is_greedy = sampling.temperature < _GREEDY_BELOW or sampling.top_k == 1
+        self._is_greedy = sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
 
     def sample(self, logits: Floats, position: int) -> int:
         """Chooses the token at `position` of the whole sequence. Leaves `logits` as they are."""

@@ -28,7 +28,7 @@ _SWEEP_INTERVAL_S = 1.0
 @contextlib.asynccontextmanager
 async def listening(app: web.Application, settings: ServerSettings) -> AsyncIterator[Address]:
     """Gives the address, with the port that was chosen if 0 was asked for."""
-    tls = _tls_context(settings)
+    tls = tls_context(settings)
     _allow_many_connections()
     logger.addFilter(_is_our_fault)
     runner = web.AppRunner(
@@ -66,7 +66,7 @@ async def _open(runner: web.AppRunner, address: Address, tls: ssl.SSLContext | N
     return address
 
 
-def _tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
+def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
     if not settings.certificate_file:
         return None
 

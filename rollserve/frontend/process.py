@@ -58,7 +58,7 @@ class WorkerProcess:
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=their_output.fileno(),
                     stderr=their_output.fileno(),
-                    env=_environment(settings, placement) | {offspring.VARIABLE: tag},
+                    env=worker_environment(settings, placement) | {offspring.VARIABLE: tag},
                     start_new_session=True,  # so that Ctrl-C reaches only the front-end, and we can end its children
                 )
             except OSError as error:
@@ -144,7 +144,7 @@ class WorkerProcess:
             logger.log(record.level, "%s", record.text, extra={"worker": self._name, "request_id": record.request_id})
 
 
-def _environment(settings: ModelSettings, placement: Placement) -> dict[str, str]:
+def worker_environment(settings: ModelSettings, placement: Placement) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name != "SERVING_API_KEY"}
     return {
         "TOKENIZERS_PARALLELISM": "false",

@@ -3,6 +3,7 @@
 import time
 
 from rollserve import __version__
+from rollserve.config.effective import Setting, effective_settings
 from rollserve.config.schema import Settings
 from rollserve.frontend.metrics import COUNTERS, GAUGES
 from rollserve.frontend.pool import Pool
@@ -48,16 +49,5 @@ def _worker(supervisor: Supervisor) -> dict[str, object]:
     }
 
 
-def _settings(settings: Settings) -> list[dict[str, str]]:
-    """Those that were given, without their secrets, and then the defaults."""
-    given = [
-        {"key": key, "value": value, "source": entry.source}
-        for entry in (*settings.given.values(), *settings.extra)
-        for key, _, value in [entry.shown.partition("=")]
-    ]
-    defaults = [
-        {"key": key.name, "value": str(value).lower() if isinstance(value, bool) else str(value), "source": "default"}
-        for field, key in settings.keys().items()
-        if field not in settings.given and (value := getattr(settings, field)) not in (None, ())
-    ]
-    return given + defaults
+def _settings(settings: Settings) -> list[Setting]:
+    return [setting for setting in effective_settings(settings) if setting.value is not None]

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from rollserve import host
-from rollserve.engine.build import _CPU_MEMORY_FRACTION, _context_window
-from rollserve.engine.runners import rope
+from rollserve.engine.build import CPU_MEMORY_FRACTION
+from rollserve.engine.choice import check_native, choose_runner, context_window
 from rollserve.engine.runners.base import UnsupportedModelError
 from rollserve.engine.runners.native.architecture import FAMILIES, describe
 from rollserve.engine.sequence import BLOCK_SIZE
@@ -81,24 +81,15 @@ class Forecast:
 
             backend.check_model(self._task, self._model)
             return "pipeline", []
-        wanted, reasons = self._settings.runner, list[str]()
-        for name, check in (("native", self._check_native), ("torch", self._check_torch)):
-            if wanted in ("auto", name):
-                try:
-                    self._check_rope()
-                    check()
-                    return name, reasons
-                except UnsupportedModelError as reason:
-                    if wanted == name:
-                        raise StartupError(
-                            f"option.runner={name} cannot serve this model: {reason}. Use auto."
-                        ) from reason
-                    reasons.append(f"not {name}, because {reason}")
-            if self._is_int8:
-                why = reasons[0] if reasons else f"option.runner={wanted}"
-                raise StartupError(f"option.quantize=int8 needs the native runner ({why}). Remove option.quantize.")
-        self._model_class()
-        return "fallback", reasons
+        return choose_runner(
+            self._config,
+            self._window,
+            wanted=self._settings.runner,
+            int8=self._is_int8,
+            native=self._try_native,
+            torch=self._try_torch,
+            fallback=self._try_fallback,
+        )
 
     def fit(self, num_workers: int = 1, taken_bytes: int = 0) -> Fit | None:
         """For the last of `num_workers` in one place, where other models will have taken some. None if unknown."""
@@ -120,7 +111,7 @@ class Forecast:
 
     def _with_cache(self, fit: Fit, left: int) -> Fit:
         settings, per_token = self._settings, self._bytes_per_token()
-        cache = int(left * (1 if self._on_gpu else _CPU_MEMORY_FRACTION) * self._context.placement.memory_share)
+        cache = int(left * (1 if self._on_gpu else CPU_MEMORY_FRACTION) * self._context.placement.memory_share)
         if settings.kv_cache_mb and (cache := int(settings.kv_cache_mb * _MB)) > left:
             raise OutOfMemoryError(
                 f"option.kv_cache_mb={settings.kv_cache_mb:g} is more than the {left // _MB} MB of {fit.place} that "
@@ -144,24 +135,14 @@ class Forecast:
 
     @cached_property
     def _window(self) -> int:
-        return _context_window(self._config, self._settings.max_model_len)
+        return context_window(self._config, self._settings.max_model_len)
 
     @property
     def _has_own_code(self) -> bool:
         return self._settings.trust_remote_code and bool(getattr(self._config, "auto_map", None))
 
-    def _check_rope(self) -> None:
-        window, switch = self._window, rope.switch_length(self._config.get_text_config())
-        if switch is not None and switch < window:
-            raise UnsupportedModelError(
-                f"the model's RoPE changes beyond {switch} tokens (option.max_model_len={switch} avoids that)"
-            )
-
-    def _check_native(self) -> None:
-        if self._on_gpu:
-            raise UnsupportedModelError("it runs on CPU only")
-        if self._has_own_code and "AutoModelForCausalLM" in self._config.auto_map:
-            raise UnsupportedModelError("the model brings its own code")
+    def _try_native(self) -> str:
+        check_native(self._config, on_gpu=self._on_gpu, trust_remote_code=self._settings.trust_remote_code)
         describe(self._config)
         if not importlib.util.find_spec(_KERNELS):
             raise UnsupportedModelError(
@@ -169,14 +150,20 @@ class Forecast:
             )
         if not self.files.are_safetensors:
             raise UnsupportedModelError("it reads only safetensors checkpoints")
+        return "native"
 
-    def _check_torch(self) -> None:
+    def _try_torch(self) -> str:
         kind = self._model_class()
         if self._config.is_encoder_decoder or (kind and not kind.is_backend_compatible()):
             raise UnsupportedModelError("the model takes no attention hook")
         layer_types = getattr(self._config.get_text_config(), "layer_types", None) or ()
         if others := set(layer_types) - {"full_attention", "sliding_attention"}:
             raise UnsupportedModelError(f"it lacks layers of type {min(others)}")
+        return "torch"
+
+    def _try_fallback(self) -> str:
+        self._model_class()
+        return "fallback"
 
     def _model_class(self) -> type[transformers.PreTrainedModel] | None:
         """None if the model brings its own."""

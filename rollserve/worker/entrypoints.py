@@ -16,13 +16,12 @@ from rollserve.handlers.backend import Backend, GenerationBackend, Handle, Handl
 from rollserve.sources.fetch import fetch_folder
 from rollserve.sources.requirements import use_requirements
 from rollserve.worker.batching import BatchService
-from rollserve.worker.generation import GenerationService
 from rollserve.worker.loop import Service
 
 logger = logging.getLogger(__name__)
 
 _BY_FILE = {"openvino_model.xml": "openvino", "rank0.engine": "trtllm"}
-_DJL_LAYER = "djl_python._runtime.loader"  # it builds on rollserve, so it is found by name
+DJL_LAYER = "djl_python._runtime.loader"  # it builds on rollserve, so it is found by name
 
 
 def load_service(context: LoadContext) -> Service:
@@ -31,11 +30,22 @@ def load_service(context: LoadContext) -> Service:
     model = context.model
     if model.folder:
         _enter(Path(model.folder), context)
+    check_script(model)
     is_built_in = model.settings.entrypoint in (None, *BUILT_IN_ENTRYPOINTS)
     if is_built_in and not (model.folder and Path(model.folder, "model.py").is_file()):
         return service_for(load_backend(context), model)
-    service: Service = importlib.import_module(_DJL_LAYER).load_service(context)
+    service: Service = importlib.import_module(DJL_LAYER).load_service(context)
     return service
+
+
+def check_script(model: ModelConfig) -> None:
+    """SageMaker's SDK always sets SAGEMAKER_PROGRAM, and may put the default there whether or not a script exists."""
+    name = os.environ.get("SAGEMAKER_PROGRAM")
+    if name and name != "inference.py" and model.settings.entrypoint in (None, "sagemaker") and not model.has_user_code:
+        raise StartupError(
+            f"SAGEMAKER_PROGRAM={name}: the model's folder has no such file, in code/ or at its top. "
+            "Check the name, or unset it to serve with the built-in handler."
+        )
 
 
 def entrypoint_name(model: ModelConfig) -> str:
@@ -72,6 +82,8 @@ def load_backend(context: LoadContext, name: str | None = None) -> Backend:
 
 def service_for(backend: Backend, model: ModelConfig) -> Service:
     if isinstance(backend, GenerationBackend):
+        from rollserve.worker.generation import GenerationService  # late, so that a model may pin its own numpy
+
         return GenerationService(backend, model.settings.max_sequences)
     return BatchService(handle_for(backend, model), model.settings, getattr(backend, "task", None))
 

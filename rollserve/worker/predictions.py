@@ -123,7 +123,7 @@ def _query(record: Any, line: int | None = None) -> _Query:
     if inputs in (None, [], {}):
         raise InvalidRequestError(f'{where}inputs is missing or empty. Send, say, {{"inputs": "Hi"}}.')
     is_lone_pair = inputs is fields and bool(fields.keys() & {"text_pair", "value"})
-    parameters = {name: value for name, value in given.items() if value is not None}
+    parameters = {name: value for name, value in given.items() if value is not None or name == "top_k"}
     return _Query(inputs if isinstance(inputs, list) else [inputs], parameters, is_lone_pair, line)
 
 

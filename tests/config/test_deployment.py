@@ -110,7 +110,7 @@ def test_variables(name, value, field, expected):
         ("OPTION_MAX_ROLLING_BATCH_SIZE", "many"),
         ("SERVING_JOB_QUEUE_SIZE", "-1"),
         ("SAGEMAKER_BIND_TO_PORT", "70000"),
-        ("SERVING_INFERENCE_ADDRESS", "https://0.0.0.0:8443"),
+        ("SERVING_INFERENCE_ADDRESS", "ftp://0.0.0.0:8443"),
     ],
 )
 def test_p01_a_bad_variable_is_named(name, value):

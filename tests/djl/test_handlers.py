@@ -79,6 +79,7 @@ def test_a_handler_that_exits_or_hangs_is_replaced_and_not_run_again(deploy):
         (djl("def handle(data, context): pass"), "must be a function of one argument"),
         (djl("def handel(inputs): pass", "option.entryPoint=model.py"), r"has no function handle\(inputs\)"),
         (djl("", "option.entryPoint=hugingface"), "there is no such module. Expected"),
+        ({"serving.properties": "option.entryPoint=djl_python.sklearn_handler"}, "in an @init_handler"),
         (djl("", "option.enable_lora=true"), "option.enable_lora=true: LoRA adapters are not supported"),
     ],
 )
@@ -132,6 +133,12 @@ def test_p06_bundled_requirements_are_installed_once_outside_the_folder(deploy):
     assert Path(iniconfig.__file__).exists()
 
 
+def test_a_pin_of_numpy_takes_effect(deploy):
+    pinned = wheel("numpy", "99", "__version__ = '99'")
+    files = handle("import numpy\nreturn Output().add(numpy.__version__)") | pinned
+    assert deploy(files | {"requirements.txt": "numpy==99"}).post().body == b"99"
+
+
 def test_p06_a_missing_wheel_shows_the_installers_message(deploy):
     message = deploy(ECHO | {"requirements.txt": "absent-wheel==1.0"}, fails=True)
     assert "No matching distribution found for absent-wheel==1.0" in message
@@ -147,11 +154,11 @@ def test_p07_output_and_tracebacks_reach_the_log(deploy, ending):
         {ending}
     """
     model = deploy(handle(body))
-    assert model.post().json["code"] in (424, 503)
+    assert model.post(headers={"X-Request-Id": "p07"}).json["code"] in (424, 503)
     eventually(lambda: "at last" in model.log)
     assert model.log.count("x") >= 1_000_000
     assert f"{model.name}[0]: raw \ufffd\\x1b[2J" in model.log
-    assert f"INFO    {model.name}[0]: logged" in model.log
+    assert f"INFO    {model.name}[0]: [p07] logged" in model.log
     assert ("Traceback" in model.log) == ("raise" in ending)
 
 

@@ -62,6 +62,15 @@ def sentiment():
     return Served(models.SST2)
 
 
+def test_every_label(sentiment):
+    ways = ({"top_k": None}, {"return_all_scores": True}, {"top_k": "2"})
+    by_score, by_id, quoted = sentiment.batch(*({"inputs": TEXTS[0], "parameters": way} for way in ways))
+    assert close(by_score, sentiment.direct(TEXTS[:1], top_k=None))
+    assert [label["label"] for label in by_score[0]] == ["POSITIVE", "NEGATIVE"]
+    assert close(by_id, [by_score[0][::-1]])
+    assert "top_k must be a whole number" in quoted["error"]
+
+
 def test_p23_a_batch_with_differing_parameters_and_a_bad_request(sentiment):
     both = {"inputs": TEXTS[0], "parameters": {"top_k": 2}}
     *good, long, wrong = sentiment.batch(

@@ -14,6 +14,7 @@ from tests.support.deploy import ECHO, handle, write
 from tests.support.server import scripted_model
 
 KEY = {"Authorization": "Bearer s3cret"}
+FILES = ("SERVING_CERTIFICATE_FILE", "SERVING_PRIVATE_KEY_FILE")
 PAGE = {"Origin": "https://app.example"}
 PREFLIGHT = PAGE | {"Access-Control-Request-Method": "POST"}
 
@@ -64,6 +65,7 @@ def test_tls_and_the_curl_command_of_the_ready_line(start, tmp_path, tls):
     ("change", "message"),
     [
         ({"SERVING_CERTIFICATE_FILE": ""}, "TLS needs a certificate"),
+        (dict.fromkeys(FILES, "") | {"SERVING_INFERENCE_ADDRESS": "https://127.0.0.1"}, "TLS needs a certificate"),
         ({"SERVING_PRIVATE_KEY_FILE": ""}, "cannot load it with the key in the same file"),
         ({"SERVING_PRIVATE_KEY_FILE": "/no/key.pem"}, "/no/key.pem: [Errno 2] No such file"),
         ({"SERVING_KEYSTORE": "a.p12"}, "Export it to PEM"),

@@ -197,6 +197,11 @@ def test_front_end_errors(echo):
     assert "The loaded models are: model" in replies[2].json["message"]
 
 
+def test_an_adapter_is_refused_and_not_left_out(echo):
+    reply = echo.post("/invocations", {"inputs": "a"}, {"X-Amzn-SageMaker-Adapter-Identifier": "mine"})
+    assert (reply.status, "LoRA adapters are not supported" in reply.json["error"]) == (424, True)
+
+
 def test_request_ids(echo):
     assert echo.get("/ping", {"x-request-id": "mine-1"}).headers["x-request-id"] == "mine-1"
     ids = {

@@ -93,3 +93,8 @@ def test_a_port_in_use(start, tmp_path):
 def test_a_worker_that_cannot_start(start, tmp_path, line, message):
     (tmp_path / "block-loading").touch()
     assert message in start(scripted_model(tmp_path, line), wait=False).failure()
+
+
+def test_a_named_script_that_is_missing_is_not_replaced_by_the_default(start, tiny):
+    message = start(tiny, env={"SAGEMAKER_PROGRAM": "infer.py"}, wait=False).failure()
+    assert "SAGEMAKER_PROGRAM=infer.py: the model's folder has no such file" in message

@@ -122,9 +122,13 @@ def _pipeline(task: str, folder: Path, model: Any, context: LoadContext) -> Any:
 
 def _predict(task: str, pipeline: Any, inputs: list[Any], parameters: dict[str, Any]) -> list[Any]:
     options = {name: value for name, value in parameters.items() if name != "batch_size"}
+    if options.get("top_k", 0) is None and task != "text-classification":  # only there does it mean every label
+        del options["top_k"]
     if task in (EMBEDDING, RERANKING):
         return list(pipeline(inputs, **options))
     inputs = checked_inputs(inputs, options, pipeline)
+    if wants_every_label(pipeline, options):
+        return every_label(pipeline, inputs, options)
     if task in GENERATION:
         options = generation_options(options, pipeline.tokenizer)
         if "seed" in options or "max_length" in options:  # each means something else in a padded batch
@@ -149,11 +153,26 @@ def _predict(task: str, pipeline: Any, inputs: list[Any], parameters: dict[str, 
 def checked_inputs(inputs: Any, parameters: dict[str, Any], pipeline: Any) -> Any:
     """A client's inputs, made safe to give to a transformers pipeline along with these parameters."""
     _check_parameters(parameters)
+    top_k = parameters.get("top_k")
+    if not isinstance(top_k, int | None):  # transformers would take it for 1
+        raise InvalidRequestError("parameters.top_k must be a whole number, without quotes or a decimal point.")
     items, labels = inputs if isinstance(inputs, list) else [inputs], parameters.get("candidate_labels")
     num_labels = labels.count(",") + 1 if isinstance(labels, str) else len(labels) if isinstance(labels, list) else 1
     payloads.check_num_inputs(len(items) * max(1, num_labels))  # the model runs once for each label
     prepared = media.prepare(items, pipeline)
     return prepared if isinstance(inputs, list) else prepared[0]
+
+
+def every_label(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> list[Any]:
+    """What `return_all_scores` gave before transformers 5: for each input, every label in the order of their ids."""
+    options = {name: value for name, value in parameters.items() if name != "return_all_scores"} | {"top_k": None}
+    order = list(pipeline.model.config.id2label.values())
+    results = pipeline(inputs if isinstance(inputs, list) else [inputs], **options)
+    return [sorted(labels, key=lambda label: order.index(label["label"])) for labels in results]
+
+
+def wants_every_label(pipeline: Any, parameters: dict[str, Any]) -> bool:
+    return isinstance(pipeline, transformers.TextClassificationPipeline) and bool(parameters.get("return_all_scores"))
 
 
 def _check_parameters(parameters: dict[str, Any]) -> None:
@@ -176,7 +195,7 @@ def _check_parameters(parameters: dict[str, Any]) -> None:
 def generation_options(parameters: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
     """LMI's defaults and names, for transformers' `generate`."""
     _check_parameters(parameters)
-    options = {name: value for name, value in parameters.items() if name not in _LMI_ONLY}
+    options = {name: value for name, value in parameters.items() if name not in _LMI_ONLY and value is not None}
     if stop := options.pop("stop_sequences", None) or options.pop("stop", None):
         options |= {"stop_strings": stop, "tokenizer": tokenizer}
     if options.get("temperature") == 0:

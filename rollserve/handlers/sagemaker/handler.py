@@ -96,9 +96,11 @@ class _Handler:
         parameters = data.pop("parameters", None) or {}
         inputs = data.get("inputs", data)
         if hasattr(self._model, "task") and hasattr(self._model, "preprocess"):  # a transformers pipeline
-            from rollserve.handlers.pipelines.backend import checked_inputs
+            from rollserve.handlers.pipelines.backend import checked_inputs, every_label, wants_every_label
 
             inputs = checked_inputs(inputs, parameters, self._model)
+            if wants_every_label(self._model, parameters):
+                return every_label(self._model, inputs, parameters)
         return self._model(inputs, **parameters)
 
     def _output(self, prediction: Any, accept: str) -> Any:

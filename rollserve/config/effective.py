@@ -1,10 +1,17 @@
 """Each effective setting, and where it came from."""
 
-from rollserve.check.findings import Setting
+import msgspec
+
 from rollserve.config.entries import Entry, printable
 from rollserve.config.schema import Settings
 
 DEFAULT = "default"
+
+
+class Setting(msgspec.Struct, frozen=True):
+    key: str
+    value: str | None
+    source: str
 
 
 def effective_settings(settings: Settings) -> list[Setting]:
