@@ -11,7 +11,7 @@ from moto.server import ThreadedMotoServer
 from examples import sagemaker_deploy
 from rollserve import container
 from rollserve.config.deployment import Flags, load_deployment
-from rollserve.frontend.server import _DRAIN_S
+from rollserve.frontend.server import DRAIN_S
 from tests.support.mocks import DUMMY_AWS
 from tests.support.server import scripted_model
 
@@ -43,7 +43,7 @@ def test_the_manifest_fits_the_image(tmp_path):
 
 def test_the_grace_period_outlasts_the_drain():
     _, sleep_s = CONTAINER["lifecycle"]["preStop"]["exec"]["command"]
-    assert POD["terminationGracePeriodSeconds"] >= int(sleep_s) + _DRAIN_S + 5
+    assert POD["terminationGracePeriodSeconds"] >= int(sleep_s) + DRAIN_S + 5
 
 
 def test_the_probes_pass_only_once_the_model_serves_and_need_no_key(start, tmp_path):

@@ -11,11 +11,11 @@ from ray import serve
 from rollserve.cluster.plan import Plan, Resources, Scale, replica_share
 from rollserve.cluster.replica import Replica
 from rollserve.errors import StartupError
+from rollserve.frontend.server import DRAIN_S
 
 logger = logging.getLogger(__name__)
 
 _NAME = "rollserve"
-_DRAIN_S = 25.0  # as a lone server's
 # Ray's default of 5 would starve the batch. Each server has its own queue, and refuses in the caller's dialect.
 _MAX_ONGOING_REQUESTS = 100_000
 _SCALE_UP_AFTER_S = 10.0
@@ -73,7 +73,7 @@ def _deploy(plan: Plan, scale: Scale, share: Resources) -> None:
         max_ongoing_requests=_MAX_ONGOING_REQUESTS,
         max_constructor_retry_count=1,  # what fails to load at the start would only fail again
         health_check_period_s=2,
-        graceful_shutdown_timeout_s=_DRAIN_S,
+        graceful_shutdown_timeout_s=DRAIN_S,
         logging_config=_QUIET,
     )
     try:

@@ -182,9 +182,7 @@ class Routes:
 
     def _named_pool(self, request: web.Request) -> Pool | None:
         if "X-Amzn-SageMaker-Adapter-Identifier" in request.headers:  # or the base model would answer in its place
-            raise InvalidRequestError(
-                "LoRA adapters are not supported. Merge the adapter into the model."
-            )
+            raise InvalidRequestError("LoRA adapters are not supported. Merge the adapter into the model.")
         name = request.match_info.get("model") or _routing_value(request, "model_name")
         if not name:
             return None

@@ -21,7 +21,7 @@ from rollserve.host import Host
 
 logger = logging.getLogger(__name__)
 
-_DRAIN_S = 25.0  # SageMaker and Kubernetes send SIGKILL after 30
+DRAIN_S = 25.0  # SageMaker and Kubernetes send SIGKILL after 30
 _FAILURE_LINGER_S = 1.5  # lets a health check read why loading failed before the port closes
 
 
@@ -89,7 +89,7 @@ async def _drain(gate: Gate, stop: asyncio.Event) -> None:
     stop.clear()
     if gate.num_inside:
         logger.info("finishing %d requests; signal again to stop at once", gate.num_inside)
-    deadline = time.monotonic() + _DRAIN_S
+    deadline = time.monotonic() + DRAIN_S
     while gate.num_inside and not stop.is_set() and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.05)
     logger.info("stopping")

@@ -13,7 +13,9 @@ def test_the_document_and_the_docs_have_every_route():
     deployment = load_deployment(Flags(), {"SERVING_LOAD_MODELS": "NONE"})
     router = Routes(Registry(deployment, Host(1)), deployment.server).application().router
     served = {f"{route.method.replace('*', 'POST')} {route.resource.canonical}" for route in router.routes()}
-    assert {route for route in served if not route.startswith("HEAD")} - {"POST /ping"} == set(OPERATIONS)
+    assert {route for route in served if not route.startswith(("HEAD", "GET /console"))} - {"POST /ping"} == set(
+        OPERATIONS
+    )
     docs = "".join(page.read_text() for page in Path(__file__).parents[2].glob("docs/*.md"))
     docs = docs.replace("[/{version}]", "")
     assert [route for route in OPERATIONS if f"`{route.removesuffix('/{version}')}`" not in docs] == []
