@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import logging
+import re
 import shlex
 import subprocess
 import sys
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _GRAPH = "openvino_model.xml"
 _EXPORT = ("export", "openvino", "--task", "text-generation-with-past")
+_EXCEPTION = re.compile(r"^[\w.]+(?:Error|Exception): .*", re.MULTILINE)
 _QUANTIZED_TYPES = {"i8", "u8", "i4", "u4", "nf4", "f4e2m1", "f8e4m3", "f8e5m2"}
 
 
@@ -52,6 +54,8 @@ def exported(model: Checkpoint, context: LoadContext) -> Path:
     checkpoint, weight_format = model.source.fetch_weights(), _weight_format(model, settings)
     arguments = [*_EXPORT, "--model", str(checkpoint), "--library", "transformers", "--weight-format", weight_format]
     arguments += ["--disable-convert-tokenizer", *(["--trust-remote-code"] if settings.trust_remote_code else [])]
+    if weight_format == "int4":  # or it refuses a model whose width is no multiple of 128
+        arguments += ["--group-size-fallback", "adjust"]
 
     def fill(folder: Path) -> None:
         context.report(f"exporting {model.name} to OpenVINO in {weight_format}, once")
@@ -60,8 +64,8 @@ def exported(model: Checkpoint, context: LoadContext) -> Path:
         result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
         if result.returncode or not is_exported(folder):
             logger.info("the exporter said:\n%s", result.stdout)
-            last_line = result.stdout.strip().rpartition("\n")[2]
-            cause = "it was killed, which often means that memory ran out" if result.returncode < 0 else last_line
+            errors = _EXCEPTION.findall(result.stdout) or ["the log has its output"]
+            cause = "it was killed, which often means that memory ran out" if result.returncode < 0 else errors[-1]
             raise StartupError(
                 f"optimum-intel {_exporter_version()} could not export {model.name}: {cause.rstrip('.')}. "
                 "Serve a folder that was exported elsewhere, or use option.entryPoint=huggingface."
