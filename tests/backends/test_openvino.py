@@ -47,7 +47,9 @@ def test_f3_a_stateless_export_is_refused_with_the_command_that_mends_it(exporte
     from openvino import opset13
 
     names = ["input_ids", "position_ids", "past_key_values.0.key", "past_key_values.0.value"]
-    inputs = [opset13.parameter([-1], name=name) for name in names]
+    inputs = [opset13.parameter([-1]) for _ in names]
+    for parameter, name in zip(inputs, names, strict=True):
+        parameter.output(0).set_names({name})  # the exporter names these tensors, and not their layers
     openvino.save_model(openvino.Model([opset13.concat(inputs, 0)], inputs), exported / "openvino_model.xml")
     with pytest.raises(StartupError, match=r"as 2 past_key_values inputs.* --task text-generation-with-past --model"):
         preflight(rig.context(exported, "openvino"))

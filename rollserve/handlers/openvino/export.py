@@ -77,9 +77,10 @@ def exported(model: Checkpoint, context: LoadContext) -> Path:
 def _check_export(folder: Path, settings: ModelSettings) -> None:
     if not (folder / _GRAPH).with_suffix(".bin").is_file():
         raise StartupError(f"{folder} has {_GRAPH} but not its weights, openvino_model.bin. Copy the whole export.")
-    layers = [(layer.get("type"), layer.get("name", "")) for layer in _layers(folder)]
-    if not any(kind == "ReadValue" for kind, _ in layers):
-        num_inputs = sum(kind == "Parameter" and name.startswith("past_key_values") for kind, name in layers)
+    layers = list(_layers(folder))
+    if not any(layer.get("type") == "ReadValue" for layer in layers):
+        inputs = (port for layer in layers if layer.get("type") == "Parameter" for port in layer.iter("port"))
+        num_inputs = sum("past_key_values" in port.get("names", "") for port in inputs)
         problem = f"takes its KV cache as {num_inputs} past_key_values inputs" if num_inputs else "has no KV cache"
         raise StartupError(
             f"The export in {folder} is stateless: it {problem}, and continuous batching needs a stateful one. "
