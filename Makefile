@@ -4,6 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 OPENVINO := .venv-openvino
+PEERS := .venv-peers
 
 .PHONY: serve install openvino test test-openvino lint bench
 
@@ -16,7 +17,7 @@ openvino: $(OPENVINO)/.installed
 
 # With ARGS, only what they select in the first environment.
 test: install openvino
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(or $(ARGS),--numprocesses=2 --dist=loadfile)
 	$(if $(ARGS),,$(MAKE) test-openvino)
 
 # What needs OpenVINO, and the worker under transformers 4.57. Plug-ins of the first environment may not load here.
@@ -31,8 +32,8 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install
-	$(BIN)/python -m benchmarks.compare --model $(MODEL) $(ARGS)
+bench: install $(PEERS)/.installed
+	$(BIN)/python -m benchmarks.compare --model $(MODEL) --peers $(PEERS)/bin/python $(ARGS)
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard rollserve/engine/runners/native/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -50,4 +51,12 @@ $(OPENVINO)/.installed: $(INSTALLED)
 	$(OPENVINO)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts --requirement $(OPENVINO)/requirements.txt \
 		$$(grep '^torch==' constraints.txt) 'transformers==4.57.*'
 	$(OPENVINO)/bin/python -m pip uninstall --quiet --yes torchvision
+	touch $@
+
+# llama.cpp is compiled here for this processor, which takes several minutes. Prebuilt ones can be far slower.
+$(PEERS)/.installed:
+	$(PYTHON) -m venv --clear $(PEERS)
+	$(PEERS)/bin/python -m pip install $$(grep '^torch==' constraints.txt) openvino-genai optimum-intel nncf llama-cpp-python gguf
+	$(PEERS)/bin/python -m pip uninstall --yes torchvision
+	$(PEERS)/bin/opt_in_out --opt_out
 	touch $@
