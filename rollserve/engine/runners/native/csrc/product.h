@@ -18,16 +18,17 @@ typedef struct {
 } Pass;
 
 /* The weights of input `half` of a pair, for LANES outputs. */
-INLINE vf load_weights(Format format, const char *pair, int half, int lane) {
+INLINE vf load_weights(Format format, const char *pair, int half, int lane, vu high_half) {
     if (format == FLOAT32) return load(pair + 4 * (half * PANEL + lane));
     if (format == FLOAT16) return load_float16(pair + 2 * (half * PANEL + lane));
     vu both = (vu)load(pair + 4 * lane);
-    return (vf)(half ? both & 0xffff0000u : both << 16);
+    return (vf)(half ? both & high_half : both << 16);
 }
 
 INLINE void float_tile(int rows, Format format, const Pass *pass, const float *input, size_t stride, StripRow *out) {
     const int vectors = TILE_VECTORS(rows), pair_bytes = format == FLOAT32 ? 2 * LINE : LINE;
     const size_t panel_stride = pass->panel_bytes, far_step = pass->far_step;
+    const volatile vu high_half = (vu)splat_int(-65536); /* in memory, since a tile leaves no register for it */
     for (int column = 0; column < STRIP; column += vectors * LANES) {
         const char *pair = pass->panels + column / PANEL * panel_stride, *far = pair + pass->far;
         Tile sums;
@@ -40,9 +41,10 @@ INLINE void float_tile(int rows, Format format, const Pass *pass, const float *i
             }
             UNROLL for (int half = 0; half < 2; half++) {
                 vf weights[MAX_TILE_VECTORS];
+                const vu mask = half && format == BFLOAT16 ? high_half : (vu){0};
                 UNROLL for (int v = 0; v < vectors; v++) {
                     int lane = (vectors < PANEL_VECTORS ? column % PANEL : 0) + v % PANEL_VECTORS * LANES;
-                    weights[v] = load_weights(format, pair + v / PANEL_VECTORS * panel_stride, half, lane);
+                    weights[v] = load_weights(format, pair + v / PANEL_VECTORS * panel_stride, half, lane, mask);
                 }
                 accumulate(rows, vectors, sums, x + half, stride, weights);
                 __asm__("" : "+r"(pair)); /* load the pair again: holding it would push sums out of the registers */
