@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", metavar="PYTHON", help="has llama.cpp and OpenVINO; without it, only transformers")
+    parser.add_argument("--without", nargs="+", default=[], choices=dict(PEERS.values()), help="peers to leave out")
     parser.add_argument("--plot", metavar="FILE", help="where to draw the table; needs matplotlib")
     options, seed = parser.parse_args(), time.time_ns()
 
@@ -40,7 +41,8 @@ def main() -> None:
     ours = {label: _ours(label, options.model, options.workloads, seed) for label in MODES}
     peers: Rates = {}
     for label, (peer, precision) in PEERS.items():
-        if python := sys.executable if peer == "transformers" else options.peers:
+        python = sys.executable if peer == "transformers" else options.peers
+        if python and peer not in options.without:
             command = [python, "-m", "benchmarks.peers", peer, precision, options.model, str(seed), *options.workloads]
             peers[label] = json.loads(subprocess.check_output(command).splitlines()[-1])
             print(f"{label}: {', '.join(f'{rate:.1f}' for rate in peers[label])} tokens/s", flush=True)

@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +13,7 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests run side by side, and spinning threads would starve one another
 
 
 @pytest.fixture

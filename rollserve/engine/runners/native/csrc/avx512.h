@@ -11,3 +11,4 @@ INLINE float max_of_lanes(vf v) { return _mm512_reduce_max_ps(v); }
 INLINE float sum_of_lanes(vf v) { return _mm512_reduce_add_ps(v); }
 INLINE vf load_float16(const void *source) { return _mm512_cvtph_ps(_mm256_loadu_si256(source)); }
 INLINE vf load_bfloat16(const void *source) { return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(source)) << 16); }
+INLINE void store_bytes(int8_t *target, vi v) { _mm_storeu_si128((void *)target, _mm512_cvtepi32_epi8((__m512i)v)); }

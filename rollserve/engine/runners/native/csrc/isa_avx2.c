@@ -35,6 +35,12 @@ INLINE float sum_of_lanes(vf v) {
     return two[0] + two[1];
 }
 
+INLINE void store_bytes(int8_t *target, vi v) {
+    __m256i bytes = (__m256i)(v & 255);
+    __m128i words = _mm_packus_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1));
+    _mm_storel_epi64((void *)target, _mm_packus_epi16(words, words));
+}
+
 INLINE vi dot_group(const vi quads[QUADS], const QuantizedGroup *input) {
     vi halves[2];
     UNROLL for (int h = 0; h < 2; h++) {

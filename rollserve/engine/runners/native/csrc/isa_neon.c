@@ -32,6 +32,12 @@ INLINE float sum_of_lanes(vf v) { return vaddvq_f32(v); }
 INLINE vf load_float16(const void *source) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(source))); }
 INLINE vf load_bfloat16(const void *source) { return (vf)vshll_n_u16(vld1_u16(source), 16); }
 
+INLINE void store_bytes(int8_t *target, vi v) {
+    int16x4_t words = vmovn_s32(v);
+    int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));
+    memcpy(target, &bytes, LANES);
+}
+
 /* The instruction wants both sides signed. Flipping the weights' top bits does not depend on the row, so the compiler
  * does it once for all rows. */
 INLINE vi dot_group(const vi quads[QUADS], const QuantizedGroup *input) {

@@ -29,6 +29,10 @@ INLINE vf load_float16(const void *source) {
     return (vf)((vu)blend(magnitude < 0x400, subnormal, (vf)normal) | (half & 0x8000) << 16);
 }
 
+INLINE void store_bytes(int8_t *target, vi v) {
+    for (int lane = 0; lane < LANES; lane++) target[lane] = (int8_t)v[lane];
+}
+
 INLINE vi dot_group(const vi quads[QUADS], const QuantizedGroup *input) {
     typedef int16_t words __attribute__((vector_size(4 * LANES)));
     typedef uint16_t unsigned_words __attribute__((vector_size(4 * LANES)));

@@ -50,8 +50,6 @@ static inline size_t panel_bytes(const Matrix *matrix) {
  * of two octets is then within 16 bits. Typical values are that short anyway, so it costs almost no precision. */
 enum { QUADS = GROUP / 4, OCTET_LENGTH = 158 };
 
-static inline int octet_of(int input) { return input / (GROUP / 2) * 2 + input / 2 % 2; }
-
 /* GROUP activations of one row, as an int8 product reads them. */
 typedef struct {
     int8_t values[GROUP];

@@ -47,7 +47,8 @@ INLINE void float_tile(int rows, Format format, const Pass *pass, const float *i
                     weights[v] = load_weights(format, pair + v / PANEL_VECTORS * panel_stride, half, lane, mask);
                 }
                 accumulate(rows, vectors, sums, x + half, stride, weights);
-                __asm__("" : "+r"(pair)); /* load the pair again: holding it would push sums out of the registers */
+                /* Keeps the compiler from loading for both halves at once, which pushes sums out of the registers. */
+                __asm__("" : "+r"(pair), "+r"(x));
             }
         }
         FOR_TILE(r, rows, v, vectors) store(&out[r][column + v * LANES], sums[r][v]);
@@ -77,6 +78,10 @@ INLINE void multiply_floats(Format format, const Product *product, int strip, in
     }
 }
 
+INLINE void add_scaled(float *sums, vi dots, vf scales) {
+    store(sums, multiply_add(__builtin_convertvector(dots, vf), scales, load(sums)));
+}
+
 /* A group's weights stay in registers while the rows go by. */
 INLINE void int8_tile(const Product *product, int strip, int first_row, int num_rows, StripRow *out) {
     enum { GROUP_BYTES = GROUP * PANEL };
@@ -85,22 +90,27 @@ INLINE void int8_tile(const Product *product, int strip, int first_row, int num_
     const char *panels = matrix->panels + strip * STRIP_PANELS * bytes;
     const QuantizedGroup *inputs = product->quantized + first_row;
     for (size_t g = 0; g < num_groups; g++, inputs += product->num_rows) {
-        const size_t ahead = g + 1 < num_groups ? GROUP_BYTES : STRIP_PANELS * bytes - g * GROUP_BYTES;
+        /* Two groups on; past the panel's end, in its place in the next strip. */
+        const size_t ahead = g + 2 < num_groups ? (g + 2) * GROUP_BYTES
+                                                : STRIP_PANELS * bytes + (g + 2 - num_groups) * GROUP_BYTES;
         for (int column = 0; column < STRIP; column += LANES) {
             const char *panel = panels + column / PANEL * bytes;
             const char *quads = panel + g * GROUP_BYTES + 4 * (column % PANEL);
             const char *scale = panel + num_groups * GROUP_BYTES + 2 * (g * PANEL + column % PANEL);
             vi weights[QUADS];
-            UNROLL for (int q = 0; q < QUADS; q++) {
-                weights[q] = (vi)load(quads + q * LINE);
-                prefetch_to_l1(quads, ahead + q * LINE);
-            }
+            UNROLL for (int q = 0; q < QUADS; q++) weights[q] = (vi)load(quads + q * LINE);
+            UNROLL for (int q = 0; q < QUADS / PANEL_VECTORS; q++) /* this vector's share of that group */
+                prefetch_to_l1(panel, ahead + (column % PANEL * QUADS / PANEL + q) * LINE);
             vf scales = load_bfloat16(scale);
             prefetch_to_l2(scale, STRIP_PANELS * bytes);
-            for (int r = 0; r < num_rows; r++) {
-                vf sum = __builtin_convertvector(dot_group(weights, inputs + r), vf);
-                store(&out[r][column], multiply_add(sum, scales * inputs[r].scale, load(&out[r][column])));
+            /* One row's integers overlap with the floats of the row before, since the two make a long chain. */
+            vi dots = dot_group(weights, inputs);
+            _Pragma("GCC unroll 2") for (int r = 1; r < num_rows; r++) {
+                vi next = dot_group(weights, inputs + r);
+                add_scaled(&out[r - 1][column], dots, scales * inputs[r - 1].scale);
+                dots = next;
             }
+            add_scaled(&out[num_rows - 1][column], dots, scales * inputs[num_rows - 1].scale);
         }
     }
 }

@@ -8,39 +8,47 @@ static void rms_norm(const float *input, const float *weight, float *output, int
     for (int i = 0; i < size; i++) output[i] = input[i] * scale * weight[i];
 }
 
+INLINE vf swap_neighbours(vf v) {
+    typedef uint64_t Pairs __attribute__((vector_size(sizeof v)));
+    return (vf)((Pairs)v << 32 | (Pairs)v >> 32);
+}
+
 /* The scale brings within 127 each value and the sum of each pair, whose two products with weights of up to 255 then
- * fit 16 bits; and it brings each octet within its length. Lanes hold groups here, so no step crosses lanes. */
+ * fit 16 bits; and it brings each octet within its length. */
 static void quantize(const float *input, QuantizedGroup *output, size_t output_stride, int num_groups) {
-    for (int first = 0; first < num_groups; first += LANES) {
-        const int count = MIN(LANES, num_groups - first);
-        vf x[GROUP] = {0};
-        for (int g = 0; g < count; g++)
-            UNROLL for (int i = 0; i < GROUP; i++) x[i][g] = input[(first + g) * GROUP + i];
-
-        vf largest = splat(0x1p-60f), squares[4] = {0};
-        UNROLL for (int i = 0; i < GROUP; i += 2) {
-            vf each = maximum(absolute(x[i]), absolute(x[i + 1]));
-            largest = maximum(largest, maximum(each, absolute(x[i] + x[i + 1])));
-            squares[octet_of(i)] += x[i] * x[i] + x[i + 1] * x[i + 1];
+    enum { HALF = GROUP / 2 };
+    vi is_even_pair;
+    for (int lane = 0; lane < LANES; lane++) is_even_pair[lane] = lane / 2 % 2 - 1;
+    for (; num_groups--; input += GROUP, output += output_stride) {
+        vf largest = splat(0x1p-60f), squares[2] = {0}, totals[2] = {0};
+        UNROLL for (int i = 0; i < GROUP; i += LANES) {
+            vf x = load(input + i);
+            largest = maximum(largest, maximum(absolute(x), absolute(x + swap_neighbours(x))));
+            squares[i / HALF] += x * x;
         }
-        vf longest = maximum(maximum(squares[0], squares[1]), maximum(squares[2], squares[3]));
-        for (int g = 0; g < LANES; g++) longest[g] = sqrtf(longest[g]);
-        vf scale = maximum(largest / 127, longest / (float)OCTET_LENGTH), reciprocal = 1 / scale;
-        scale += (squares[0] + squares[1] + squares[2] + squares[3]) * 0; /* an overflow goes on to the logits as NaN */
-
-        vu quads[QUADS] = {0}, offsets[4] = {0};
-        UNROLL for (int i = 0; i < GROUP; i++) {
-            vu level = (vu)(x[i] * reciprocal + ROUNDER) - (vu)splat(ROUNDER);
-            quads[i / 4] |= (level & 255) << 8 * (i % 4);
-            offsets[octet_of(i)] -= level << 7;
+        float longest = 0, all = 0;
+        UNROLL for (int h = 0; h < 2; h++) {
+            float even = sum_of_lanes(blend(is_even_pair, squares[h], splat(0))), both = sum_of_lanes(squares[h]);
+            longest = MAX(longest, MAX(even, both - even));
+            all += both;
         }
-        vu halves[2] = {(offsets[0] & 0xffff) | offsets[1] << 16, (offsets[2] & 0xffff) | offsets[3] << 16};
-        vi offset = (vi)(offsets[0] + offsets[1] + offsets[2] + offsets[3]);
-        for (int g = 0; g < count; g++) {
-            QuantizedGroup *group = output + (first + g) * output_stride;
-            UNROLL for (int q = 0; q < QUADS; q++) memcpy(group->values + 4 * q, &(uint32_t){quads[q][g]}, 4);
-            group->octet_offsets[0] = halves[0][g], group->octet_offsets[1] = halves[1][g];
-            group->offset = offset[g], group->scale = scale[g];
+        const float scale = MAX(max_of_lanes(largest) / 127, sqrtf(longest) / OCTET_LENGTH), reciprocal = 1 / scale;
+        if (!isfinite(all)) { /* hand an overflow on to the logits, where it is reported */
+            *output = (QuantizedGroup){.scale = NAN};
+            continue;
+        }
+        UNROLL for (int i = 0; i < GROUP; i += LANES) {
+            vf rounded = load(input + i) * reciprocal + ROUNDER;
+            store_bytes(output->values + i, (vi)rounded);
+            totals[i / HALF] += rounded - ROUNDER;
+        }
+        output->scale = scale;
+        output->offset = 0;
+        UNROLL for (int h = 0; h < 2; h++) {
+            int32_t even = -128 * (int32_t)sum_of_lanes(blend(is_even_pair, totals[h], splat(0)));
+            int32_t both = -128 * (int32_t)sum_of_lanes(totals[h]);
+            output->octet_offsets[h] = (uint16_t)even | (uint32_t)(both - even) << 16;
+            output->offset += both;
         }
     }
 }

@@ -3,7 +3,7 @@
 #include "kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL _Pragma("GCC unroll 16")
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
@@ -17,6 +17,8 @@ INLINE float max_of_lanes(vf v);
 INLINE float sum_of_lanes(vf v);
 INLINE vf load_float16(const void *source);
 INLINE vf load_bfloat16(const void *source);
+/* Stores the low byte of each lane. */
+INLINE void store_bytes(int8_t *target, vi v);
 /* In each lane, the dot product of a group's activations and one output's weights, four of which are in each quad. */
 INLINE vi dot_group(const vi quads[QUADS], const QuantizedGroup *input);
 
