@@ -14,7 +14,15 @@ setup(
             depends=sorted(map(str, SOURCES.glob("*.h"))),
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             # Contraction is off so that a sum rounds the same way in every tile shape; kernels fuse explicitly.
-            extra_compile_args=["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-wrapv", "-pthread"],
+            extra_compile_args=[
+                "-std=gnu11",
+                "-O3",
+                "-g0",
+                "-ffp-contract=off",
+                "-fno-math-errno",
+                "-fno-wrapv",
+                "-pthread",
+            ],
             extra_link_args=["-pthread"],
             libraries=["m"],
             py_limited_api=True,

@@ -1,8 +1,8 @@
 """Ends all that a worker started, even what left its process group, as MPI's ranks do.
 
 Each worker has a tag in its environment, which its descendants inherit. The front-end ends those that bear it when
-the worker ends. If the front-end itself is killed, the guardian does: `python -m rollserve.offspring TAG`, a small
-process that only waits for its standard input to close.
+the worker ends. If the front-end itself is killed, the guardian does: a shell that waits for its standard input to
+close, and then becomes `python -m rollserve.offspring TAG`.
 """
 
 import contextlib
@@ -39,7 +39,17 @@ def end(tag: str, grace_s: float = 0) -> None:
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
     """Meanwhile, nothing that bears one of this process's tags can outlive it."""
-    command = [sys.executable, "-P", "-m", "rollserve.offspring", _family()]
+    command = [
+        "/bin/sh",
+        "-c",
+        'read -r _; exec "$@"',
+        "guardian",
+        sys.executable,
+        "-P",
+        "-m",
+        "rollserve.offspring",
+        _family(),
+    ]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as guardian:
         try:
             yield
@@ -60,5 +70,4 @@ def _tagged(tag: str) -> Iterator[psutil.Process]:
 
 
 if __name__ == "__main__":
-    sys.stdin.buffer.read()
     end(sys.argv[1], _EXIT_GRACE_S)

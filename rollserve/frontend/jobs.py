@@ -28,6 +28,7 @@ class Terms:
     arrived_at: float  # by time.monotonic()
     timeout_s: float | None
     max_unread_bytes: int
+    late_status: int | None = None  # of a failure after its stream's own status had gone out
 
 
 @dataclass(slots=True, eq=False)

@@ -27,8 +27,6 @@ from rollserve.frontend.stats import RequestStats
 
 logger = logging.getLogger(__name__)
 
-KEEPS_NO_TYPE = web.ResponseKey("keeps_no_type", bool)  # aiohttp adds a Content-Type where a handler set none
-LATE_STATUS = web.ResponseKey("late_status", int)  # of a failure after the stream's own status had gone out
 TERMS = web.RequestKey("terms", Terms)
 
 _CLIENT_GONE = 499  # nginx's name for it; nobody is sent it
@@ -39,6 +37,14 @@ _ERROR_HEADERS: dict[type[RequestError], dict[str, str]] = {
     UnavailableError: {"Retry-After": "5"},
     UnauthorizedError: {"WWW-Authenticate": "Bearer"},
 }
+
+
+class UntypedResponse(web.Response):
+    """Goes out with no Content-Type, as its handler made it. aiohttp would add one."""
+
+
+class UntypedStream(web.StreamResponse):
+    """Likewise."""
 
 
 def json_reply(body: object, status: int = 200) -> web.Response:
@@ -78,7 +84,7 @@ class Middleware:
                     response = await handler(request)
             except Exception as error:
                 response = self._refusal(request, error)
-            status = response.get(LATE_STATUS) or response.status
+            status = terms.late_status or response.status
             return response
         finally:
             self._record(request, terms, status)
@@ -120,7 +126,7 @@ class Middleware:
     async def _finish_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         if terms := request.get(TERMS):
             response.headers[self._settings.request_id_header] = terms.request_id
-        if response.get(KEEPS_NO_TYPE):
+        if type(response) in (UntypedResponse, UntypedStream):
             response.headers.pop("Content-Type", None)
         if self._settings.cors_origins:
             response.headers.update(access.cors_headers(request, self._settings))

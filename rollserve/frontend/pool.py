@@ -175,9 +175,10 @@ class Pool:
         """
         while self._queue:
             job, workers = next(iter(self._queue.values())), self._workers
-            worker = max((w for w in workers if not (job.num_crashes and w.suspect)), key=_ROOM, default=None)
-            if worker is None:
+            candidates = [worker for worker in workers if not worker.suspect] if job.num_crashes else workers
+            if not candidates:
                 return
+            worker = max(candidates, key=_ROOM)
             if worker.room <= 0 and not (len(workers) == self.groups[0].max_workers == 1 and _may_wait_in(worker, job)):
                 return
             worker.start_job(self._queue.pop(job.id))

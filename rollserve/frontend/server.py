@@ -22,6 +22,7 @@ from rollserve.host import Host
 logger = logging.getLogger(__name__)
 
 DRAIN_S = 25.0  # SageMaker and Kubernetes send SIGKILL after 30
+_YOUNG_OBJECTS = 20_000  # more than requests in flight hold, so that most die before a collection sees them
 _FAILURE_LINGER_S = 1.5  # lets a health check read why loading failed before the port closes
 
 
@@ -44,6 +45,7 @@ async def serve(deployment: Deployment, host: Host) -> int:
         stack.push_async_callback(registry.close)
         models = [registry.add(spec, is_from_startup=True) for spec in deployment.specs]
         gc.freeze()  # what has been imported stays, and need not be walked between requests
+        gc.set_threshold(_YOUNG_OBJECTS)
         announcing = asyncio.create_task(_announce(models, address, has_key=bool(deployment.server.api_key)))
         stack.callback(announcing.cancel)
         if await _serve_until(stop, models):

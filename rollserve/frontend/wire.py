@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from rollserve.frontend.middleware import KEEPS_NO_TYPE, LATE_STATUS, TERMS
+from rollserve.frontend.middleware import TERMS, UntypedResponse, UntypedStream
 
 
 class Wire:
@@ -12,14 +12,12 @@ class Wire:
         self.stream: web.StreamResponse | None = None  # once it has been opened
 
     def whole(self, body: bytes, headers: dict[str, str], status: int = 200, reason: str | None = None) -> web.Response:
-        response = web.Response(body=body, status=status, reason=reason, headers=headers)
-        if "Content-Type" not in response.headers:
-            response[KEEPS_NO_TYPE] = True
-        return response
+        kind = web.Response if _has_type(headers) else UntypedResponse
+        return kind(body=body, status=status, reason=reason, headers=headers)
 
     async def open(self, headers: dict[str, str], status: int = 200, reason: str | None = None) -> None:
-        self.stream = web.StreamResponse(status=status, reason=reason, headers=headers)
-        self.stream[KEEPS_NO_TYPE] = "Content-Type" not in self.stream.headers
+        kind = web.StreamResponse if _has_type(headers) else UntypedStream
+        self.stream = kind(status=status, reason=reason, headers=headers)
         await self.stream.prepare(self._request)
 
     async def write(self, data: bytes) -> None:
@@ -29,7 +27,10 @@ class Wire:
     async def close(self, data: bytes, *, failure: int | None = None) -> web.StreamResponse:
         """With the status of a `failure`, `data` is the error as the stream's own dialect puts it."""
         assert self.stream is not None
-        if failure:
-            self.stream[LATE_STATUS] = failure
+        self.terms.late_status = failure
         await self.stream.write_eof(data)
         return self.stream
+
+
+def _has_type(headers: dict[str, str]) -> bool:
+    return "content-type" in map(str.lower, headers)

@@ -165,7 +165,7 @@ class Forecast:
         self._model_class()
         return "fallback"
 
-    def _model_class(self) -> type[transformers.PreTrainedModel] | None:
+    def _model_class(self) -> "type[transformers.PreTrainedModel] | None":  # quoted, or it would be imported
         """None if the model brings its own."""
         is_seq2seq = self._config.is_encoder_decoder
         classes = (

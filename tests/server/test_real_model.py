@@ -1,7 +1,11 @@
 """SmolLM2 over HTTP, as `make serve` runs it, against transformers."""
 
 import functools
+import subprocess
+import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -182,3 +186,15 @@ def test_f3_the_server_builds_every_input_for_torch_and_fallback_models(start):
     assert (details["finish_reason"], details["generated_tokens"]) == ("length", 5)
     assert "no chat template" in server.invoke([DIALOG], path="/predictions/gpt").json["error"]
     assert "encoder-decoder" in server.invoke("a", path="/predictions/t5", decoder_input_details=True).json["error"]
+
+
+def test_the_native_runner_does_without_transformers_model_code():
+    """Importing it costs every worker seconds, and over 100 MB."""
+    script = """
+        import sys
+        from rollserve.handlers.huggingface import load_backend
+        from tests.support import loading, models
+        assert load_backend(loading.context_for(models.download(models.SMOLLM))).engine.runner.name == "native"
+        assert not {"transformers.modeling_utils", "triton"} & set(sys.modules)
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], cwd=Path(__file__).parents[2], check=True)
