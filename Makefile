@@ -2,13 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
+SERVER := $(VENV)/.server
 INSTALLED := $(VENV)/.installed
 OPENVINO := .venv-openvino
 PEERS := .venv-peers
 
 .PHONY: serve install openvino test test-openvino lint bench
 
-serve: install
+serve: $(SERVER)
 	$(BIN)/rollserve serve $(MODEL) $(ARGS)
 
 install: $(INSTALLED)
@@ -35,10 +36,12 @@ lint: install
 bench: install $(PEERS)/.installed
 	$(BIN)/python -m benchmarks.compare --model $(MODEL) --peers $(PEERS)/bin/python $(ARGS)
 
-$(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard rollserve/engine/runners/native/csrc/*)
+# A first token need not wait for the tests' packages.
+$(INSTALLED): EXTRAS := [dev]
+$(SERVER) $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard rollserve/engine/runners/native/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.$(EXTRAS)'
+	touch $(SERVER) $@
 
 # A second environment, with OpenVINO and the transformers that vendors pin. It sees the first, and holds what differs.
 # The exporter asks for torchvision, which text models do not use, and which fails to import beside some builds of torch.
