@@ -1,11 +1,13 @@
 """Runs the workloads on rollserve, over HTTP, and on its peers, in process, and prints a table.
 
-Run nothing beside it, and quote ratios: machines differ more than the servers do.
+Run nothing beside it, and quote ratios. A shared machine's speed drifts within minutes, so the servers take turns for
+several rounds, and the table has the medians.
 """
 
 import argparse
 import asyncio
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -35,20 +37,33 @@ def main() -> None:
     parser.add_argument("--peers", metavar="PYTHON", help="has llama.cpp and OpenVINO; without it, only transformers")
     parser.add_argument("--without", nargs="+", default=[], choices=dict(PEERS.values()), help="peers to leave out")
     parser.add_argument("--plot", metavar="FILE", help="where to draw the table; needs matplotlib")
-    options, seed = parser.parse_args(), time.time_ns()
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
 
     checkpoint(options.model)  # so that no download counts as starting
-    ours = {label: _ours(label, options.model, options.workloads, seed) for label in MODES}
-    peers: Rates = {}
+    rounds = [_round(options, seed=time.time_ns()) for _ in range(options.rounds)]
+    medians = {
+        label: [statistics.median(column) for column in zip(*(rates[label] for rates in rounds), strict=True)]
+        for label in rounds[0]
+    }
+    _print_table(medians, options.workloads)
+    print()
+    for label in MODES:
+        columns = zip(*(_ratios(label, rates) for rates in rounds), strict=True)
+        print(f"{label}, ratios in single rounds: {', '.join(f'{min(c):.2f} to {max(c):.2f}' for c in columns)}")
+    if options.plot:
+        _plot(medians, options.workloads, options.plot)
+
+
+def _round(options: argparse.Namespace, seed: int) -> Rates:
+    rates: Rates = {}
     for label, (peer, precision) in PEERS.items():
         python = sys.executable if peer == "transformers" else options.peers
         if python and peer not in options.without:
             command = [python, "-m", "benchmarks.peers", peer, precision, options.model, str(seed), *options.workloads]
-            peers[label] = json.loads(subprocess.check_output(command).splitlines()[-1])
-            print(f"{label}: {', '.join(f'{rate:.1f}' for rate in peers[label])} tokens/s", flush=True)
-    _print_table(peers, ours, options.workloads)
-    if options.plot:
-        _plot(peers | ours, options.workloads, options.plot)
+            rates[label] = json.loads(subprocess.check_output(command).splitlines()[-1])
+            print(f"{label}: {', '.join(f'{rate:.1f}' for rate in rates[label])} tokens/s", flush=True)
+    return rates | {label: _ours(label, options.model, options.workloads, seed) for label in MODES}
 
 
 def _ours(label: str, model: str, workloads: list[str], seed: int) -> list[float]:
@@ -62,14 +77,19 @@ def _ours(label: str, model: str, workloads: list[str], seed: int) -> list[float
     return rates
 
 
-def _print_table(peers: Rates, ours: Rates, workloads: list[str]) -> None:
+def _ratios(mode: str, rates: Rates) -> list[float]:
+    """To the best of the peers that this mode is held to. Alone, it is its own best."""
+    rivals = [row for label, row in rates.items() if label in PEERS and (mode == INT8 or label not in QUANTIZED)]
+    return [rate / max(others, default=rate) for rate, *others in zip(rates[mode], *rivals, strict=True)]
+
+
+def _print_table(rates: Rates, workloads: list[str]) -> None:
     print(f"\n| Output tokens/s | {' | '.join(workloads)} |\n|---|{'---|' * len(workloads)}")
-    for label, row in peers.items():
-        print(f"| {label} | {' | '.join(f'{rate:.1f}' for rate in row)} |")
-    for label, row in ours.items():
-        rivals = [rates for peer, rates in peers.items() if label == INT8 or peer not in QUANTIZED]
-        cells = [f"{rate:.1f} ({rate / max(others):.1f}x)" for rate, *others in zip(row, *rivals, strict=True)]
-        print(f"| **{label}** | {' | '.join(cells)} |")
+    for label, row in rates.items():
+        cells = [f"{rate:.1f}" for rate in row]
+        if label in MODES:
+            cells = [f"{cell} ({ratio:.2f}x)" for cell, ratio in zip(cells, _ratios(label, rates), strict=True)]
+        print(f"| {label} | {' | '.join(cells)} |")
 
 
 def _plot(rates: Rates, workloads: list[str], path: str) -> None:
