@@ -16,6 +16,11 @@ settings.load_profile("quick")
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests run side by side, and spinning threads would starve one another
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Bytes stay out of ids. An archive's hold the time, and processes that collect different ids run nothing."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture
 def start(tmp_path_factory):
     """Starts a server, which is stopped after the test."""
