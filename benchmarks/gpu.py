@@ -18,8 +18,9 @@ from typing import NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
-from rollserve.engine.build import EngineOptions, build_engine
 from rollserve.engine.interface import Engine
+from rollserve.engine.plan import EngineOptions, plan_engine
+from rollserve.engine.weights import build_engine, read_weights
 from rollserve.host import usable_cpus
 from rollserve.sampling import Sampling
 
@@ -150,7 +151,8 @@ def main(arguments: list[str] | None = None) -> None:
             max_prefill_tokens=_PREFILL_TOKENS,
             max_model_len=options.prompt_tokens + num_prefill_steps + options.new_tokens + 1,
         )
-        engine = build_engine(Path(folder), config, engine_options)
+        plan = plan_engine(config, read_weights(Path(folder), vars(config)), engine_options)
+        engine = build_engine(Path(folder), plan)
         ours = [measure(functools.partial(with_engine, engine, options.new_tokens), size, options) for size in sizes]
 
     name = torch.cuda.get_device_name() if on_gpu else "CPU"

@@ -11,13 +11,13 @@ import numpy as np
 import soundfile
 
 from djl_python.np_util import from_nd_list, to_nd_list
+from rollserve.bodies import media
+from rollserve.bodies.payloads import CSV, JSON_LINES, Payload
 from rollserve.config.entries import printable
 from rollserve.config.model import ModelConfig, ModelSettings
-from rollserve.frontend.dialects import invocations
-from rollserve.handlers import media
-from rollserve.payloads import CSV, JSON_LINES, Payload
+from rollserve.dialects import invocations
 from rollserve.protocol import FrameReader, Invocation, Invoke, ToWorker, frame
-from rollserve.worker.tools import HERMES, CallParser
+from rollserve.worker.text.tools import HERMES, CallParser
 
 MODEL = ModelConfig("model", None, None, ModelSettings())
 SENTENCE = 'She said "yes", and [then] the {meeting} went on for another hour. '

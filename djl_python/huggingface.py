@@ -1,10 +1,3 @@
-"""The huggingface entrypoint, for a model.py that wraps it in its own `handle`."""
+from rollserve.worker.djl.wrapped import HuggingFaceService, huggingface_handle as handle
 
-from djl_python._runtime.wrapped import WrappedEntrypoint
-
-
-class HuggingFaceService(WrappedEntrypoint):
-    entrypoint = "huggingface"
-
-
-handle = HuggingFaceService().handle
+__all__ = ["HuggingFaceService", "handle"]

@@ -1,22 +1,3 @@
-"""Decorators that mark functions in model.py for a built-in handler to use."""
+from rollserve.worker.djl.api.decorators import init_handler, input_formatter, prediction_handler
 
-from typing import TypeVar
-
-F = TypeVar("F")
-
-
-def mark(function: F, role: str) -> F:
-    setattr(function, f"is_{role}", True)
-    return function
-
-
-def input_formatter(function: F) -> F:
-    return mark(function, "input_formatter")
-
-
-def init_handler(function: F) -> F:
-    return mark(function, "init_handler")
-
-
-def prediction_handler(function: F) -> F:
-    return mark(function, "prediction_handler")
+__all__ = ["init_handler", "input_formatter", "prediction_handler"]

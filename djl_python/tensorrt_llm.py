@@ -1,10 +1,3 @@
-"""The trtllm entrypoint, for a model.py that wraps it in its own `handle`."""
+from rollserve.worker.djl.wrapped import TRTLLMService, trtllm_handle as handle
 
-from djl_python._runtime.wrapped import WrappedEntrypoint
-
-
-class TRTLLMService(WrappedEntrypoint):
-    entrypoint = "trtllm"
-
-
-handle = TRTLLMService().handle
+__all__ = ["TRTLLMService", "handle"]

@@ -1,10 +1,3 @@
-"""The neuronx entrypoint, for a model.py that wraps it in its own `handle`."""
+from rollserve.worker.djl.wrapped import TransformersNeuronXService, neuronx_handle as handle
 
-from djl_python._runtime.wrapped import WrappedEntrypoint
-
-
-class TransformersNeuronXService(WrappedEntrypoint):
-    entrypoint = "neuronx"
-
-
-handle = TransformersNeuronXService().handle
+__all__ = ["TransformersNeuronXService", "handle"]

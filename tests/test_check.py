@@ -1,9 +1,7 @@
 """`rollserve check`: as a command where that is the point, and otherwise in process, to import torch only once."""
 
-import contextlib
 import io
 import json
-import math
 import os
 import re
 import shutil
@@ -19,21 +17,21 @@ import pytest
 import torch
 from huggingface_hub import constants
 from moto.server import ThreadedMotoServer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollserve import host
 from rollserve.check import deployment
-from rollserve.check.findings import BlockedError, Notes
+from rollserve.check.findings import Recorder
 from rollserve.check.probe import Probe
 from rollserve.config.deployment import Flags
 from rollserve.errors import StartupError
-from rollserve.handlers.checkpoint import Checkpoint
-from rollserve.handlers.forecast import Forecast
-from rollserve.handlers.huggingface import load_backend
+from rollserve.handlers.choice import plan_backend
 from rollserve.host import Host
 from rollserve.sources import outline
+from tests.backends import rig
 from tests.support import models
 from tests.support.deploy import ECHO, djl, write
-from tests.support.loading import context_for
+from tests.support.loading import context_for, load_backend
 from tests.support.mocks import DUMMY_AWS, tar_gz, web_server
 from tests.support.server import eventually, is_running
 
@@ -171,10 +169,9 @@ def assert_says(text, pattern):
 
 @pytest.fixture
 def check(tmp_path, monkeypatch):
-    def probe_here(question):
+    def probe_here(request):
         findings = []
-        with contextlib.suppress(BlockedError):
-            Probe(question, Notes(findings.append)).run()
+        Probe(request, Recorder(findings.append)).run()
         return findings
 
     def check(*locations, gpus=(), **environ):
@@ -208,12 +205,16 @@ def edit(file, **changes):
 
 @pytest.fixture
 def large(tiny):
-    """8 GB of bf16, as a sparse file."""
-    shape = [4, 1 << 30]
-    header = json.dumps({"w": {"dtype": "BF16", "shape": shape, "data_offsets": [0, 2 * math.prod(shape)]}}).encode()
+    """Exactly 8 GB of bf16 in Llama's tensors, as a sparse file."""
+    edit(tiny / "config.json", **LLAMA_8B, intermediate_size=7168, vocab_size=32703, tie_word_embeddings=True)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tiny))
+    tensors, end = {}, 0
+    for name, weight in model.named_parameters():
+        tensors[name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [end, end := end + 2 * weight.numel()]}
+    header = json.dumps(tensors).encode()
     with (tiny / "model.safetensors").open("wb") as file:
-        file.truncate(file.write(struct.pack("<Q", len(header)) + header) + 2 * math.prod(shape))
-    edit(tiny / "config.json", **LLAMA_8B)
+        file.truncate(file.write(struct.pack("<Q", len(header)) + header) + end)
     return tiny
 
 
@@ -254,12 +255,12 @@ def test_what_check_blocks_does_not_load(check, tiny, damage, environ, expected)
         ("bloom", {"head_dim": ..., "num_key_value_heads": ...}, "fallback"),
     ],
 )
-def test_the_forecast_is_what_the_engine_then_does(tmp_path, model_type, overrides, runner):
-    context = context_for(save(tmp_path, model_type, **overrides), OPTION_KV_CACHE_MB="0.1")
-    forecast, engine = Forecast(Checkpoint(context), "text-generation", context), load_backend(context).engine
-    assert forecast.runner[0] == engine.runner.name == runner
-    assert forecast.fit().num_cached_tokens == engine.limits.max_total_tokens
-    assert forecast.fit().weights == sum(each.nbytes for each in models.reference_model(tmp_path).parameters())
+def test_the_plan_is_what_the_engine_then_does(tmp_path, model_type, overrides, runner):
+    plan = plan_backend(context_for(save(tmp_path, model_type, **overrides), OPTION_KV_CACHE_MB="0.1"))
+    engine = plan.load().engine
+    assert plan.runner == engine.runner.name == runner
+    assert plan.memory.fitted_window == engine.limits.max_total_tokens
+    assert plan.memory.weights == sum(each.nbytes for each in models.reference_model(tmp_path).parameters())
 
 
 @pytest.mark.parametrize(
@@ -327,12 +328,11 @@ def test_a_vendors_missing_library_is_a_blocker(check, tiny, monkeypatch):
 
 
 @pytest.mark.parametrize(("free_gb", "level"), [(12, "ok"), (6, "warning")])
-def test_for_a_vendor_memory_can_only_warn(check, large, monkeypatch, free_gb, level):
-    monkeypatch.setattr("rollserve.handlers.vllm.preflight", lambda context: None)
+def test_for_a_vendor_memory_can_only_warn(check, large, tmp_path, monkeypatch, free_gb, level):
     monkeypatch.setattr(host, "available_memory", lambda: free_gb * GB)
-    assert_says(
-        check(large, OPTION_ENTRYPOINT="vllm"), f"ok chat: .*\n{level} memory: The weights are 8192 MB as stored"
-    )
+    with rig.doubles(), rig.own_environment(tmp_path / "cache"):
+        findings = check(large, OPTION_ENTRYPOINT="vllm")
+    assert_says(findings, f"ok chat: .*\n{level} memory: The weights are 8192 MB as stored")
 
 
 def test_a_model_that_the_hub_keeps_from_us_is_a_blocker(check, monkeypatch):

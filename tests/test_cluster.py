@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from rollserve.cluster.__main__ import main
-from rollserve.cluster.plan import Resources, Scale, make_plan, replica_share
+from rollserve.cluster.plan import Resources, Scale, plan_cluster, replica_share
 from rollserve.config import environment
 from rollserve.config.deployment import Flags
 from rollserve.errors import StartupError
@@ -101,7 +101,7 @@ def servers(head):
     found = []
     for process in head.children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if "rollserve.cluster.tethered" in process.cmdline():
+            if "rollserve.cluster.replica_server" in process.cmdline():
                 found.append(process)
     return found
 
@@ -270,7 +270,7 @@ def test_every_setting_travels_and_nothing_of_the_machine():
     settings = dict.fromkeys({*named, "HF_MODEL_ID", "HF_TOKEN", "MODEL_SERVER_HOME"}, "")
     machine = {"PATH": "/bin", "HF_HOME": "/cache", "AWS_SECRET_ACCESS_KEY": "test", "CUDA_VISIBLE_DEVICES": "0"}
     assert "ENABLE_CUDA_GRAPHS" in named
-    assert make_plan(Flags(model="org/name"), settings | machine).variables == settings
+    assert plan_cluster(Flags(model="org/name"), settings | machine).variables == settings
 
 
 @pytest.mark.parametrize(

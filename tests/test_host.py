@@ -29,7 +29,7 @@ def fake_root(root, cgroup, files):
         ("", {}, 64),
     ],
 )
-def test_p03_cpus_follow_the_quota(tmp_path, monkeypatch, cgroup, files, expected):
+def test_cpus_follow_the_quota(tmp_path, monkeypatch, cgroup, files, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     assert host.usable_cpus(fake_root(tmp_path, cgroup, files)) == expected
 

@@ -14,7 +14,7 @@ from tests.support.models import SMOLLM, download
 from tests.support.server import Server
 
 ROOT = Path(__file__).parents[1]
-STATIC = ROOT / "rollserve/frontend/console/static"
+STATIC = ROOT / "rollserve/frontend/http/console/static"
 ENVIRON = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 

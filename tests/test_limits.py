@@ -24,21 +24,21 @@ from tokenizers import Tokenizer
 from djl_python import Input
 from djl_python.np_util import from_nd_list, to_nd_list
 from rollserve import limits
+from rollserve.bodies import arrays, media
+from rollserve.bodies.payloads import CSV, JSON, JSON_LINES, Payload
 from rollserve.config.entries import hide_url_secrets
 from rollserve.config.model import ModelConfig, ModelSettings
+from rollserve.dialects import invocations
+from rollserve.dialects.embeddings import EmbeddingCall
 from rollserve.errors import InvalidRequestError, StartupError
-from rollserve.frontend.dialects import invocations
-from rollserve.frontend.dialects.embeddings import EmbeddingCall
-from rollserve.handlers import arrays, media
 from rollserve.handlers.backend import PipelineBackend
-from rollserve.payloads import CSV, JSON, JSON_LINES, Payload
 from rollserve.protocol import Grammar, Invocation
 from rollserve.sources.archives import unpack
 from rollserve.sources.fetch import fetch_file
-from rollserve.worker.grammars import Grammars
-from rollserve.worker.predictions import Predictions
-from rollserve.worker.stops import safe_length
-from rollserve.worker.tools import HERMES, CallParser
+from rollserve.worker.services.predictions import Predictions
+from rollserve.worker.text.grammars import Grammars
+from rollserve.worker.text.stops import safe_length
+from rollserve.worker.text.tools import HERMES, CallParser
 from tests.support.mocks import tar_gz, web_server
 from tests.support.models import SMOLLM, download
 
@@ -255,7 +255,7 @@ def test_a_long_sound_is_resampled_as_if_whole():
     ],
 )
 def test_a_pipelines_parameters_are_limited_too(parameters, message):
-    from rollserve.handlers.pipelines.backend import checked_inputs
+    from rollserve.handlers.huggingface.pipelines import checked_inputs
 
     with pytest.raises(InvalidRequestError, match=message):
         checked_inputs(["a", "b"], parameters, SimpleNamespace(task="text-generation"))

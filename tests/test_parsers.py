@@ -14,20 +14,19 @@ import struct
 import msgpack
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 from hypothesis.extra import numpy as np_st
 
 from djl_python.np_util import from_nd_list, to_nd_list
+from rollserve.bodies.payloads import CSV, JSON, JSON_LINES, TEXT, Payload, check_json_size
 from rollserve.config.entries import Entry, printable
 from rollserve.config.model import ModelConfig, ModelSettings
 from rollserve.config.specs import is_name, parse_specs
+from rollserve.dialects import invocations
+from rollserve.dialects.chat import ChatRequest
+from rollserve.dialects.completions import CompletionRequest
+from rollserve.dialects.lmi import LmiParameters
 from rollserve.errors import InvalidRequestError, StartupError, UnsupportedMediaTypeError
-from rollserve.frontend.dialects import invocations
-from rollserve.frontend.dialects.chat import ChatRequest
-from rollserve.frontend.dialects.completions import CompletionRequest
-from rollserve.frontend.dialects.lmi import LmiParameters
-from rollserve.payloads import CSV, JSON, JSON_LINES, TEXT, Payload, check_json_size
 from rollserve.protocol import (
     Cancel,
     FrameReader,
@@ -42,8 +41,8 @@ from rollserve.protocol import (
     Update,
     frame,
 )
-from rollserve.worker.stops import safe_length
-from rollserve.worker.tools import HERMES, LLAMA3, MISTRAL, PLAIN, CallParser
+from rollserve.worker.text.stops import safe_length
+from rollserve.worker.text.tools import HERMES, LLAMA3, MISTRAL, PLAIN, CallParser
 
 NUM_EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 fuzzed = settings(max_examples=NUM_EXAMPLES or 60, derandomize=not NUM_EXAMPLES)

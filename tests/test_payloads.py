@@ -1,7 +1,7 @@
 import pytest
 
+from rollserve.bodies.payloads import Payload
 from rollserve.errors import InvalidRequestError
-from rollserve.payloads import Payload
 
 TEXTS = ["Café, au lait", 'He said "no";\nthen left', "007"]
 PLAIN = 'id,inputs\n1,"Café, au lait"\n2,"He said ""no"";\nthen left"\n3,007\n'

@@ -7,8 +7,7 @@ import sys
 
 import msgpack
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from rollserve.config.deployment import Flags, load_deployment
 from rollserve.protocol import (

@@ -71,7 +71,7 @@ def zip_with_link(target):
         lambda outside: zip_with_link(str(outside)),
     ],
 )
-def test_p31_an_archive_that_leads_outside_is_refused(tmp_path, archive):
+def test_an_archive_that_leads_outside_is_refused(tmp_path, archive):
     (outside := tmp_path / "outside").mkdir()
     (outside / "kept").write_text("kept")
     (tmp_path / "m.zip").write_bytes(archive(outside))
@@ -157,9 +157,10 @@ def test_a_store_of_archives_and_an_entrypoint_by_url(start, tmp_path):
 )
 def test_the_hubs_refusals(tmp_path, status, code, message):
     script = """
-from rollserve.config.deployment import Flags, load_deployment
+from rollserve.config.deployment import Flags
+from rollserve.config.deployment import load_deployment
 from rollserve.handlers.backend import LoadContext
-from rollserve.handlers.hub import ModelSource
+from rollserve.handlers.checkpoint.hub import ModelSource
 import os, sys
 try:
     ModelSource(LoadContext(load_deployment(Flags(), os.environ).models[0], None, len)).fetch_config()

@@ -11,6 +11,7 @@ from rollserve.config.effective import Setting
 from rollserve.config.entries import hide_url_secrets, printable
 from rollserve.config.model import ModelConfig
 from rollserve.errors import StartupError
+from rollserve.notes import Notes
 from rollserve.protocol import Placement
 
 Level = Literal["ok", "warning", "unchecked", "blocker"]
@@ -39,49 +40,47 @@ class Report(msgspec.Struct):
         return sum(finding.level == level for section in (self.server, *self.models) for finding in section.findings)
 
 
-class Question(msgspec.Struct, frozen=True):
-    """What the probe is asked."""
-
+class ProbeRequest(msgspec.Struct, frozen=True):
     model: ModelConfig
     placement: Placement
-    num_workers: int  # that start in one place
-    taken_bytes: int  # there, by the models before this one
-    is_outline: bool  # the model's folder has empty files for weights
+    num_workers: int  # that start on the same devices
+    reserved_bytes: int  # of those devices' memory, for the models before this one
+    is_outline: bool  # whether the weight files in the model's folder are placeholders without data
     may_install: bool
     scratch: str
 
 
-class BlockedError(Exception):
-    """A check has failed and said so, and those that build on it are skipped."""
+class UncheckedError(StartupError):
+    """Planning cannot go on, for a reason that `serve` would not have."""
 
 
-class Notes:
-    def __init__(self, keep: Callable[[Finding], None]) -> None:
+class Recorder(Notes):
+    """Turns planning's notes, warnings and failure into findings."""
+
+    def __init__(self, keep: Callable[[Finding], object]) -> None:
         self._keep = keep
+
+    def ok(self, message: str) -> None:
+        self.add("ok", self.topic, message)
 
     def add(self, level: Level, topic: str, message: str, claimed_bytes: int = 0) -> None:
         self._keep(Finding(level, topic, printable(hide_url_secrets(" ".join(message.split()))), claimed_bytes))
 
     @contextlib.contextmanager
-    def checking(self, topic: str) -> Iterator[None]:
-        """Around code that `serve` runs too: what would stop that is a blocker, and what it would log, a warning."""
-        handler, logger = _Warnings(lambda text: self.add("warning", topic, text)), logging.getLogger("rollserve")
+    def recording(self, topic: str) -> Iterator[None]:
+        """Goes around code that `serve` runs too. An exception ends the block, and becomes a finding."""
+        self.begin(topic)
+        handler, logger = _Warnings(lambda text: self.add("warning", self.topic, text)), logging.getLogger("rollserve")
         logger.addHandler(handler)
         try:
             yield
-        except BlockedError:
-            raise
+        except StartupError as error:
+            self.add("unchecked" if isinstance(error, UncheckedError) else "blocker", self.topic, str(error))
         except (Exception, SystemExit) as error:
-            self.add("blocker", topic, _explain(error))
-            raise BlockedError from error
+            cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
+            self.add("blocker", self.topic, f"{cause}. Run `rollserve serve` for the traceback.")
         finally:
             logger.removeHandler(handler)
-
-
-def _explain(error: BaseException) -> str:
-    if isinstance(error, StartupError):
-        return str(error)
-    return f"{type(error).__name__}: {str(error).rstrip('.')}. Run `rollserve serve` for the traceback."
 
 
 class _Warnings(logging.Handler):

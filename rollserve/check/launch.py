@@ -9,31 +9,31 @@ from typing import IO
 
 import msgspec
 
-from rollserve import offspring
-from rollserve.check.findings import END, Finding, Notes, Question
-from rollserve.frontend.process import worker_environment
+from rollserve import reaper
+from rollserve.check.findings import END, Finding, ProbeRequest, Recorder
+from rollserve.frontend.fleet.process import worker_environment
 
-PATIENCE_S = 120
+_TIMEOUT_S = 120
 
-_LAST_WORDS_BYTES = 2000
+_LAST_LINE_BYTES = 2000
 
 
-def run_probe(question: Question) -> list[Finding]:
+def run_probe(request: ProbeRequest) -> list[Finding]:
     """Findings are written to a file as they are made, so a probe that dies leaves those that it had."""
-    settings = question.model.settings
+    settings = request.model.settings
     python = settings.python_executable or sys.executable
-    timeout_s = settings.loading_timeout_s if question.may_install else min(settings.loading_timeout_s, PATIENCE_S)
+    timeout_s = settings.loading_timeout_s if request.may_install else min(settings.loading_timeout_s, _TIMEOUT_S)
     findings: list[Finding] = []
-    notes = Notes(findings.append)
-    with tempfile.TemporaryFile() as answers, tempfile.TemporaryFile() as output:
+    notes = Recorder(findings.append)
+    with tempfile.TemporaryFile() as results, tempfile.TemporaryFile() as output:
         try:
-            code = _run(python, question, answers, output, timeout_s)
+            code = _run(python, request, results, output, timeout_s)
         except OSError as error:
             refusal = settings.refusal("python_executable", f"cannot run {python}: {error.strerror}. Check the path.")
             notes.add("blocker", "worker", str(refusal))
             return findings
-        answers.seek(0)
-        lines = answers.read().splitlines()
+        results.seek(0)
+        lines = results.read().splitlines()
         findings += (msgspec.json.decode(line, type=Finding) for line in lines if line != END)
         if END in lines:
             return findings
@@ -48,35 +48,35 @@ def run_probe(question: Question) -> list[Finding]:
             ending = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
             remedy = "Look at what the model's code does when it is imported."
             remedy = remedy if findings else "Install this version of rollserve for that interpreter."
-            notes.add("blocker", "worker", f"{python} {ending}{_last_words(output)}. {remedy}")
+            notes.add("blocker", "worker", f"{python} {ending}{_last_line(output)}. {remedy}")
     return findings
 
 
-def _run(python: str, question: Question, answers: IO[bytes], output: IO[bytes], timeout_s: float) -> int | None:
+def _run(python: str, request: ProbeRequest, results: IO[bytes], output: IO[bytes], timeout_s: float) -> int | None:
     """The exit code, or None if it ran out of time."""
-    tag = offspring.new_tag()
+    tag = reaper.new_tag()
     with (
-        offspring.guarded(),
+        reaper.guarded(),
         subprocess.Popen(
-            [python, "-P", "-m", "rollserve.check.probe", str(answers.fileno())],
-            pass_fds=[answers.fileno()],
+            [python, "-P", "-m", "rollserve.check.probe", str(results.fileno())],
+            pass_fds=[results.fileno()],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=worker_environment(question.model.settings, question.placement) | {offspring.VARIABLE: tag},
+            env=worker_environment(request.model.settings, request.placement) | {reaper.VARIABLE: tag},
             start_new_session=True,
         ) as probe,
     ):
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                probe.communicate(msgspec.msgpack.encode(question), timeout_s)
+                probe.communicate(msgspec.msgpack.encode(request), timeout_s)
             return probe.returncode
         finally:
             probe.kill()
-            offspring.end(tag)  # whatever the model's code started
+            reaper.end(tag)  # whatever the model's code started
 
 
-def _last_words(output: IO[bytes]) -> str:
-    output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
+def _last_line(output: IO[bytes]) -> str:
+    output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_LINE_BYTES))
     line = output.read().decode(errors="replace").strip().rpartition("\n")[2]
     return f" ({line})" if line else ""

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from rollserve import logs
 from rollserve.cli import add_deployment_arguments, flags_of
-from rollserve.cluster.plan import Scale, make_plan
+from rollserve.cluster.plan import Scale, plan_cluster
 from rollserve.errors import StartupError
 
 logger = logging.getLogger("rollserve.cluster")
@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logs.install(logs.TextFormatter())
     fewest, most = options.replicas
     try:
-        plan = make_plan(flags_of(options), os.environ)
+        plan = plan_cluster(flags_of(options), os.environ)
         if not importlib.util.find_spec("ray"):
             raise StartupError("Ray is not installed. Install rollserve with its extra: pip install '.[ray]'.")
         from rollserve.cluster.application import run

@@ -8,7 +8,7 @@ import signal
 import ray
 from ray import serve
 
-from rollserve.cluster.plan import Plan, Resources, Scale, replica_share
+from rollserve.cluster.plan import ClusterPlan, Resources, Scale, replica_share
 from rollserve.cluster.replica import Replica
 from rollserve.errors import StartupError
 from rollserve.frontend.server import DRAIN_S
@@ -22,7 +22,7 @@ _SCALE_UP_AFTER_S = 10.0
 _QUIET = {"log_level": "WARNING", "enable_access_log": False}  # the servers' own logs tell the story
 
 
-def run(plan: Plan, scale: Scale, ray_address: str | None) -> None:
+def run(plan: ClusterPlan, scale: Scale, ray_address: str | None) -> None:
     """Returns after Ctrl-C or SIGTERM, once the replicas have finished their requests."""
     with contextlib.ExitStack() as stack:
         _connect(ray_address)
@@ -59,7 +59,7 @@ def _nodes() -> list[Resources]:
     return [Resources(int(amount.get("CPU", 0)), int(amount.get("GPU", 0))) for amount in amounts]
 
 
-def _deploy(plan: Plan, scale: Scale, share: Resources) -> None:
+def _deploy(plan: ClusterPlan, scale: Scale, share: Resources) -> None:
     deployment = serve.deployment(
         serve.ingress()(Replica),
         ray_actor_options={"num_cpus": share.num_cpus, "num_gpus": share.num_gpus},

@@ -24,7 +24,7 @@ _NAMES = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class ClusterPlan:
     address: Address  # of Ray's proxy on each node
     flags: Flags
     variables: Mapping[str, str] = field(repr=False)  # may hold secrets
@@ -46,7 +46,7 @@ class Resources:
     num_gpus: int
 
 
-def make_plan(flags: Flags, environ: Mapping[str, str]) -> Plan:
+def plan_cluster(flags: Flags, environ: Mapping[str, str]) -> ClusterPlan:
     """Reads the configuration here too, so that a mistake is refused once and not by every replica."""
     deployment = load_deployment(flags, environ)
     if not deployment.models:
@@ -62,7 +62,7 @@ def make_plan(flags: Flags, environ: Mapping[str, str]) -> Plan:
     if address.path or not address.port:
         raise StartupError(f"Ray cannot listen on {address}: every node needs the same TCP port. Give one with --port.")
     variables = {name: value for name, value in environ.items() if name in _NAMES or name.startswith(_PREFIXES)}
-    return Plan(address, replace(flags, host=None, port=None), variables, str(Path.cwd()))
+    return ClusterPlan(address, replace(flags, host=None, port=None), variables, str(Path.cwd()))
 
 
 def replica_share(scale: Scale, nodes: Sequence[Resources]) -> Resources:

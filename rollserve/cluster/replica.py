@@ -14,8 +14,8 @@ import msgspec
 import ray
 
 from rollserve.cluster.passthrough import Passthrough, connect
-from rollserve.cluster.plan import Plan
-from rollserve.cluster.tethered import Orders
+from rollserve.cluster.plan import ClusterPlan
+from rollserve.cluster.replica_server import ReplicaConfig
 from rollserve.errors import StartupError, UnavailableError
 from rollserve.host import Host
 
@@ -26,7 +26,7 @@ _EXIT_GRACE_S = 10.0
 
 
 class Replica:
-    async def __init__(self, plan: Plan, num_cpus: int) -> None:  # type: ignore[misc]  # Ray awaits it
+    async def __init__(self, plan: ClusterPlan, num_cpus: int) -> None:  # type: ignore[misc]  # Ray awaits it
         """Returns once the models are loaded, and only then does Ray send requests here."""
         self._folder = tempfile.mkdtemp(prefix="rollserve-")  # which only this user can enter
         socket_path = str(Path(self._folder, "socket"))
@@ -34,16 +34,16 @@ class Replica:
         environ.pop("SAGEMAKER_BIND_TO_PORT", None)  # it would beat that address
         environ.pop("OMP_NUM_THREADS", None)  # Ray's is for the whole replica, and would be taken for each worker's
         self._process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "rollserve.cluster.tethered"),
+            *(sys.executable, "-P", "-m", "rollserve.cluster.replica_server"),
             stdin=asyncio.subprocess.PIPE,
             env=environ,
             cwd=plan.working_folder if os.path.isdir(plan.working_folder) else None,  # noqa: ASYNC240, PTH112
             start_new_session=True,  # Ray kills a dead actor's group, which would leave the server no time to clean up
         )
         assert self._process.stdin
-        self._tether = self._process.stdin
+        self._stdin = self._process.stdin
         host = Host(num_cpus, tuple(map(str, ray.get_gpu_ids())))
-        self._tether.write(msgspec.json.encode(Orders(plan.flags, host, self._folder)) + b"\n")
+        self._stdin.write(msgspec.json.encode(ReplicaConfig(plan.flags, host, self._folder)) + b"\n")
         self._session = connect(socket_path)
         self._is_stopping = False
         try:
@@ -98,7 +98,7 @@ class Replica:
     async def _stop(self) -> None:
         self._is_stopping = True
         await self._session.close()
-        self._tether.close()
+        self._stdin.close()
         try:
             await asyncio.wait_for(self._process.wait(), _EXIT_GRACE_S)
         except TimeoutError:

@@ -3,34 +3,23 @@
 import functools
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from rollserve.config import kinds
 from rollserve.config.entries import Entry
+from rollserve.config.entrypoints import ENTRYPOINTS
 from rollserve.config.kinds import BOOLEAN, TEXT, choice, integer, positive
 from rollserve.config.schema import Settings, resolve, setting
 from rollserve.host import NEURON_PREFIX
 
-BUILT_IN_ENTRYPOINTS = ("huggingface", "trtllm", "neuronx", "openvino", "vllm", "sagemaker")
-
-# DJL's names for its built-in handlers, without their "djl_python." prefix, and ours for the same.
-_ENTRYPOINT_ALIASES = {
-    "huggingface": "huggingface",
-    "deepspeed": "huggingface",
-    "fastertransformer": "huggingface",
-    "lmi_vllm.vllm_async_service": "huggingface",
-    "tensorrt_llm": "trtllm",
-    "tensorrt_llm_python": "trtllm",
-    "lmi_trtllm.trtllm_async_service": "trtllm",
-    "transformers-neuronx": "neuronx",
-    "transformers_neuronx": "neuronx",
-    "sagemaker": "sagemaker",
-}
+_DJL_NAMES = {djl_name: name for name, entrypoint in ENTRYPOINTS.items() for djl_name in entrypoint.djl_names}
+_BY_ROLLING_BATCH = {entrypoint.rolling_batch: name for name, entrypoint in ENTRYPOINTS.items()}
 
 
 def _entrypoint(text: str) -> str:
-    return _ENTRYPOINT_ALIASES.get(text.removeprefix("djl_python."), text)
+    return _DJL_NAMES.get(text.removeprefix("djl_python."), text)
 
 
 _ENTRYPOINT = kinds.Kind("a built-in name, DJL's name for one, a module, or a .py file or its URL", _entrypoint)
@@ -39,7 +28,6 @@ _ENGINE = choice("Python", aliases={"MPI": "Python", "DeepSpeed": "Python"})
 _ROLLING_BATCH = choice(
     "auto", "disable", "vllm", "trtllm", "tnx", aliases=dict.fromkeys(("scheduler", "lmi-dist", "deepspeed"), "auto")
 )
-_BY_ROLLING_BATCH = {"trtllm": "trtllm", "tnx": "neuronx"}
 _QUANTIZE = kinds.Kind(
     "int8, or another that the entrypoint has", lambda text: {"static_int8": "int8"}.get(text.lower(), text.lower())
 )
@@ -242,7 +230,7 @@ class ModelSettings(Settings):
     @property
     def named_entrypoint(self) -> str | None:
         """The built-in one that is asked for outright. As in DJL, option.rolling_batch can redirect huggingface."""
-        named = self.entrypoint if self.entrypoint in BUILT_IN_ENTRYPOINTS else None
+        named = self.entrypoint if self.entrypoint in ENTRYPOINTS else None
         return _BY_ROLLING_BATCH.get(self.rolling_batch, named) if named in (None, "huggingface") else named
 
     @property
@@ -260,7 +248,8 @@ class ModelSettings(Settings):
 
     def unread_by(self, entrypoint: str) -> list[Entry]:
         """What was given for other built-in entrypoints than this one."""
-        return [entry for field, entry in self.given.items() if entrypoint not in _READERS.get(field, (entrypoint,))]
+        unread = {field for row in ENTRYPOINTS.values() for field in row.settings} - {*ENTRYPOINTS[entrypoint].settings}
+        return [entry for field, entry in self.given.items() if field in unread]
 
     def require_quantize_in(self, *methods: str) -> None:
         if self.quantize not in (None, "none", *methods):
@@ -269,22 +258,6 @@ class ModelSettings(Settings):
     @property
     def most_workers(self) -> int:
         return self.max_workers or self.min_workers
-
-
-_OURS = ("huggingface", "sagemaker")
-# The settings that only some built-in entrypoints read.
-_READERS: dict[str, tuple[str, ...]] = {
-    "runner": _OURS,
-    "gpu_memory_utilization": (*_OURS, "vllm"),
-    "kv_cache_mb": (*_OURS, "openvino", "vllm"),
-    "prefix_caching": (*_OURS, "trtllm", "openvino", "vllm"),
-    **dict.fromkeys(("max_input_len", "max_output_len"), ("trtllm", "neuronx", "openvino", "vllm")),
-    **dict.fromkeys(("chunked_prefill", "kv_free_fraction", "tokens_per_block", "scheduler_policy"), ("trtllm",)),
-    **dict.fromkeys(("model_loader", "buckets", "compiled_graph_path", "optimize_level"), ("neuronx",)),
-    **dict.fromkeys(("mixed_accumulation", "saturate_infinity", "fuse_qkv", "group_query_attention"), ("neuronx",)),
-    "openvino_device": ("openvino",),
-    **dict.fromkeys(("executor", "enforce_eager"), ("vllm",)),
-}
 
 
 @dataclass(frozen=True)
@@ -298,6 +271,9 @@ class ModelConfig:
     def label(self) -> str:
         return f"{self.name}:{self.version}" if self.version else self.name
 
+    def with_settings(self, **changes: Any) -> "ModelConfig":
+        return replace(self, settings=replace(self.settings, **changes))
+
     @property
     def sagemaker_script(self) -> Path | None:
         """Where the SageMaker toolkit would find the user's hooks."""
@@ -308,7 +284,7 @@ class ModelConfig:
     @property
     def has_user_code(self) -> bool:
         if self.settings.entrypoint not in (None, "sagemaker"):
-            return self.settings.entrypoint not in BUILT_IN_ENTRYPOINTS
+            return self.settings.entrypoint not in ENTRYPOINTS
         return bool(self.sagemaker_script or (self.folder and Path(self.folder, "model.py").is_file()))
 
 

@@ -1,21 +1,15 @@
 """Reads Java properties files, however an editor saved them."""
 
-import codecs
 import re
 from pathlib import Path
 
 import javaproperties
 
+from rollserve.charsets import to_text
 from rollserve.config.entries import Entry, clean
 from rollserve.errors import StartupError
 
 _MAX_BYTES = 1 << 20
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _LINE_BREAK = re.compile(r"\r\n?|\n")
 _WIDE_SPACES = re.compile("[\u00a0\u2000-\u200b\u202f\u3000\ufeff]")
 _LINE_START = re.compile(r"^[^=:\n]*[=:]?", re.MULTILINE)
@@ -23,7 +17,7 @@ _LINE_START = re.compile(r"^[^=:\n]*[=:]?", re.MULTILINE)
 
 def read_properties(path: Path) -> list[Entry]:
     """The file's entries, last line first, since the last duplicate wins."""
-    # Text copied from a web page brings spaces that do not end a key, and joined files bring a mark in mid-text.
+    # Text copied from a web page may have special spaces around a key. Concatenated files may have a BOM before one.
     text = _LINE_START.sub(lambda start: _WIDE_SPACES.sub(" ", start[0]), _LINE_BREAK.sub("\n", _read_text(path)))
     entries, line = [], 1
     try:
@@ -46,11 +40,7 @@ def _read_text(path: Path) -> str:
         raise StartupError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
     if len(data) > _MAX_BYTES:
         raise StartupError(f"{path} is larger than 1 MB, so it cannot be a properties file. Check the path.")
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.removeprefix(codecs.BOM_UTF8).decode("latin-1")
+    text = to_text(data, "utf-8")
     if "\0" in text:
         line = len(_LINE_BREAK.findall(text, 0, text.index("\0"))) + 1
         raise StartupError(

@@ -18,6 +18,19 @@ class Limits:
     can_resume: bool = False  # it honours Sampling.num_resumed, and goes on as if it had made those tokens itself
 
 
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """What one worker will need. Sizes are in bytes, and windows are in tokens."""
+
+    place: str
+    free: int  # for all the workers there
+    weights: int
+    window: int = 0  # 0 if there is no KV cache, or if its size cannot be foreseen
+    window_bytes: int = 0
+    fitted_window: int = 0  # how much of the window the KV cache has room for
+    remedy: str = ""  # how to make room for all of it
+
+
 class Score(NamedTuple):
     """A token's log-probability, and the likeliest tokens in its place as (id, log-probability), best first."""
 

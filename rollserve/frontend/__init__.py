@@ -1,1 +1,1 @@
-"""The HTTP process: routes, dialects, the model registry and the worker pools. Never imports torch."""
+"""The process that serves HTTP and supervises the workers. It never imports torch."""

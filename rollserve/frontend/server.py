@@ -10,13 +10,13 @@ import shlex
 import signal
 import time
 
-from rollserve import __version__, logs, offspring
+from rollserve import __version__, logs, reaper
 from rollserve.config.deployment import Deployment
 from rollserve.config.kinds import Address
-from rollserve.frontend.gate import Gate
-from rollserve.frontend.listener import listening
-from rollserve.frontend.registry import Model, Registry, log_settings
-from rollserve.frontend.routes import Routes
+from rollserve.frontend.fleet.registry import Model, Registry, log_settings
+from rollserve.frontend.http.admission import AdmissionControl
+from rollserve.frontend.http.listener import listening
+from rollserve.frontend.http.routes import Routes
 from rollserve.host import Host
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ async def serve(deployment: Deployment, host: Host) -> int:
     registry = Registry(deployment, host)
     routes = Routes(registry, deployment.server)
     async with contextlib.AsyncExitStack() as stack:
-        stack.enter_context(offspring.guarded())
+        stack.enter_context(reaper.guarded())
         address = await stack.enter_async_context(listening(routes.application(), deployment.server))
         stack.push_async_callback(registry.close)
         models = [registry.add(spec, is_from_startup=True) for spec in deployment.specs]
@@ -49,7 +49,7 @@ async def serve(deployment: Deployment, host: Host) -> int:
         announcing = asyncio.create_task(_announce(models, address, has_key=bool(deployment.server.api_key)))
         stack.callback(announcing.cancel)
         if await _serve_until(stop, models):
-            await _drain(routes.gate, stop)
+            await _drain(routes.admission, stop)
             return 0
         await asyncio.sleep(_FAILURE_LINGER_S)
         return 1
@@ -86,12 +86,12 @@ async def _serve_until(stop: asyncio.Event, models: list[Model]) -> bool:
         stopping.cancel()
 
 
-async def _drain(gate: Gate, stop: asyncio.Event) -> None:
-    gate.is_closed = True
+async def _drain(admission: AdmissionControl, stop: asyncio.Event) -> None:
+    admission.is_closed = True
     stop.clear()
-    if gate.num_inside:
-        logger.info("finishing %d requests; signal again to stop at once", gate.num_inside)
+    if admission.num_in_flight:
+        logger.info("finishing %d requests; signal again to stop at once", admission.num_in_flight)
     deadline = time.monotonic() + DRAIN_S
-    while gate.num_inside and not stop.is_set() and time.monotonic() < deadline:  # noqa: ASYNC110
+    while admission.num_in_flight and not stop.is_set() and time.monotonic() < deadline:  # noqa: ASYNC110
         await asyncio.sleep(0.05)
     logger.info("stopping")

@@ -1,1 +1,1 @@
-"""The entrypoints. Each module has `load_backend(context)`, and imports its vendor library only when chosen."""
+"""The built-in entrypoints. Each is a package whose `entrypoint` module plans a back-end, and then loads it."""

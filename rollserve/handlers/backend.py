@@ -1,14 +1,15 @@
-"""What an entrypoint is given, and the three things that it can give back."""
+"""What an entrypoint is given, its plan, and the three kinds of back-end that it can load."""
 
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollserve.bodies.payloads import JSON, to_json
 from rollserve.config.model import ModelConfig
-from rollserve.engine.interface import Engine
+from rollserve.engine.interface import Engine, MemoryEstimate
 from rollserve.errors import InvalidRequestError, RequestError
-from rollserve.payloads import JSON, to_json
+from rollserve.notes import Notes
 from rollserve.protocol import Invocation, Placement, Reply
 
 logger = logging.getLogger(__name__)
@@ -19,6 +20,10 @@ class LoadContext:
     model: ModelConfig
     placement: Placement
     report: Callable[[str], None]  # shows progress in the log and in /ping, and restarts the loading timeout
+    notes: Notes = field(default_factory=Notes)
+    # A worker sees the memory that others have taken. `rollserve check` must allow for those that have not started.
+    num_workers: int = 1
+    reserved_bytes: int = 0
 
 
 @dataclass
@@ -74,6 +79,21 @@ class HandlerBackend:
 
 
 Backend = GenerationBackend | PipelineBackend | HandlerBackend
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendPlan:
+    """What an entrypoint has decided about a model, and the function that carries that out."""
+
+    load: Callable[[], Backend]
+    model_type: str | None = None  # None if the user's model_fn loads the model
+    task: str = "text-generation"
+    tokenizer: Any = None  # only with a rolling batch
+    runner: str | None = None  # None if a vendor's library computes the model
+    reasons: tuple[str, ...] = ()  # why each faster runner was passed over
+    are_shapes_checked: bool = False  # whether the tensors are known to fit config.json
+    memory: MemoryEstimate | None = None
+    stored_bytes: int = 0  # the size of the weights, if a vendor's library takes the place of an estimate
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -35,7 +35,9 @@ def add_to_path(*folders: Path) -> None:
 
 
 def _restore_pipelines() -> None:
-    importlib.import_module("rollserve.handlers.pipelines.restored").register()
+    from rollserve.handlers.huggingface import restored
+
+    restored.register()
 
 
 class _PipelinesWatcher(importlib.abc.MetaPathFinder):

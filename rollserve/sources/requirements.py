@@ -10,6 +10,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
+from rollserve.charsets import to_text
 from rollserve.config.entries import hide_url_secrets
 from rollserve.errors import StartupError
 from rollserve.sources.cache import Report, cached, is_cached
@@ -80,7 +81,7 @@ def _run(command: list[str], folder: Path, report: Report) -> str | None:
 
 def _working_folder(file: Path, model_folder: Path) -> Path:
     """pip reads relative paths from where it runs. People write them from the file's folder, or from the model's."""
-    words = file.read_text(errors="replace").split()
+    words = to_text(file.read_bytes()).split()
     is_from_model = any(word.endswith(".whl") and not (file.parent / word).exists() for word in words)
     return model_folder if is_from_model else file.parent
 

@@ -7,10 +7,11 @@ import sys
 from rollserve import logs
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext, is_out_of_memory
+from rollserve.handlers.staging import Staging
 from rollserve.protocol import LoadFailed, Progress
 from rollserve.worker.channel import Channel
-from rollserve.worker.entrypoints import load_service
 from rollserve.worker.loop import Loop
+from rollserve.worker.plan import make_plan
 
 logger = logging.getLogger("rollserve.worker")
 
@@ -23,7 +24,8 @@ def main() -> int:
     channel = Channel(socket.socket(fileno=int(sys.argv.pop(1))))
     load = channel.wait_for_load()
     try:
-        service = load_service(LoadContext(load.model, load.placement, lambda text: channel.send(Progress(text))))
+        context = LoadContext(load.model, load.placement, lambda text: channel.send(Progress(text)))
+        service = make_plan(context, Staging()).load()
         channel.send(Progress("warming up"))
         loop = Loop(service, channel.send)
     except StartupError as error:

@@ -32,7 +32,7 @@ class Service(ABC):
         """The request still gets its terminal event, now or later. Unknown ids are fine."""
 
     @abstractmethod
-    def patience_s(self) -> float | None:
+    def poll_timeout_s(self) -> float | None:
         """How long to wait for more requests before the next step; None if there is nothing to step."""
 
     @abstractmethod
@@ -64,7 +64,7 @@ class Loop:
         service = self._service
         while True:
             try:
-                item = self._inbox.get(timeout=service.patience_s())
+                item = self._inbox.get(timeout=service.poll_timeout_s())
             except queue.Empty:
                 self.send(Step(service.step(), service.usage()))  # even if empty, since it shows progress
                 continue

@@ -10,8 +10,7 @@ from unittest import mock
 
 from rollserve.protocol import Placement
 from rollserve.sampling import Sampling
-from rollserve.worker.entrypoints import load_backend
-from tests.support.loading import context_for
+from tests.support.loading import context_for, load_backend
 
 DOUBLES = Path(__file__).with_name("doubles")
 DEVICES = {"trtllm": ("0",), "vllm": ("0",), "neuronx": ("nc0", "nc1")}

@@ -8,20 +8,21 @@ import sys
 
 import pytest
 
-from djl_python._runtime import wrapped
 from djl_python.huggingface import HuggingFaceService
 from djl_python.tensorrt_llm import TRTLLMService
 from djl_python.test_model import create_json_request
 from djl_python.transformers_neuronx import TransformersNeuronXService
 from rollserve import host
 from rollserve.errors import StartupError
-from rollserve.frontend.placement import Placer
+from rollserve.frontend.fleet.placement import Placer
+from rollserve.handlers.choice import entrypoint_name, load_backend, plan_backend
 from rollserve.host import Host
-from rollserve.worker.entrypoints import entrypoint_name, load_backend
+from rollserve.worker.djl import wrapped
 from tests.backends import rig
 from tests.backends.tiny import save_tiny_checkpoint
 from tests.support.deploy import write
 from tests.support.loading import context_for
+from tests.support.models import erase_values
 
 INF2 = Host(8, neuron_cores=tuple(f"nc{core}" for core in range(4, 10)))
 
@@ -108,20 +109,22 @@ def test_a_placeholder_or_a_broken_install_is_told_from_the_real_thing(tiny, tmp
         ({"chat_template": "{% for %}"}, "^OPTION_CHAT_TEMPLATE: "),
     ],
 )
-def test_preflight_refuses_what_no_vendor_does(tiny, doubles, entrypoint, options, message):
+def test_planning_refuses_what_no_vendor_does(tiny, doubles, entrypoint, options, message):
     with pytest.raises(StartupError, match=message):
-        importlib.import_module(f"rollserve.handlers.{entrypoint}").preflight(rig.context(tiny, entrypoint, **options))
+        plan_backend(rig.context(tiny, entrypoint, **options))
 
 
 @pytest.mark.parametrize("entrypoint", ["huggingface", "trtllm", "neuronx", "vllm"])
-def test_preflight_needs_no_weights(tmp_path, doubles, entrypoint):
+def test_planning_needs_no_weights(tmp_path, doubles, entrypoint):
     folder = save_tiny_checkpoint(tmp_path / "model")
-    (folder / "model.safetensors").unlink()
-    preflight = importlib.import_module(f"rollserve.handlers.{entrypoint}").preflight
-    preflight(rig.context(folder, entrypoint))
+    if entrypoint == "huggingface":  # It reads the tensors' names and shapes, but none of their numbers.
+        erase_values(folder / "model.safetensors")
+    else:
+        (folder / "model.safetensors").unlink()
+    plan_backend(rig.context(folder, entrypoint))
     (folder / "tokenizer.json").unlink()
     with pytest.raises(StartupError, match="tokenizer"):
-        preflight(rig.context(folder, entrypoint))
+        plan_backend(rig.context(folder, entrypoint))
 
 
 def groups(machine, **environ):
@@ -185,7 +188,7 @@ def test_neuron_cores_come_from_the_driver(tmp_path, listing, environ, expected)
 )
 def test_a_model_py_can_wrap_djls_service_class(tiny, doubles, monkeypatch, service, entrypoint):
     def text(service, entrypoint):
-        monkeypatch.setattr(wrapped, "ambient", wrapped._Ambient(rig.context(tiny, entrypoint)))
+        monkeypatch.setattr(wrapped, "worker_state", wrapped.WorkerState(rig.context(tiny, entrypoint)))
         (instance := service()).initialize({"model_dir": str(tiny)})
         request = create_json_request({"inputs": "Hello", "parameters": {"max_new_tokens": 9}})
         with contextlib.closing(instance.rolling_batch):

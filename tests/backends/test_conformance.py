@@ -16,10 +16,10 @@ import torch
 
 from rollserve.errors import InvalidRequestError
 from rollserve.host import Host
-from rollserve.worker.entrypoints import load_backend
 from tests.backends import rig
 from tests.backends.tiny import EOS, WINDOW, save_as_engine
 from tests.support import models
+from tests.support.loading import load_backend
 
 NUM_SLOTS = 4
 SAMPLED_BY_VENDOR = ("typical_p", "logit_bias", "prompt_logprobs", "num_top_logprobs", "constraint")
@@ -119,7 +119,7 @@ PROMPT = prompt_of(7)
 
 
 @pytest.mark.parametrize("length", [1, 2, 7, 200])
-def test_f3_greedy_output_is_that_of_transformers(subject, length):
+def test_greedy_output_is_that_of_transformers(subject, length):
     result = subject.run(prompt_of(length), 20)
     subject.assert_greedy(prompt_of(length), result, 20)
     assert result.scores == []

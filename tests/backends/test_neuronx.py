@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rollserve.errors import StartupError
-from rollserve.handlers.neuronx import preflight
+from rollserve.handlers.choice import plan_backend
 from tests.backends import rig
 from tests.backends.tiny import save_tiny_checkpoint
 
@@ -96,9 +96,9 @@ def test_compiled_artifacts_are_reused_until_something_changes(tiny, loader):
         ("from_the_future", "does not know it either."),
     ],
 )
-def test_f5_a_type_that_the_libraries_lack_is_refused_without_its_weights(tiny, tmp_path, model_type, ending):
+def test_a_type_that_the_libraries_lack_is_refused_without_its_weights(tiny, tmp_path, model_type, ending):
     with pytest.raises(StartupError) as refusal:
-        preflight(rig.context(of_type(tiny, tmp_path / "model", model_type), "neuronx"))
+        plan_backend(rig.context(of_type(tiny, tmp_path / "model", model_type), "neuronx"))
     assert f"model_type '{model_type}'" in str(refusal.value)
     assert "inference serves dbrx, gemma3, gpt_oss, llama, mistral, mixtral, qwen2, qwen3;" in str(refusal.value)
     assert "transformers-neuronx serves code_llama, llama, mistral, mixtral." in str(refusal.value)
@@ -119,4 +119,4 @@ def test_f5_a_type_that_the_libraries_lack_is_refused_without_its_weights(tiny, 
 )
 def test_what_cannot_work_is_refused_before_compiling(tiny, options, message):
     with pytest.raises(StartupError, match=message):
-        preflight(rig.context(tiny, "neuronx", **options))
+        plan_backend(rig.context(tiny, "neuronx", **options))

@@ -6,8 +6,8 @@ import shutil
 import pytest
 
 from rollserve.errors import InvalidRequestError, StartupError
-from rollserve.handlers.openvino import export, preflight
-from rollserve.worker.entrypoints import entrypoint_name
+from rollserve.handlers.choice import entrypoint_name, plan_backend
+from rollserve.handlers.openvino import export
 from tests.backends import rig
 from tests.support import models
 
@@ -42,7 +42,7 @@ def test_an_export_is_recognised_and_served_in_full_precision(tiny, exported):
         assert rig.Driver(engine).run(PROMPT).tokens == models.greedy(models.reference_model(tiny), PROMPT, 12)
 
 
-def test_f3_a_stateless_export_is_refused_with_the_command_that_mends_it(exported):
+def test_a_stateless_export_is_refused_with_the_command_that_mends_it(exported):
     import openvino
     from openvino import opset13
 
@@ -52,7 +52,7 @@ def test_f3_a_stateless_export_is_refused_with_the_command_that_mends_it(exporte
         parameter.output(0).set_names({name})  # the exporter names these tensors, and not their layers
     openvino.save_model(openvino.Model([opset13.concat(inputs, 0)], inputs), exported / "openvino_model.xml")
     with pytest.raises(StartupError, match=r"as 2 past_key_values inputs.* --task text-generation-with-past --model"):
-        preflight(rig.context(exported, "openvino"))
+        plan_backend(rig.context(exported, "openvino"))
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_f3_a_stateless_export_is_refused_with_the_command_that_mends_it(exporte
 def test_a_broken_export_explains_itself(exported, damage, message):
     damage(exported)
     with pytest.raises(StartupError, match=message):
-        preflight(rig.context(exported, "openvino"))
+        plan_backend(rig.context(exported, "openvino"))
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_a_broken_export_explains_itself(exported, damage, message):
 )
 def test_a_setting_that_cannot_be_honoured_is_refused_by_name(tiny, name, value, message):
     with pytest.raises(StartupError, match=f"^OPTION_{name.upper()}: .*{message}"):
-        preflight(rig.context(tiny, "openvino", **{name: value}))
+        plan_backend(rig.context(tiny, "openvino", **{name: value}))
 
 
 def test_a_full_cache_and_a_refused_value_fail_only_requests(exported, monkeypatch):
@@ -111,6 +111,6 @@ def test_transformers_4_is_not_left_to_misread_the_rope_of_a_newer_checkpoint(ti
     config["rope_parameters"] = {"rope_type": "default", "rope_theta": 500000.0}
     (folder / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartupError, match=r'Add "rope_theta": 500000\.0 beside'):
-        preflight(rig.context(folder, "openvino"))
+        plan_backend(rig.context(folder, "openvino"))
     (folder / "config.json").write_text(json.dumps(config | {"rope_theta": 500000.0}))
-    preflight(rig.context(folder, "openvino"))
+    plan_backend(rig.context(folder, "openvino"))

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from rollserve.errors import InvalidRequestError, StartupError
-from rollserve.handlers.trtllm import preflight
-from rollserve.worker.entrypoints import entrypoint_name
+from rollserve.handlers.choice import entrypoint_name, plan_backend
 from tests.backends import rig
 from tests.backends.tiny import save_as_engine
 from tests.support.server import eventually
@@ -73,13 +72,13 @@ def test_a_prebuilt_engine_is_recognised_and_its_limits_hold(tiny, tmp_path):
         assert (engine.limits.max_prompt_tokens, engine.limits.max_total_tokens) == (32, 64)
         assert newest_llm().keywords["max_batch_size"] == 3
     with pytest.raises(StartupError, match=r"built for 2 GPUs, and this worker has 1.*tensor_parallel_degree=2"):
-        preflight(rig.context(folder, "trtllm"))
+        plan_backend(rig.context(folder, "trtllm"))
     (folder / "rank1.engine").unlink()
     with pytest.raises(StartupError, match=r"has no rank1\.engine"):
-        preflight(rig.context(folder, "trtllm"))
+        plan_backend(rig.context(folder, "trtllm"))
     (folder / "config.json").write_text(json.dumps({"build_config": {}}))
     with pytest.raises(StartupError, match="not that of a current TensorRT-LLM engine"):
-        preflight(rig.context(folder, "trtllm"))
+        plan_backend(rig.context(folder, "trtllm"))
 
 
 @pytest.mark.parametrize(
@@ -93,17 +92,17 @@ def test_a_prebuilt_engine_is_recognised_and_its_limits_hold(tiny, tmp_path):
 )
 def test_what_cannot_work_is_refused_before_the_library_starts(tiny, options, message):
     with pytest.raises(StartupError, match=message):
-        preflight(rig.context(tiny, "trtllm", **options))
+        plan_backend(rig.context(tiny, "trtllm", **options))
 
 
-def test_f4_a_response_may_hold_no_token_one_or_many(driver):
+def test_a_response_may_hold_no_token_one_or_many(driver):
     assert [len(delta.token_ids) for delta in driver.run(PROMPT, 7).deltas] == [3, 1, 2, 1]
 
 
 @pytest.mark.parametrize(
     "nest", [lambda ids: [ids], lambda ids: np.array([[ids, ids]], np.int32)], ids=["beam", "array"]
 )
-def test_f4_token_ids_under_further_axes(driver, monkeypatch, nest):
+def test_token_ids_under_further_axes(driver, monkeypatch, nest):
     from tensorrt_llm import RequestOutput
 
     expected, advance = driver.run(PROMPT).tokens, RequestOutput.__anext__

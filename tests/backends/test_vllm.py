@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from rollserve.errors import InvalidRequestError, StartupError
-from rollserve.handlers.vllm import preflight
+from rollserve.handlers.choice import plan_backend
 from tests.backends import rig
 
 pytestmark = pytest.mark.usefixtures("doubles")
@@ -44,15 +44,15 @@ def test_on_ray_the_degrees_count_the_clusters_gpus(tiny, monkeypatch):
         args = newest_engine().args
     assert (args.tensor_parallel_size, args.pipeline_parallel_size, args.distributed_executor_backend) == (8, 3, "ray")
     with pytest.raises(StartupError, match="max means this machine's GPUs"):
-        preflight(rig.context(tiny, "vllm", (), **options | {"tensor_parallel_degree": "max"}))
+        plan_backend(rig.context(tiny, "vllm", (), **options | {"tensor_parallel_degree": "max"}))
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(StartupError, match="every machine of the cluster"):
-        preflight(rig.context(tiny, "vllm", **options))
+        plan_backend(rig.context(tiny, "vllm", **options))
 
 
 def test_a_method_of_quantization_that_it_lacks_is_refused(tiny):
     with pytest.raises(StartupError, match=r"^OPTION_QUANTIZE: .*expected one of awq, fp8, gptq"):
-        preflight(rig.context(tiny, "vllm", quantize="int8"))
+        plan_backend(rig.context(tiny, "vllm", quantize="int8"))
 
 
 def test_a_value_that_it_refuses_is_the_clients_error(driver):

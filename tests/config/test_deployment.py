@@ -113,12 +113,12 @@ def test_variables(name, value, field, expected):
         ("SERVING_INFERENCE_ADDRESS", "ftp://0.0.0.0:8443"),
     ],
 )
-def test_p01_a_bad_variable_is_named(name, value):
+def test_a_bad_variable_is_named(name, value):
     with pytest.raises(StartupError, match=f"^{name}: .*={value}: expected "):
         model_settings({name: value})
 
 
-def test_p02_kubernetes_service_links_are_ignored():
+def test_kubernetes_service_links_are_ignored():
     links = {
         "SERVING_PORT": "tcp://127.0.0.1:8080",
         "SERVING_PORT_8080_TCP": "tcp://127.0.0.1:8080",
@@ -177,7 +177,7 @@ def test_bad_load_specs(specs, message):
             {},
             [("a", "a", None), ("b_1", "b-1/inner", None)],
         ),
-        # F1: none of these may end up as no model, or as two.
+        # None of these may end up as no model, or as two.
         ({}, {"OPTION_MODEL_ID": "org/x"}, [("org_x", None, "org/x")]),
         ({}, {"HF_MODEL_ID": "org/x"}, [("org_x", None, "org/x")]),
         ({"serving.properties": ""}, {"HF_MODEL_ID": "org/x"}, [("model", ".", "org/x")]),

@@ -50,7 +50,7 @@ def test_reads_as_meant(tmp_path, form):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("# a\nengine=\\\n Python\nbatch_size=2,", "4: batch_size=2,: expected an integer from 1"),  # P01
+        ("# a\nengine=\\\n Python\nbatch_size=2,", "4: batch_size=2,: expected an integer from 1"),
         ("option.dtype=half", "1: option.dtype=half: expected one of auto, fp32, fp16, bf16"),
         ("option.tgi_compat=ture", "1: option.tgi_compat=ture: expected true or false"),
         ("option.gpu_memory_utilization=90", "1: option.gpu_memory_utilization=90: expected a number above 0, up to 1"),

@@ -2,7 +2,7 @@ import pytest
 
 from rollserve.config.deployment import Flags, load_deployment
 from rollserve.errors import StartupError
-from rollserve.frontend.placement import Placer
+from rollserve.frontend.fleet.placement import Placer
 from rollserve.host import Host
 from rollserve.protocol import Placement
 
@@ -15,7 +15,7 @@ def placed(host, *specs, **environ):
     return [[placer.place(gpus, [gpus for own in workers for gpus in own]) for gpus in own] for own in workers]
 
 
-def test_p03_workers_and_threads_follow_the_usable_cpus():
+def test_workers_and_threads_follow_the_usable_cpus():
     assert placed(Host(1)) == [[Placement((), 1, 1.0)]]
     assert placed(Host(8)) == [[Placement((), 8, 1.0)]]
     assert placed(Host(8), OMP_NUM_THREADS="3") == [[Placement((), 3, 1.0)]]

@@ -2,16 +2,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rollserve.config.deployment import Flags, load_deployment
-from rollserve.frontend.openapi import OPERATIONS
-from rollserve.frontend.registry import Registry
-from rollserve.frontend.routes import Routes
-from rollserve.host import Host
+from tests.support.routes import OPERATIONS, ROUTES
 
 
 def test_the_document_and_the_docs_have_every_route():
-    deployment = load_deployment(Flags(), {"SERVING_LOAD_MODELS": "NONE"})
-    router = Routes(Registry(deployment, Host(1)), deployment.server).application().router
+    router = ROUTES.application().router
     served = {f"{route.method.replace('*', 'POST')} {route.resource.canonical}" for route in router.routes()}
     assert {route for route in served if not route.startswith(("HEAD", "GET /console"))} - {"POST /ping"} == set(
         OPERATIONS

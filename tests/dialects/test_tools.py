@@ -6,10 +6,9 @@ import json
 import jsonschema
 import openai
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from rollserve.worker.tools import HERMES, LLAMA3, MISTRAL, CallParser
+from rollserve.worker.text.tools import HERMES, LLAMA3, MISTRAL, CallParser
 from tests.support.clients import openai_client
 from tests.support.scripted import journal
 from tests.support.server import Server, scripted_model
@@ -66,7 +65,7 @@ def calls_of(message):
 
 
 @pytest.mark.parametrize(("model", "said", "content", "calls"), SAID)
-def test_p34_calls_come_back_structured_streamed_or_not(scripted, model, said, content, calls):
+def test_calls_come_back_structured_streamed_or_not(scripted, model, said, content, calls):
     options = {"model": model, "messages": ask(f"SAY:{said}:END"), "tools": TOOLS}
     with scripted.chat.completions.stream(**options) as stream:
         streamed = stream.until_done().current_completion_snapshot.choices[0]
@@ -142,6 +141,6 @@ def test_a_forced_call_is_valid_on_a_model_that_knows_no_tools(client, choice):
         ({"response_format": {"type": "json_object"}}, "cannot call tools"),
     ],
 )
-def test_p34_what_a_model_cannot_do_is_a_400(client, options, message):
+def test_what_a_model_cannot_do_is_a_400(client, options, message):
     with pytest.raises(openai.BadRequestError, match=message):
         client.chat.completions.create(model="any", messages=ask("Hi"), tools=TOOLS, **options)

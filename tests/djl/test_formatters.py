@@ -7,14 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from djl_python._runtime.formatted import formatted_service
-from djl_python._runtime.formatters import Formatters
 from rollserve.errors import StartupError
-from rollserve.handlers.huggingface import load_backend
 from rollserve.protocol import Failure, Invocation, Invoke
+from rollserve.worker.djl.formatted import formatted_service
+from rollserve.worker.djl.formatters import Formatters
 from tests.support import models
 from tests.support.deploy import djl
-from tests.support.loading import context_for
+from tests.support.loading import context_for, load_backend
 
 PROMPT, TEXT = "The capital of France is", " Paris. Paris"
 BODY = {"inputs": PROMPT, "parameters": {"max_new_tokens": 3}}
@@ -23,8 +22,10 @@ import json
 from djl_python import Input
 from djl_python.encode_decode import decode
 from djl_python.input_parser import input_formatter
-from djl_python.output_formatter import TextGenerationOutput, output_formatter
-from djl_python.request_io import RequestOutput, TextInput
+from djl_python.output_formatter import TextGenerationOutput
+from djl_python.output_formatter import output_formatter
+from djl_python.request_io import RequestOutput
+from djl_python.request_io import TextInput
 """
 MODEL = f"option.model_id={models.SMOLLM}"
 
@@ -84,7 +85,7 @@ def serve(request):
         exec(IMPORTS + textwrap.dedent(source), vars(module))
         service = formatted_service(backend, Formatters.of(module, context.model.settings), context)
         events = service.add(service.prepare(Invoke(1, Invocation(json.dumps(body).encode()))))
-        while service.patience_s() is not None:
+        while service.poll_timeout_s() is not None:
             events += service.step()
         assert [event.is_terminal for event in events] == [False] * (len(events) - 1) + [True]
         return "".join(event.message if isinstance(event, Failure) else event.body.decode() for event in events)
@@ -95,7 +96,7 @@ def serve(request):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("form", WRITERS)
-def test_p09_an_output_formatter_alone_is_applied(serve, form, stream):
+def test_an_output_formatter_alone_is_applied(serve, form, stream):
     body = {"inputs": PROMPT, "parameters": {"max_new_tokens": 3, "return_full_text": False}, "stream": stream}
     assert serve(WRITERS[form], body) == f"<{TEXT}>{PROMPT}"
 

@@ -87,7 +87,7 @@ def test_a_handler_that_cannot_load(deploy, files, message):
     assert re.search(message, deploy(files, fails=True))
 
 
-def test_p05_siblings_named_like_our_own_folders(deploy):
+def test_siblings_named_like_our_own_folders(deploy):
     siblings = {f"{name}.py": f"NAME = '{name}'" for name in ("utils", "worker", "handlers", "frontend", "parts/deep")}
     source = """
         import utils, worker, handlers, frontend
@@ -104,7 +104,7 @@ def test_p05_siblings_named_like_our_own_folders(deploy):
     model = deploy({"app/main.py": files.pop("model.py"), "tail": "!", **files, **siblings})
     assert model.post().body == b"utils worker handlers frontend parts/deep!"
     assert model.post(headers={"handler": "other"}).body == b"other"
-    assert not list(model.folder.rglob("__pycache__"))  # P04
+    assert not list(model.folder.rglob("__pycache__"))
 
 
 def wheel(name, version, source):
@@ -119,7 +119,7 @@ def wheel(name, version, source):
     return {f"requirements/{name}-{version}-py3-none-any.whl": file.getvalue()}
 
 
-def test_p06_bundled_requirements_are_installed_once_outside_the_folder(deploy):
+def test_bundled_requirements_are_installed_once_outside_the_folder(deploy):
     files = handle("import bundled, iniconfig\nreturn Output().add([bundled.__file__, iniconfig.MINE])", "minWorkers=2")
     files |= wheel("bundled", "1.0", "") | wheel("iniconfig", "99", "MINE = True")  # the server has another iniconfig
     model = deploy(files | {"requirements.txt": "bundled==1.0\niniconfig==99"})
@@ -139,13 +139,13 @@ def test_a_pin_of_numpy_takes_effect(deploy):
     assert deploy(files | {"requirements.txt": "numpy==99"}).post().body == b"99"
 
 
-def test_p06_a_missing_wheel_shows_the_installers_message(deploy):
+def test_a_missing_wheel_shows_the_installers_message(deploy):
     message = deploy(ECHO | {"requirements.txt": "absent-wheel==1.0"}, fails=True)
     assert "No matching distribution found for absent-wheel==1.0" in message
 
 
 @pytest.mark.parametrize("ending", ["raise ValueError('at last')", "import sys; sys.exit('at last')"])
-def test_p07_output_and_tracebacks_reach_the_log(deploy, ending):
+def test_output_and_tracebacks_reach_the_log(deploy, ending):
     body = f"""
         import logging
         print("x" * 1_000_000)
@@ -154,15 +154,15 @@ def test_p07_output_and_tracebacks_reach_the_log(deploy, ending):
         {ending}
     """
     model = deploy(handle(body))
-    assert model.post(headers={"X-Request-Id": "p07"}).json["code"] in (424, 503)
+    assert model.post(headers={"X-Request-Id": "mine"}).json["code"] in (424, 503)
     eventually(lambda: "at last" in model.log)
     assert model.log.count("x") >= 1_000_000
     assert f"{model.name}[0]: raw \ufffd\\x1b[2J" in model.log
-    assert f"INFO    {model.name}[0]: [p07] logged" in model.log
+    assert f"INFO    {model.name}[0]: [mine] logged" in model.log
     assert ("Traceback" in model.log) == ("raise" in ending)
 
 
-def test_p10_custom_attributes_and_unsafe_headers(deploy):
+def test_custom_attributes_and_unsafe_headers(deploy):
     body = f"""
         output = Output(200, "Fine\\r\\nEvil: 1").add("ok")
         output.add_property("{ATTRIBUTES}", "b=" + inputs.get_property("a"))
@@ -197,7 +197,7 @@ class Bomb:
 
 
 @pytest.mark.parametrize("kind", ["djl", "sagemaker"])
-def test_p32_an_object_array_is_never_unpickled(deploy, tmp_path, kind):
+def test_an_object_array_is_never_unpickled(deploy, tmp_path, kind):
     decoding = "from djl_python.encode_decode import decode\nreturn Output().add(decode(inputs, 'application/x-npy'))"
     model = deploy(handle(decoding) if kind == "djl" else {"code/inference.py": "def model_fn(folder): return list"})
     np.save(file := io.BytesIO(), np.array([Bomb(tmp_path / "ran")]), allow_pickle=True)
@@ -207,7 +207,7 @@ def test_p32_an_object_array_is_never_unpickled(deploy, tmp_path, kind):
     assert not (tmp_path / "ran").exists()
 
 
-def test_p23_a_dynamic_batch_gives_each_its_own_answer(deploy):
+def test_a_dynamic_batch_gives_each_its_own_answer(deploy):
     body = """
         output = Output()
         for index, part in reversed(list(enumerate(inputs.get_batches()))):
@@ -259,7 +259,8 @@ def test_streams(deploy):
 def test_async_handlers(deploy):
     source = """
         import asyncio
-        from djl_python.async_utils import create_non_stream_output, create_stream_chunk_output
+        from djl_python.async_utils import create_non_stream_output
+        from djl_python.async_utils import create_stream_chunk_output
 
         both = asyncio.Barrier(2)
 
@@ -329,7 +330,8 @@ def test_a_handle_that_drives_its_own_rolling_batch(deploy):
 
 def test_decorated_functions_of_a_tabular_model(deploy):
     source = """
-        from djl_python.input_parser import init_handler, prediction_handler
+        from djl_python.input_parser import init_handler
+        from djl_python.input_parser import prediction_handler
 
         @init_handler
         def load(model_dir, **kwargs):
@@ -346,7 +348,8 @@ def test_decorated_functions_of_a_tabular_model(deploy):
 
 def test_each_csv_row_of_a_tabular_model_is_read_or_refused(deploy):
     source = """
-        from djl_python.input_parser import init_handler, prediction_handler
+        from djl_python.input_parser import init_handler
+        from djl_python.input_parser import prediction_handler
 
         load = init_handler(lambda model_dir: None)
         predict = prediction_handler(lambda X, model: X)
@@ -368,7 +371,8 @@ def test_each_csv_row_of_a_tabular_model_is_read_or_refused(deploy):
 
 def test_a_bad_request_to_a_tabular_model_fails_alone(deploy):
     source = """
-        from djl_python.input_parser import init_handler, prediction_handler
+        from djl_python.input_parser import init_handler
+        from djl_python.input_parser import prediction_handler
 
         load = init_handler(lambda model_dir: None)
         predict = prediction_handler(lambda X, model: X.sum(axis=1))

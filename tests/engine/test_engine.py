@@ -155,6 +155,6 @@ def test_the_cache_takes_memory_only_as_it_is_used(tiny, runner):
     ("given", "expected"),
     [(5, [5]), ([5], [5]), ([[5]], [5]), ([], []), ([[[5, 6], [7, 8]]], [5, 6]), (np.array([[5, 6]]), [5, 6])],
 )
-def test_f4_token_ids_of_any_shape_become_flat(given, expected):
+def test_token_ids_of_any_shape_become_flat(given, expected):
     assert flat_token_ids(given) == expected
     assert flat_token_ids(torch.tensor(given, dtype=torch.long)) == expected

@@ -1,5 +1,4 @@
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from rollserve.engine.blocks import BlockPool
 from rollserve.engine.scheduler import Scheduler

@@ -7,15 +7,14 @@ import pytest
 from huggingface_hub import constants
 
 from rollserve.errors import StartupError
-from rollserve.handlers.hub import ModelSource
-from rollserve.handlers.huggingface import load_backend
+from rollserve.handlers.checkpoint.hub import ModelSource
 from tests.support import models
-from tests.support.loading import context_for
+from tests.support.loading import context_for, load_backend
 
 
 @pytest.fixture
 def tiny(tmp_path):
-    folder = models.save_tiny(tmp_path, "llama", eos_token_id=[7, 8])
+    folder = models.save_tiny(tmp_path, "llama", vocab_size=49152, eos_token_id=[7, 8])
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(models.download(models.SMOLLM) / name, folder)
     return folder

@@ -17,12 +17,11 @@ from safetensors.torch import save_file
 
 from djl_python.streaming_utils import StreamingUtils
 from rollserve.errors import StartupError
-from rollserve.handlers.huggingface import load_backend
 from rollserve.protocol import Invocation
-from rollserve.worker.predictions import Predictions
+from rollserve.worker.services.predictions import Predictions
 from tests.support import models
 from tests.support.deploy import write
-from tests.support.loading import context_for
+from tests.support.loading import context_for, load_backend
 
 TEXTS = ["I love it", "My name is Wolfgang, I live in Berlin, and the weather there was truly awful this year."]
 SPEECH = Path(__file__).parents[1] / "data/hello.flac"  # made by espeak-ng
@@ -71,7 +70,7 @@ def test_every_label(sentiment):
     assert "top_k must be a whole number" in quoted["error"]
 
 
-def test_p23_a_batch_with_differing_parameters_and_a_bad_request(sentiment):
+def test_a_batch_with_differing_parameters_and_a_bad_request(sentiment):
     both = {"inputs": TEXTS[0], "parameters": {"top_k": 2}}
     *good, long, wrong = sentiment.batch(
         {"inputs": TEXTS[0]}, both, {"inputs": TEXTS}, {"inputs": "a " * 600}, {"inputs": 5}
@@ -82,7 +81,7 @@ def test_p23_a_batch_with_differing_parameters_and_a_bad_request(sentiment):
     assert wrong["code"] == 424
 
 
-def test_p12_json_lines_and_csv(sentiment):
+def test_json_lines_and_csv(sentiment):
     lines = b'{"inputs": "good"}\r\n\r\n{"inputs": ["bad", "great"]}\r\n"awful"'
     replies = map(json.loads, sentiment.raw(lines, "application/jsonlines").body.splitlines())
     assert [[item["label"][0] for item in reply] for reply in replies] == [["P"], ["N", "P"], ["N"]]

@@ -56,18 +56,18 @@ class Loader:
         (Loader().load, ("dir", "context")),
     ],
 )
-def test_f2_a_hook_is_judged_by_its_own_signature(model_fn, expected):
+def test_a_hook_is_judged_by_its_own_signature(model_fn, expected):
     assert find_hooks(types.SimpleNamespace(model_fn=model_fn))["model_fn"]("context", "dir") == expected
 
 
 @pytest.mark.parametrize("model_fn", [lambda: None, lambda a, b, c: None, lambda a, *, needed: None])
-def test_f2_a_signature_that_cannot_work_shows_the_accepted_forms(model_fn):
+def test_a_signature_that_cannot_work_shows_the_accepted_forms(model_fn):
     with pytest.raises(StartupError, match=r"Write it as model_fn\(model_dir\) or model_fn\(model_dir, context\)"):
         find_hooks(types.SimpleNamespace(model_fn=model_fn, __file__="inference.py"))
 
 
 @pytest.mark.parametrize("context", ["", ", context"])
-def test_f2_hooks_work_in_every_worker_and_after_a_restart(deploy, context):
+def test_hooks_work_in_every_worker_and_after_a_restart(deploy, context):
     source = f"""
         import os, time
         from helper import MARK
@@ -103,11 +103,11 @@ def test_f2_hooks_work_in_every_worker_and_after_a_restart(deploy, context):
         ("transform_fn = predict_fn = lambda *args: 0", "both transform_fn and predict_fn"),
     ],
 )
-def test_f2_p08_loading_fails_with_the_real_cause(deploy, source, message):
+def test_loading_fails_with_the_real_cause(deploy, source, message):
     assert message in deploy(script(source), fails=True)
 
 
-def test_p10_transform_fn_and_the_context(deploy):
+def test_transform_fn_and_the_context(deploy):
     source = f"""
         def model_fn(model_dir, context):
             return context.system_properties["gpu_id"]
@@ -140,7 +140,7 @@ def test_the_default_hooks_content_types(deploy):
     table = "question,context\nq,c\n"
     assert model.post(table, {"Content-Type": "text/csv", "Accept": "text/csv"}).body.decode() == table
     lines = model.post('{"inputs": 1}\n{"inputs": [2]}\n"3"', {"Content-Type": "application/jsonlines"})
-    assert lines.body == b'1\n[2]\n"3"\n'  # P12
+    assert lines.body == b'1\n[2]\n"3"\n'
     np.save(array := io.BytesIO(), np.eye(2))
     npy = {"Content-Type": "application/x-npy"}
     assert model.post(array.getvalue(), npy).json == [[1, 0], [0, 1]]

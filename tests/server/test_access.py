@@ -9,8 +9,8 @@ import psutil
 import pytest
 import trustme
 
-from rollserve.frontend.openapi import OPERATIONS
 from tests.support.deploy import ECHO, handle, write
+from tests.support.routes import OPERATIONS
 from tests.support.server import scripted_model
 
 KEY = {"Authorization": "Bearer s3cret"}
@@ -33,7 +33,7 @@ def tls(tmp_path):
     }, context
 
 
-def test_p33_every_route_but_health_needs_the_key(start, tmp_path):
+def test_every_route_but_health_needs_the_key(start, tmp_path):
     tells_all = handle("return Output().add(json.dumps([dict(os.environ), dict(inputs.get_properties())]))")
     server = start(write(tmp_path, tells_all), env={"SERVING_API_KEY": "s3cret"})
     wrong = [{}, {"Authorization": "Bearer s3cre"}, {"Authorization": "Basic s3cret"}, {"Authorization": "Bearer é"}]

@@ -102,7 +102,7 @@ def test_a_request_that_kills_workers_fails_alone(start, tmp_path, poison, endin
     assert f"two crashes, and may be their cause. The second worker {ending}" in reply.json["message"]
     assert server.text("again") == "again"
     assert server.log.count(f"{ending}; restarting it") == 2
-    assert not any(map(psutil.pid_exists, server.worker_pids[:2]))  # P26: not even as zombies
+    assert not any(map(psutil.pid_exists, server.worker_pids[:2]))  # not even as zombies
     assert (server.metric("restarts_total"), server.metric("lost_total")) == (2, 1)
 
 
@@ -129,7 +129,7 @@ def test_only_crashes_in_a_row_count_towards_the_limit(start, tmp_path):
         assert server.text("fine") == "fine"
 
 
-def test_p24_a_hung_handler_is_replaced_and_its_call_not_repeated(deploy):
+def test_a_hung_handler_is_replaced_and_its_call_not_repeated(deploy):
     source = """
         print("called with", inputs.get_as_string())
         time.sleep(600 if inputs.get_as_string() == "hang" else 0)
@@ -145,7 +145,7 @@ def test_p24_a_hung_handler_is_replaced_and_its_call_not_repeated(deploy):
 
 
 @pytest.mark.parametrize("victim", ["worker", "front-end"])
-def test_p25_p26_nothing_is_orphaned(start, tmp_path, victim):
+def test_nothing_is_orphaned(start, tmp_path, victim):
     server = start(write(tmp_path, SPAWNS))
     call = server.send("/invocations", "x")
     note = tmp_path / "child"
@@ -164,7 +164,7 @@ def test_p25_p26_nothing_is_orphaned(start, tmp_path, victim):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_p28_a_signal_drains(start, tmp_path, number):
+def test_a_signal_drains(start, tmp_path, number):
     server = start(scripted_model(tmp_path))
     children = [process.pid for process in psutil.Process(server.process.pid).children()]
     (tmp_path / "paused").touch()

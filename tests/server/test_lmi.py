@@ -56,14 +56,14 @@ def test_configured_formats(start, tmp_path):
 
 
 @pytest.mark.parametrize("shape", ["SCALAR", "NESTED", "BEAMS", "BURST", "BURST NESTED"])
-def test_f4_token_ids_of_any_shape_give_the_same_text(echo, shape):
+def test_token_ids_of_any_shape_give_the_same_text(echo, shape):
     prompt = f"hey 😀 {shape}"
     assert echo.post("/invocations", {"inputs": prompt, "parameters": {}}).json == {"generated_text": prompt}
     assert "".join(event["token"]["text"] for event in echo.invoke(prompt, stream=True).events) == prompt
 
 
 @pytest.mark.parametrize(("word", "message"), [("UNDECODABLE", "Decoding the output failed"), ("ERROR", "gave up")])
-def test_f4_a_failure_ends_only_its_own_request(echo, word, message):
+def test_a_failure_ends_only_its_own_request(echo, word, message):
     neighbour = echo.begin("FOREVER", stream=True, max_new_tokens=150)
     neighbour.first_line()
     whole, stream = echo.invoke(f"one two {word}"), echo.invoke(f"one two {word}", stream=True)
@@ -76,14 +76,14 @@ def test_f4_a_failure_ends_only_its_own_request(echo, word, message):
 
 @pytest.mark.parametrize("stop", [{"stop_sequences": [" b c d"]}, {"stop": " b c d"}])
 @pytest.mark.parametrize(("prompt", "expected"), [("a b c d e", "a"), ("a b c x", "a b c x"), ("a b c", "a b c")])
-def test_p14_the_joined_stream_equals_the_unstreamed_reply(echo, stop, prompt, expected):
+def test_the_joined_stream_equals_the_unstreamed_reply(echo, stop, prompt, expected):
     events = echo.invoke(prompt, stream=True, details=True, **stop).events
     assert "".join(event["token"]["text"] for event in events) == echo.text(prompt, **stop) == expected
     assert events[-1]["details"]["finish_reason"] == ("eos_token" if prompt == expected else "stop_sequence")
 
 
 @pytest.mark.parametrize("formatter", ["jsonlines", "sse"])
-def test_p15_p17_a_stream_cut_at_random_rebuilds_the_same_text(echo, formatter):
+def test_a_stream_cut_at_random_rebuilds_the_same_text(echo, formatter):
     prompt, rng = '안녕 😀\n\ndata: "x"\u2028\r', random.Random(0)
 
     def recut(body):
@@ -96,7 +96,7 @@ def test_p15_p17_a_stream_cut_at_random_rebuilds_the_same_text(echo, formatter):
         list(stream_client.texts(recut(echo.invoke("one two ERROR", output_formatter=formatter).body)))
 
 
-def test_p17_the_example_client_runs(echo):
+def test_the_example_client_runs(echo):
     command = [sys.executable, stream_client.__file__, "one 😀", f"{echo.url}/invocations"]
     assert subprocess.check_output(command, encoding="utf-8") == "one 😀\n"
 
@@ -114,12 +114,12 @@ def test_p17_the_example_client_runs(echo):
         ({"Content-Encoding": "gzip"}, gzip.compress(BODY.encode())),
     ],
 )
-def test_p11_content_types(echo, headers, body):
+def test_content_types(echo, headers, body):
     reply = echo.post("/invocations", body, headers)
     assert (reply.headers["Content-Type"], reply.json) == ("application/json", {"generated_text": "é"})
 
 
-def test_p11_an_unsupported_type_lists_the_supported_ones(echo):
+def test_an_unsupported_type_lists_the_supported_ones(echo):
     reply = echo.post("/invocations", b"<a/>", {"Content-Type": "application/xml"})
     assert reply.status == 415
     assert "application/json, text/plain" in reply.json["message"]
@@ -210,7 +210,7 @@ def test_request_ids(echo):
     assert [len(value) for value in ids] == [36] * 3
 
 
-def test_p12_batch_transform(echo):
+def test_batch_transform(echo):
     prompts = ["one two three four", "five", "six seven"]
     lines = "".join(json.dumps({"inputs": prompt}) + "\n" for prompt in prompts)
     reply = echo.post("/invocations", lines, {"Content-Type": "application/jsonlines"})

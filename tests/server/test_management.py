@@ -103,7 +103,7 @@ def test_scaling_down_and_unloading_lose_no_running_request(deploy):
     assert unloading.finish().status == 200
 
 
-def test_p30_remote_urls_need_the_allow_list_even_after_a_redirect(start, empty_server, deploy, tmp_path):
+def test_remote_urls_need_the_allow_list_even_after_a_redirect(start, empty_server, deploy, tmp_path):
     with web_server() as web, web_server() as other:
         web.pages["/ok/m.tar.gz"] = other.pages["/m.tar.gz"] = 200, {}, tar_gz(ECHO)
         web.pages["/ok/moved.tar.gz"] = 302, {"Location": f"{other.url}/m.tar.gz"}, b""
@@ -122,7 +122,7 @@ def test_p30_remote_urls_need_the_allow_list_even_after_a_redirect(start, empty_
 
 
 @pytest.mark.parametrize("header", ["Origin", "Sec-Fetch-Site", "X-Forwarded-For"])
-def test_p30_a_web_page_or_a_proxy_cannot_change_models(deploy, header):
+def test_a_web_page_or_a_proxy_cannot_change_models(deploy, header):
     model = deploy(ECHO)
     for method, path in (
         ("POST", f"?url={model.folder}&model_name=x"),

@@ -5,8 +5,7 @@ import logging
 import re
 from pathlib import Path
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from rollserve import logs
 from tests.support.deploy import ECHO, handle, write

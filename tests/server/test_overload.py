@@ -46,12 +46,12 @@ def strict(tmp_path_factory):
         yield server.wait_until_ready()
 
 
-def test_p29_the_queue_is_bounded_and_what_it_accepted_finishes(start, tmp_path):
+def test_the_queue_is_bounded_and_what_it_accepted_finishes(start, tmp_path):
     server = start(scripted_model(tmp_path, "job_queue_size=2", "option.max_rolling_batch_size=1"))
     (tmp_path / "paused").touch()
     calls = [server.begin(f"request {i}") for i in range(3)]
     eventually(lambda: server.metric("queue_depth") == 2)
-    assert server.get("/ping").status == 200  # P27: busy is healthy
+    assert server.get("/ping").status == 200  # A busy server is healthy.
     for reply in [call.finish() for call in [server.begin("more") for _ in range(17)]]:
         assert (reply.status, reply.json["type"], reply.headers["Retry-After"]) == (503, "WlmCapacityException", "1")
         assert "job_queue_size=2" in reply.json["message"]
@@ -78,7 +78,7 @@ def test_deadlines_count_the_time_in_the_queue(start, tmp_path):
 
 
 @pytest.mark.parametrize("form", [bytes, lambda body: iter([body])], ids=["whole", "chunked"])
-def test_p13_the_limit_on_a_body(strict, form):
+def test_the_limit_on_a_body(strict, form):
     body = bytes(range(256)) * (10 * MB // 256)
     assert strict.post("/invocations", form(body)).body == body
     reply = strict.post("/invocations", form(body + b"!"))
@@ -86,7 +86,7 @@ def test_p13_the_limit_on_a_body(strict, form):
     assert f"max_request_size, which is {10 * MB} bytes" in reply.json["message"]
 
 
-def test_p13_an_oversized_body_is_never_held_whole(strict):
+def test_an_oversized_body_is_never_held_whole(strict):
     with strict.connect(head(1 << 40)) as announced:
         assert announced.recv(12) == b"HTTP/1.1 413"
     before, headers = peak_memory(strict), {"Content-Encoding": "gzip"}

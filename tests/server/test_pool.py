@@ -47,10 +47,10 @@ def test_requests_go_to_the_least_loaded_worker(start, tmp_path):
         call.hang_up()
 
 
-def test_p18_a_disconnect_frees_the_slot(start, tmp_path):
+def test_a_disconnect_frees_the_slot(start, tmp_path):
     server = start(scripted_model(tmp_path, "option.max_rolling_batch_size=1"))
     streamed = server.begin("FOREVER streamed", stream=True, **LONG)
-    streamed.first_line()  # P17: an event is flushed at once, not when the reply ends
+    streamed.first_line()  # An event is flushed at once, not when the reply ends.
     queued, unstreamed = server.begin("FOREVER queued", **LONG), server.begin("FOREVER unstreamed", **LONG)
     server.get("/ping")
     queued.hang_up()
@@ -64,14 +64,14 @@ def test_p18_a_disconnect_frees_the_slot(start, tmp_path):
     assert "Traceback" not in server.log
 
 
-def test_p27_ping_while_loading_restarting_and_given_up(start, tmp_path):
+def test_ping_while_loading_restarting_and_given_up(start, tmp_path):
     folder = scripted_model(tmp_path / "model", "retry_threshold=2")
     (folder / "block-loading").touch()
     server = start(folder, wait=False)
     server.wait_for_log("waiting for the test")
     ping, early = server.get("/ping"), server.invoke([[{"role": "user", "content": "Hi"}]])
     assert (ping.status, ping.json) == (503, {"model": {"status": "PENDING", "reason": "waiting for the test"}})
-    assert early.status == 503  # F1
+    assert early.status == 503
     assert "not ready yet (waiting for the test)" in early.json["message"]
     (folder / "block-loading").unlink()
     assert server.wait_until_ready().get("/ping").status == 200
@@ -90,7 +90,7 @@ def test_p27_ping_while_loading_restarting_and_given_up(start, tmp_path):
     assert "no worker can restart (retry_threshold=2)" in ping.json["model"]["reason"]
 
 
-def test_p27_ping_after_a_failed_load(start, tmp_path):
+def test_ping_after_a_failed_load(start, tmp_path):
     folder = scripted_model(tmp_path / "model")
     (folder / "fail-loading").touch()
     server = start(folder, wait=False)

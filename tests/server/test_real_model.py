@@ -58,7 +58,7 @@ def test_sixteen_clients_stream_at_once(smollm, reference):
     )
 
 
-def test_f1_a_jumpstart_dialog_needs_no_model_name(smollm, reference):
+def test_a_jumpstart_dialog_needs_no_model_name(smollm, reference):
     dialogs = [DIALOG, DIALOG[1:]]
     headers = {"X-Amzn-SageMaker-Custom-Attributes": "accept_eula=true"}
     reply = smollm.post("/invocations", {"inputs": dialogs, "parameters": {"max_new_tokens": 12}}, headers)
@@ -66,7 +66,7 @@ def test_f1_a_jumpstart_dialog_needs_no_model_name(smollm, reference):
     assert "Paris" in reply.json[0]["generation"]["content"]
 
 
-def test_p19_temperature_zero_is_greedy_on_every_route(smollm, client, reference):
+def test_temperature_zero_is_greedy_on_every_route(smollm, client, reference):
     for extra in ({}, {"do_sample": True}, {"top_p": 1.0}):
         assert smollm.text(PROMPT, max_new_tokens=12, temperature=0, **extra) == reference.text(PROMPT)
     options = {"model": "any", "max_tokens": 12, "temperature": 0, "top_p": 1.0}
@@ -81,7 +81,7 @@ def test_p19_temperature_zero_is_greedy_on_every_route(smollm, client, reference
     assert chat["choices"][0]["message"]["content"] == reference.answer(DIALOG)
 
 
-def test_p20_a_seed_gives_the_same_text_alone_and_in_company(smollm):
+def test_a_seed_gives_the_same_text_alone_and_in_company(smollm):
     options = {"max_new_tokens": 24, "temperature": 1.2, "top_p": 0.95, "details": True, "ignore_eos_token": True}
     alone = [smollm.invoke(PROMPT, seed=42, **options).json for _ in range(2)]
     unseeded = [smollm.begin(PROMPT, **options) for _ in range(3)]
@@ -90,7 +90,7 @@ def test_p20_a_seed_gives_the_same_text_alone_and_in_company(smollm):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_p21_a_prompt_beyond_the_window_is_refused_before_any_stream_byte(smollm, stream):
+def test_a_prompt_beyond_the_window_is_refused_before_any_stream_byte(smollm, stream):
     lmi = smollm.invoke(" the" * 9000, stream=stream)
     completion = smollm.post("/v1/completions", {"prompt": " the" * 9000, "stream": stream})
     assert (lmi.status, completion.status) == (424, 400)
@@ -99,7 +99,7 @@ def test_p21_a_prompt_beyond_the_window_is_refused_before_any_stream_byte(smollm
     assert "window is 8192" in lmi.json["error"]
 
 
-def test_p22_a_bad_request_leaves_three_streams_unchanged(smollm, reference):
+def test_a_bad_request_leaves_three_streams_unchanged(smollm, reference):
     calls = [smollm.begin(PROMPT, stream=True, max_new_tokens=40) for _ in range(3)]
     for call in calls:
         call.first_line()
@@ -170,7 +170,7 @@ def test_openai_errors(client):
         client.completions.create(model="any", prompt="a", suffix="b")
 
 
-def test_f3_the_server_builds_every_input_for_torch_and_fallback_models(start):
+def test_the_server_builds_every_input_for_torch_and_fallback_models(start):
     server = start("-m", f"gpt={models.DISTILGPT2}", f"t5={models.FLAN_T5}", env={"OPTION_MAX_MODEL_LEN": 160})
     assert "gpt[0]: torch runner (float32 on cpu" in server.log
     assert "t5[0]: fallback runner" in server.log
@@ -181,7 +181,7 @@ def test_f3_the_server_builds_every_input_for_torch_and_fallback_models(start):
         together = [server.begin(prompt, path=path, max_new_tokens=12, stream=True) for prompt in prompts]
         assert [call.finish().events[-1]["generated_text"] for call in together] == expected
 
-    # P21: generation that reaches the window ends there.
+    # Generation that reaches the window ends there.
     details = server.invoke(" the" * 155, path="/predictions/gpt", details=True, ignore_eos=True).json["details"]
     assert (details["finish_reason"], details["generated_tokens"]) == ("length", 5)
     assert "no chat template" in server.invoke([DIALOG], path="/predictions/gpt").json["error"]
@@ -192,7 +192,7 @@ def test_the_native_runner_does_without_transformers_model_code():
     """Importing it costs every worker seconds, and over 100 MB."""
     script = """
         import sys
-        from rollserve.handlers.huggingface import load_backend
+        from tests.support.loading import load_backend
         from tests.support import loading, models
         assert load_backend(loading.context_for(models.download(models.SMOLLM))).engine.runner.name == "native"
         assert not {"transformers.modeling_utils", "triton"} & set(sys.modules)

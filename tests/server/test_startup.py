@@ -20,7 +20,7 @@ def tiny(tmp_path):
     return folder
 
 
-def test_f5_an_unknown_model_type(start, tmp_path):
+def test_an_unknown_model_type(start, tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma99", "architectures": ["XForCausalLM"]}))
     env = {
@@ -36,12 +36,12 @@ def test_f5_an_unknown_model_type(start, tmp_path):
     assert "KeyError" not in server.log
 
 
-def test_p01_a_bad_value(start, tmp_path):
+def test_a_bad_value(start, tmp_path):
     message = start(scripted_model(tmp_path, "batch_size=2,"), wait=False).failure()
     assert message.startswith(f"{tmp_path}/serving.properties:3: batch_size=2,: expected an integer")
 
 
-def test_p02_p03_the_log_shows_settings_and_threads_follow_the_cpus(start, tmp_path):
+def test_the_log_shows_settings_and_threads_follow_the_cpus(start, tmp_path):
     folder = scripted_model(tmp_path, "option.env=GREETING=hello", "option.dtype=fp16")
     env = {"SERVING_PORT": "tcp://127.0.0.1:8080", "OPTION_DTYPE": "bf16", "SERVING_API_KEY": "s3cret"}
     server = start(folder, env=env, prefix=["taskset", "-c", str(min(os.sched_getaffinity(0)))])
@@ -56,7 +56,7 @@ def test_p02_p03_the_log_shows_settings_and_threads_follow_the_cpus(start, tmp_p
     assert server.post("/invocations", {"inputs": "a"}, {"Authorization": "Bearer s3cret"}).status == 200
 
 
-def test_p04_a_read_only_folder_is_served_and_left_alone(start, tiny):
+def test_a_read_only_folder_is_served_and_left_alone(start, tiny):
     (tiny / "serving.properties").write_text("option.quantize=int8\noption.chat_template=chat.jinja\noption.dtpye=fp16")
     (tiny / "chat.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
 

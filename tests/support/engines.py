@@ -4,11 +4,13 @@ from collections import defaultdict
 
 from transformers import AutoConfig
 
-from rollserve.engine.build import EngineOptions, build_engine
+from rollserve.engine.plan import EngineOptions, plan_engine
+from rollserve.engine.weights import build_engine, read_weights
 
 
 def engine_for(folder, **options):
-    return build_engine(folder, AutoConfig.from_pretrained(folder), EngineOptions(**{"num_threads": 2} | options))
+    config, options = AutoConfig.from_pretrained(folder), EngineOptions(**{"num_threads": 2} | options)
+    return build_engine(folder, plan_engine(config, read_weights(folder, vars(config)), options))
 
 
 def run(engine, requests, *, steps_between=0):

@@ -1,6 +1,7 @@
 """Small real models from the Hub, and tiny ones with random weights."""
 
 import functools
+import os
 from pathlib import Path
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -57,6 +58,13 @@ def save_tiny(folder, model_type, dtype="float32", **overrides):
                 parameter.normal_(std=0.2)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     return folder
+
+
+def erase_values(path):
+    """Leaves a safetensors file its header and its size."""
+    size, header_size = path.stat().st_size, int.from_bytes(path.read_bytes()[:8], "little")
+    os.truncate(path, 8 + header_size)
+    os.truncate(path, size)
 
 
 def reference_model(folder, dtype="float32"):

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from rollserve.handlers.backend import GenerationBackend
 from rollserve.protocol import Chat, Generate, Generation, Grammar
 from rollserve.sampling import Sampling
-from rollserve.worker.generation import GenerationService
+from rollserve.worker.services.generation import GenerationService
 from tests.support import models
 from tests.support.engines import engine_for
 
@@ -39,7 +39,7 @@ def backend(tmp_path_factory):
 
 def updates(service, generation):
     events = service.add(service.prepare(Generate(next(_ids), generation)))
-    while service.patience_s() is not None:
+    while service.poll_timeout_s() is not None:
         events += service.step()
     return [msgspec.structs.replace(event, id=0) for event in events]
 

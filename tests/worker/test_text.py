@@ -3,8 +3,7 @@
 import functools
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from tokenizers import Tokenizer, decoders, normalizers
 from tokenizers.models import BPE
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -12,9 +11,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from rollserve.engine.interface import Delta
 from rollserve.protocol import Generation
 from rollserve.sampling import Sampling
-from rollserve.worker.detokenizer import Detokenizer
-from rollserve.worker.output import Output
-from rollserve.worker.vocabulary import Vocabulary
+from rollserve.worker.text.detokenizer import Detokenizer
+from rollserve.worker.text.output import Output
+from rollserve.worker.text.vocabulary import Vocabulary
 from tests.support import models
 
 BYTE_LEVEL, BYTE_FALLBACK, UNIGRAM = KINDS = ("byte-level BPE", "SentencePiece with byte fallback", "unigram")
@@ -85,7 +84,7 @@ def test_joined_pieces_equal_the_full_decode(kind, data, skip_special):
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=300)
 @given(data=st.data())
-def test_p16_prompt_plus_pieces_equals_the_full_decode(kind, data):
+def test_prompt_plus_pieces_equals_the_full_decode(kind, data):
     text = text_for(kind)
     prompt, ids = data.draw(text.any_ids), data.draw(text.any_ids)
     whole, start = text.decode(prompt + ids), text.decode(prompt)
@@ -94,13 +93,13 @@ def test_p16_prompt_plus_pieces_equals_the_full_decode(kind, data):
 
 
 @pytest.mark.parametrize("kind", [BYTE_FALLBACK, UNIGRAM])
-def test_p16_the_first_word_keeps_its_space(kind):
+def test_the_first_word_keeps_its_space(kind):
     text = text_for(kind)
     assert text.pieces(text.encode("cat"), [*text.encode("the"), text.tokenizer.eos_token_id]) == [" cat", ""]
 
 
 @pytest.mark.parametrize("kind", [BYTE_LEVEL, BYTE_FALLBACK])
-def test_p15_only_whole_characters_are_sent(kind):
+def test_only_whole_characters_are_sent(kind):
     text = text_for(kind)
     ids = text.encode("😀 안녕하세요 the cat")
     pieces = text.pieces(ids)
@@ -115,7 +114,7 @@ def test_a_prompt_that_ends_in_mid_character_is_not_repeated():
     assert "".join(text.pieces(ids[-1:], ids[:-1])) == "😀"
 
 
-def test_p14_text_that_may_begin_a_stop_string_is_held_then_dropped_or_released():
+def test_text_that_may_begin_a_stop_string_is_held_then_dropped_or_released():
     text = text_for(BYTE_LEVEL)
     stop = (" b c d",)
     assert texts(text.updates(text.encode("a b c d e"), stop=stop)) == ["a", "", "", ""]

@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import AttentionInterface, PretrainedConfig, PreTrainedModel
 
 from rollserve.engine.runners.base import Runner, UnsupportedModelError
 from rollserve.engine.runners.paged_attention import Batch, PagedBatch, PagedCache, paged_attention
@@ -35,15 +35,20 @@ class TorchRunner(Runner):
         return self._model.run(self._cache, chunks).float().cpu().numpy()
 
 
+def check_hookable(config: PretrainedConfig, model_class: type[PreTrainedModel] | None) -> None:
+    """The class is None if it is the model's own code, and so is not known yet."""
+    if config.is_encoder_decoder or (model_class and not model_class.is_backend_compatible()):
+        raise UnsupportedModelError("the model takes no attention hook")
+    if others := set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES:
+        raise UnsupportedModelError(f"it lacks layers of type {min(others)}")
+
+
 class HookedModel:
     """A model whose attention goes to the batch that it is called with."""
 
     def __init__(self, model: PreTrainedModel, max_length: int) -> None:
         config = model.config.get_text_config()
-        if model.config.is_encoder_decoder or not model.is_backend_compatible():
-            raise UnsupportedModelError("the model takes no attention hook")
-        if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-            raise UnsupportedModelError(f"it lacks layers of type {min(others)}")
+        check_hookable(model.config, type(model))
         self.device: torch.device = model.device
         self._model = model
         self._selects_logits = "logits_to_keep" in inspect.signature(model.forward).parameters

@@ -1,11 +1,14 @@
 """Loads a transformers model whole, refusing one that would be partly random."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PretrainedConfig, PreTrainedModel
+import transformers
+from transformers import PretrainedConfig
 
+from rollserve.engine.weights import Weights
 from rollserve.errors import StartupError
 
 
@@ -18,7 +21,7 @@ def load_pretrained(
     trust_remote_code: bool,
     auto_class: Any = None,
     optional: tuple[str, ...] = (),
-) -> PreTrainedModel:
+) -> Any:
     """On CPU the model is always float32: most processors only emulate narrower arithmetic, and slowly.
 
     `auto_class` is by default the one that generates. Weights with one of `optional` in their name may be missing.
@@ -26,15 +29,49 @@ def load_pretrained(
     options: dict[str, Any] = {"dtype": (dtype or "auto") if num_gpus else torch.float32}
     if num_gpus > 1:
         options["device_map"] = "auto"
-    if getattr(config, "attn_logit_softcapping", None):  # transformers' default attention leaves the cap out
+    if getattr(config, "attn_logit_softcapping", None):  # transformers' default attention leaves the cap out.
         options["attn_implementation"] = "eager"
-    auto_class = auto_class or (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM)
-    model, outcome = auto_class.from_pretrained(
-        folder,
+    model = _from_pretrained(folder, config, auto_class, optional, trust_remote_code=trust_remote_code, **options)
+    return (model.to("cuda") if num_gpus == 1 else model).eval()
+
+
+def check_tensors(
+    folder: Path, config: PretrainedConfig, weights: Weights, auto_class: Any = None, optional: tuple[str, ...] = ()
+) -> bool:
+    """Refuses the tensors that load_pretrained() would refuse. Returns False if only loading them can tell.
+
+    It runs transformers' own loader, with all of its renaming and tying, on tensors that have a shape and no data.
+    """
+    if weights.tensors is None or getattr(config, "quantization_config", None):
+        return False
+    empty = {name: torch.empty(tensor.shape, device="meta") for name, tensor in weights.tensors.items()}
+    with contextlib.ExitStack() as stack:
+        stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+        transformers.logging.set_verbosity_error()  # The real load logs the same warnings.
+        try:
+            _from_pretrained(
+                folder, config, auto_class, optional, state_dict=empty, device_map="meta", use_kernels=False
+            )
+        except (RuntimeError, NotImplementedError) as error:
+            if "meta" not in str(error).lower():
+                raise
+            return False  # This model computes with its weights while it is being built.
+    return True
+
+
+def describe(model: Any) -> str:
+    return f"{str(model.dtype).removeprefix('torch.')} on {model.device.type}"
+
+
+def _from_pretrained(
+    folder: Path, config: PretrainedConfig, auto_class: Any, optional: tuple[str, ...], **options: Any
+) -> Any:
+    generating = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    model, outcome = (auto_class or generating).from_pretrained(
+        None if "state_dict" in options else folder,
         config=config,
-        trust_remote_code=trust_remote_code,
         output_loading_info=True,
-        ignore_mismatched_sizes=True,  # reported below
+        ignore_mismatched_sizes=True,  # They are refused below, with a better message.
         **options,
     )
     if misfits := sorted(key if isinstance(key, str) else key[0] for key in outcome["mismatched_keys"]):
@@ -47,8 +84,4 @@ def load_pretrained(
             f"The checkpoint in {folder} lacks {len(missing)} of the weights that {type(model).__name__} needs, such "
             f"as {missing[0]}, so its output would be random. Check option.task, and that config.json fits the weights."
         )
-    return (model.to("cuda") if num_gpus == 1 else model).eval()
-
-
-def describe(model: PreTrainedModel) -> str:
-    return f"{str(model.dtype).removeprefix('torch.')} on {model.device.type}"
+    return model

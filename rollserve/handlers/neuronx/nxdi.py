@@ -7,7 +7,7 @@ import torch
 from transformers import PretrainedConfig
 
 from rollserve.handlers.backend import LoadContext
-from rollserve.handlers.checkpoint import DTYPES
+from rollserve.handlers.checkpoint.files import DTYPES
 from rollserve.handlers.neuronx.compiled import REMEDY, CompiledModel, Row, Shape
 from rollserve.handlers.vendor.library import Library
 

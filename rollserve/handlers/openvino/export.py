@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 from rollserve.config.model import ModelSettings
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext
-from rollserve.handlers.checkpoint import Checkpoint
+from rollserve.handlers.checkpoint.files import Checkpoint
 from rollserve.handlers.vendor.library import extra_remedy
 from rollserve.handlers.vendor.model import fingerprint
 from rollserve.sources.cache import cached

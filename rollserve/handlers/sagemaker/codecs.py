@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from rollserve import payloads
+from rollserve.bodies import payloads
+from rollserve.bodies.payloads import CSV, JSON, TEXT, Payload
 from rollserve.errors import InvalidRequestError
-from rollserve.payloads import CSV, JSON, TEXT, Payload
 
 NPY = "application/x-npy"
 IMAGE_FORMATS = {f"image/{name}": name for name in ("png", "jpeg", "tiff", "bmp", "gif", "webp")}
@@ -31,7 +31,10 @@ def decode(content: str | bytes, content_type: str | None = JSON) -> Any:
     if media_type.startswith("audio/"):
         return {"inputs": payload.body}
 
-    from rollserve.handlers import arrays, media  # they import numpy
+    from rollserve.bodies import (
+        arrays,
+        media,  # they import numpy
+    )
 
     if media_type.startswith("image/"):
         return {"inputs": media.image(payload.body)}

@@ -40,13 +40,13 @@ class TrtllmEngine:
         sampling_params: Callable[..., Any],
         request_error: type[Exception],
         is_prebuilt: bool,
-        patience_s: float,
+        stall_timeout_s: float,
     ) -> None:
         self.limits = limits
         self._llm = llm
         self._sampling_params, self._request_error = sampling_params, request_error
         self._num_logprobs = _PREBUILT_LOGPROBS if is_prebuilt else 1
-        self._patience_s, self._last_heard = patience_s, 0.0
+        self._stall_timeout_s, self._last_heard = stall_timeout_s, 0.0
         self._live: dict[int, _Request] = {}
         self._responses: queue.SimpleQueue[tuple[_Request, Delta | Exception]] = queue.SimpleQueue()
         self._followers: set[asyncio.Task[None]] = set()
@@ -115,9 +115,9 @@ class TrtllmEngine:
             first = self._responses.get(timeout=_WAIT_S)
         except queue.Empty:
             # Empty steps look like progress to the front-end, so it is for us to notice a rank that has died or hung.
-            if time.monotonic() - self._last_heard > self._patience_s:
+            if time.monotonic() - self._last_heard > self._stall_timeout_s:
                 raise TimeoutError(
-                    f"TensorRT-LLM has not responded for {self._patience_s:g} s (option.predict_timeout)"
+                    f"TensorRT-LLM has not responded for {self._stall_timeout_s:g} s (option.predict_timeout)"
                 ) from None
             return []
         self._last_heard = time.monotonic()

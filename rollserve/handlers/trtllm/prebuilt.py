@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PretrainedConfig
 
 from rollserve.errors import StartupError
-from rollserve.handlers.checkpoint import Checkpoint
+from rollserve.handlers.checkpoint.files import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The runner that drives the C decoder."""
 
+import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,10 +11,25 @@ from transformers import PretrainedConfig
 
 from rollserve.engine.runners.base import Runner, UnsupportedModelError
 from rollserve.engine.runners.memory import reserve
-from rollserve.engine.runners.native.architecture import describe
+from rollserve.engine.runners.native.architecture import Architecture, describe
 from rollserve.engine.runners.native.packing import FORMATS
-from rollserve.engine.runners.native.weights import WeightLoader
+from rollserve.engine.runners.native.weights import WeightLoader, check_tensors
 from rollserve.engine.sequence import BLOCK_SIZE, Chunk
+from rollserve.engine.weights import Weights, read_weights
+
+
+def check_native(config: PretrainedConfig, weights: Weights) -> Architecture:
+    """Raises UnsupportedModelError unless the kernels can compute this checkpoint exactly."""
+    architecture = describe(config)
+    if not importlib.util.find_spec(f"{__package__}._kernels"):
+        raise UnsupportedModelError(
+            "its kernels were not built; install a C compiler and Python's headers, then reinstall rollserve"
+        )
+    if not all(name.endswith(".safetensors") for name in weights.files):
+        raise UnsupportedModelError("it reads only safetensors checkpoints")
+    if weights.tensors is not None:
+        check_tensors(architecture, weights.tensors)
+    return architecture
 
 
 class NativeRunner(Runner):
@@ -31,14 +47,11 @@ class NativeRunner(Runner):
         instruction_set: str | None = None,
         report: Callable[[str], None] = lambda _: None,
     ) -> None:
-        architecture = describe(config)
-        try:
-            from rollserve.engine.runners.native import _kernels
-        except ImportError as error:
-            raise UnsupportedModelError(
-                "its kernels were not built; install a C compiler and Python's headers, then reinstall rollserve"
-            ) from error
-        weights = WeightLoader(folder, architecture, narrow_to).load(report)
+        from rollserve.engine.runners.native import _kernels
+
+        stored = read_weights(folder, vars(config))
+        architecture = check_native(config, stored)
+        weights = WeightLoader(folder, stored.tensors or {}, architecture, narrow_to).load(report)
         instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self._decoder = _kernels.Decoder(
             vocab_size=architecture.vocab_size,

@@ -1,0 +1,76 @@
+"""A plan's back-end, as findings. Nothing here decides whether the model starts."""
+
+import sys
+from typing import Any
+
+from rollserve.check.findings import Recorder
+from rollserve.engine.interface import MemoryEstimate
+from rollserve.errors import InvalidRequestError
+from rollserve.handlers.backend import LoadContext
+from rollserve.protocol import Chat
+from rollserve.worker.plan import Plan
+
+
+def describe(plan: Plan, notes: Recorder) -> None:
+    backend, settings = plan.backend, plan.context.model.settings
+    if not (backend and backend.model_type):
+        return
+    versions = " and ".join(f"{name} {sys.modules[name].__version__}" for name in ("transformers", "torch"))
+    notes.add("ok", "model", f"{backend.model_type}, with {versions}")
+    if backend.tokenizer is not None:
+        _describe_chat(backend.tokenizer, notes)
+    if not backend.runner:
+        _describe_vendors_memory(backend.stored_bytes, plan.context, notes)
+        return
+    if not backend.are_shapes_checked:
+        notes.add("unchecked", "weights", "Only loading them can tell whether they fit config.json.")
+    batches = f"dynamic batches of up to {settings.batch_size}"
+    batches = batches if backend.tokenizer is None else f"a rolling batch of up to {settings.max_sequences}"
+    notes.add("ok", "runner", "; ".join([f"{backend.runner}, for {backend.task} in {batches}", *backend.reasons]))
+    if backend.memory:
+        _describe_memory(backend.memory, plan.context.num_workers, notes)
+    else:
+        notes.add("unchecked", "memory", "The Hub does not say how large the weights are. Check a local copy.")
+
+
+def _describe_memory(memory: MemoryEstimate, num_workers: int, notes: Recorder) -> None:
+    text = f"{memory.weights >> 20} MB of weights"
+    if memory.window:
+        text += f" and {memory.window_bytes >> 20} MB of KV cache for a window of {memory.window} tokens"
+    text += f", in each of {num_workers} workers" if num_workers > 1 else ""
+    notes.add(
+        "ok", "memory", f"{text}; {memory.free >> 20} MB of {memory.place} are free", memory.weights * num_workers
+    )
+    if memory.remedy:
+        cut = f"room for about {memory.fitted_window} tokens, so the context window will be cut to that"
+        notes.add("warning", "memory", f"The KV cache has {cut}. {memory.remedy} to have all of it.")
+
+
+def _describe_vendors_memory(size: int, context: LoadContext, notes: Recorder) -> None:
+    """A vendor's library converts weights and sizes its cache in its own way, so this can only warn."""
+    import torch
+
+    from rollserve.engine.sizing import free_memory
+
+    if not size or (context.placement.gpus and not torch.cuda.is_available()):
+        notes.add("unchecked", "memory", "Only the entrypoint's library can tell what fits. Start the server to see.")
+        return
+    place, free = free_memory(context.placement.gpus, context.model.settings.gpu_memory_utilization)
+    text = f"The weights are {size >> 20} MB as stored, and {free >> 20} MB of {place} are free"
+    if size <= free:
+        notes.add("ok", "memory", f"{text}; the library sizes the KV cache", size)
+    else:
+        notes.add("warning", "memory", f"{text}. Raise option.tensor_parallel_degree, or set option.quantize.")
+
+
+def _describe_chat(tokenizer: Any, notes: Recorder) -> None:
+    from rollserve.worker.text import chat, tools  # They import numpy, which the model's requirements may pin.
+
+    try:
+        chat.render_chat(Chat([{"role": "user", "content": "Hello"}]), tokenizer)
+    except InvalidRequestError as error:
+        remedy = ". Correct it, or set option.chat_template" if tokenizer.chat_template else ""
+        notes.add("warning", "chat", f"{str(error).rstrip('.')}{remedy}.")
+    else:
+        can_choose = tools.convention_of(tokenizer.get_chat_template(tools=[])) is not tools.PLAIN
+        notes.add("ok", "chat", f"the template works; tool calls {'are read' if can_choose else 'must be forced'}")

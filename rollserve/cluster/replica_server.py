@@ -1,0 +1,56 @@
+"""A replica's server process. It ends when its standard input does, which is at the latest when the replica dies."""
+
+import logging
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from dataclasses import dataclass
+
+import msgspec
+import uvloop
+
+from rollserve import logs
+from rollserve.config.deployment import Flags, load_deployment
+from rollserve.errors import StartupError
+from rollserve.frontend.server import serve
+from rollserve.host import Host
+
+logger = logging.getLogger("rollserve.cluster")
+
+_EXIT_GRACE_S = 10.0
+
+
+@dataclass(frozen=True)
+class ReplicaConfig:
+    """The replica sends this as one line of standard input."""
+
+    flags: Flags
+    host: Host  # the replica's share of the node
+    socket_folder: str
+
+
+def main() -> int:
+    logs.install(logs.TextFormatter())
+    config = msgspec.json.decode(sys.stdin.buffer.readline(), type=ReplicaConfig)
+    threading.Thread(target=_end_with_input, args=(config.socket_folder,), daemon=True).start()
+    try:
+        deployment = load_deployment(config.flags, os.environ, has_gpus=bool(config.host.gpus))
+        return uvloop.run(serve(deployment, config.host))
+    except StartupError as error:
+        logger.error("%s", error)
+        return 1
+
+
+def _end_with_input(socket_folder: str) -> None:
+    os.read(sys.stdin.fileno(), 1)  # not through sys.stdin, whose lock the interpreter needs in order to exit
+    shutil.rmtree(socket_folder, ignore_errors=True)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_EXIT_GRACE_S)
+    os._exit(1)  # workers end when their sockets close
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,45 @@
+"""The built-in entrypoints: what selects each one, and which settings only it reads."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entrypoint:
+    djl_names: tuple[str, ...] = ()  # DJL's values of option.entryPoint, without their "djl_python." prefix
+    rolling_batch: str | None = None  # the value of option.rolling_batch that selects it
+    model_file: str | None = None  # a file among the weights that selects it
+    settings: tuple[str, ...] = ()  # fields of ModelSettings; a field that no row lists is read by every entrypoint
+
+
+_OUR_ENGINE = ("runner", "gpu_memory_utilization", "kv_cache_mb", "prefix_caching")
+_LENGTHS = ("max_input_len", "max_output_len")
+
+ENTRYPOINTS = {
+    "huggingface": Entrypoint(
+        djl_names=("huggingface", "deepspeed", "fastertransformer", "lmi_vllm.vllm_async_service"), settings=_OUR_ENGINE
+    ),
+    "trtllm": Entrypoint(
+        djl_names=("tensorrt_llm", "tensorrt_llm_python", "lmi_trtllm.trtllm_async_service"),
+        rolling_batch="trtllm",
+        model_file="rank0.engine",
+        settings=(
+            *(*_LENGTHS, "prefix_caching", "chunked_prefill"),
+            *("kv_free_fraction", "tokens_per_block", "scheduler_policy"),
+        ),
+    ),
+    "neuronx": Entrypoint(
+        djl_names=("transformers-neuronx", "transformers_neuronx"),
+        rolling_batch="tnx",
+        settings=(
+            *(*_LENGTHS, "model_loader", "buckets", "compiled_graph_path", "optimize_level"),
+            *("mixed_accumulation", "saturate_infinity", "fuse_qkv", "group_query_attention"),
+        ),
+    ),
+    "openvino": Entrypoint(
+        model_file="openvino_model.xml", settings=(*_LENGTHS, "kv_cache_mb", "prefix_caching", "openvino_device")
+    ),
+    "vllm": Entrypoint(
+        settings=(*_LENGTHS, "gpu_memory_utilization", "kv_cache_mb", "prefix_caching", "executor", "enforce_eager")
+    ),
+    "sagemaker": Entrypoint(djl_names=("sagemaker",), settings=_OUR_ENGINE),
+}

@@ -1,0 +1,128 @@
+"""OpenAI's /v1/chat/completions, and DJL's variant of it on /invocations."""
+
+import secrets
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+
+from rollserve.config.model import ModelConfig
+from rollserve.dialects import lmi
+from rollserve.dialects.call import Transcript, joined
+from rollserve.dialects.errors import lmi_generation_error
+from rollserve.dialects.messages import Dialog, ToolChoice, Tools, to_chat, with_tools
+from rollserve.dialects.openai import HARMLESS, OpenAICall, OpenAIParameters
+from rollserve.dialects.parameters import UNSUPPORTED, Count, NumTop, read
+from rollserve.errors import InvalidRequestError, RequestError
+from rollserve.protocol import Token, ToolCall, Update
+
+_ALIASES = {"max_completion_tokens": "max_tokens"}
+_HARMLESS = (*HARMLESS, "prediction")
+_UNSUPPORTED = {
+    **UNSUPPORTED,
+    **dict.fromkeys(("functions", "audio", "reasoning_effort", "web_search_options", "echo"), ()),
+    **dict.fromkeys(("chat_template", "continue_final_message", "documents", "tool_prompt"), ()),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "best_of": (1,),
+}
+
+
+class ChatRequest(OpenAIParameters, kw_only=True):
+    messages: Dialog
+    max_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: NumTop = 0
+    tools: Tools = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Annotated[dict[str, str | bool], msgspec.Meta(max_length=16)] = {}
+
+
+class ChatCall(OpenAICall):
+    id_prefix = "chatcmpl"
+    whole_kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
+    default_max_tokens: ClassVar[int | None] = None
+
+    def __init__(self, body: dict[str, Any], model: ModelConfig) -> None:
+        request = read(body, ChatRequest, aliases=_ALIASES, unsupported=_UNSUPPORTED, harmless=_HARMLESS)
+        super().__init__(request, model, candidates_per_prompt=request.n)
+        self._has_logprobs = request.logprobs or request.top_logprobs > 0
+        chat = msgspec.structs.replace(
+            to_chat(request.messages, "messages"), template_options=request.chat_template_kwargs
+        )
+        chat = with_tools(chat, request.tools, request.tool_choice, parallel=request.parallel_tool_calls)
+        if chat.is_call_forced:
+            request.check_ends_freely("a forced tool call")
+        elif chat.functions and request.chosen_grammar():
+            raise InvalidRequestError(
+                'A reply held to a format cannot call tools. Set tool_choice to "none", or drop the format.'
+            )
+        self.generations = request.generations(
+            [chat],
+            request.n,
+            max_new_tokens=request.max_tokens or self.default_max_tokens,
+            logprobs=self._has_logprobs,
+            num_top_logprobs=request.top_logprobs,
+        )
+
+    def choices(self, transcripts: list[Transcript]) -> list[object]:
+        return [self._choice(index, t.tokens, t, message=_message(t)) for index, t in enumerate(transcripts)]
+
+    def streamed_choice(self, index: int, update: Update, transcript: Transcript) -> object:
+        delta: dict[str, object] = {"role": "assistant"} if update.prompt else {}
+        delta["content"] = joined(update.tokens) if update.content is None else update.content
+        if update.calls:
+            first = len(transcript.calls) - len(update.calls)
+            delta["tool_calls"] = [{"index": at, **_tool_call(call)} for at, call in enumerate(update.calls, first)]
+        return self._choice(index, update.tokens, transcript, delta=delta)
+
+    def finish_reason(self, transcript: Transcript) -> str | None:
+        reason = super().finish_reason(transcript)
+        return "tool_calls" if transcript.calls and reason == "stop" else reason
+
+    def _choice(self, index: int, tokens: list[Token], transcript: Transcript, **content: object) -> object:
+        logprobs = None
+        if self._has_logprobs:
+            logprobs = {"content": [_logprob(t) | {"top_logprobs": list(map(_logprob, t.top))} for t in tokens]}
+        return {"index": index, **content, "logprobs": logprobs, "finish_reason": self.finish_reason(transcript)}
+
+
+class LmiChatCall(ChatCall):
+    """Streams JSON Lines, keeps LMI's finish reasons and default length, and names no model."""
+
+    default_max_tokens = 30
+
+    def __init__(self, body: dict[str, Any], model: ModelConfig) -> None:
+        super().__init__(body, model)
+        self.framing = lmi.framing(model.settings, stream=self.framing is not None)
+        del self._envelope["model"]
+
+    def finish_reason(self, transcript: Transcript) -> str | None:
+        return "tool_calls" if super().finish_reason(transcript) == "tool_calls" else transcript.finish
+
+    def error_chunk(self, error: RequestError) -> object:
+        return lmi_generation_error(error)
+
+
+def _message(transcript: Transcript) -> object:
+    if not transcript.calls:
+        return {"role": "assistant", "content": transcript.text}
+    return {
+        "role": "assistant",
+        "content": transcript.text or None,
+        "tool_calls": list(map(_tool_call, transcript.calls)),
+    }
+
+
+def _tool_call(call: ToolCall) -> dict[str, object]:
+    """Ids have nine letters and digits, which Mistral's templates insist on when they come back."""
+    return {
+        "id": secrets.token_hex(5)[:9],
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments},
+    }
+
+
+def _logprob(token: Token) -> dict[str, object]:
+    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode())}

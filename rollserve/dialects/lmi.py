@@ -1,0 +1,196 @@
+"""DJL's LMI schema, in the shapes of version 0.29, and JumpStart's dialogs."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import msgspec
+
+from rollserve.config.model import ModelConfig, ModelSettings
+from rollserve.dialects.call import JSON_LINES, SSE, Call, Framing, Transcript
+from rollserve.dialects.fan_out import check_num_sequences
+from rollserve.dialects.messages import Dialog, to_chat
+from rollserve.dialects.parameters import (
+    UNSUPPORTED,
+    Count,
+    NonNegative,
+    NumCandidates,
+    TextParameters,
+    TokenIds,
+    convert,
+    read,
+)
+from rollserve.dialects.tgi import Text, tgi_token
+from rollserve.errors import InvalidRequestError
+from rollserve.protocol import Chat, Token, Update
+
+_FRAMINGS = {"json": None, "jsonlines": JSON_LINES, "sse": SSE}
+_ALIASES = {
+    "max_tokens": "max_new_tokens",
+    "min_new_tokens": "min_tokens",
+    "min_length": "min_tokens",
+    "stop_sequences": "stop",
+    "ignore_eos_token": "ignore_eos",
+    "num_return_sequences": "n",
+}
+_UNSUPPORTED = {**UNSUPPORTED, "max_length": (), "logprobs": (0,), "prompt_logprobs": (0,)}
+_HARMLESS = ("use_cache", "pad_token_id", "early_stopping")
+
+
+class _Body(msgspec.Struct):
+    inputs: str | list[Any] = ""
+    parameters: dict[str, Any] = {}
+    stream: bool | None = None
+
+
+class LmiParameters(TextParameters):
+    max_new_tokens: Count = 30
+    eos_token_id: NonNegative | TokenIds = []
+    details: bool | None = None
+    n: NumCandidates = 1
+    stream: bool = False
+    output_formatter: Literal["json", "jsonlines", "sse"] | None = None
+
+
+class LmiRequest(msgspec.Struct):
+    """A generative model's request. Other tasks and custom handlers take what they like."""
+
+    inputs: Text | list[Dialog]
+    parameters: LmiParameters | None = None
+    stream: bool = False
+
+
+def parse(body: dict[str, Any], model: ModelConfig) -> Call:
+    for name in body.keys() - _Body.__struct_fields__:
+        if body[name] is not None and _ALIASES.get(name, name) in LmiParameters.__struct_fields__:
+            raise InvalidRequestError(f"{name} belongs inside `parameters`, and would have no effect where it is.")
+    request = read(body, _Body, harmless=("model",))
+    parameters = read(
+        request.parameters,
+        LmiParameters,
+        path="parameters.",
+        aliases=_ALIASES,
+        unsupported=_UNSUPPORTED,
+        harmless=_HARMLESS,
+    )
+    if request.stream is not None:
+        parameters.stream = request.stream
+    eos = parameters.eos_token_id
+    parameters.stop_token_ids += eos if isinstance(eos, list) else [eos]
+    if isinstance(request.inputs, str) and request.inputs:
+        return LmiCall([request.inputs], parameters, model.settings)
+    if request.inputs and all(isinstance(item, list) for item in request.inputs):
+        check_num_sequences(len(request.inputs))
+        dialogs = convert(request.inputs, list[Dialog], path="inputs")
+        return DialogCall([to_chat(d, f"inputs[{i}]") for i, d in enumerate(dialogs)], parameters, model.settings)
+    raise InvalidRequestError(
+        'inputs must be a non-empty string, as in {"inputs": "Hi"}, or a list of dialogs, as in '
+        '{"inputs": [[{"role": "user", "content": "Hi"}]]}. For several prompts, send several requests.'
+    )
+
+
+def framing(settings: ModelSettings, *, stream: bool, formatter: str | None = None) -> Framing | None:
+    """A formatter, the request's or else the model's, beats `stream`."""
+    streamed = "sse" if settings.tgi_compat else "jsonlines"
+    return _FRAMINGS[formatter or settings.output_formatter or (streamed if stream else "json")]
+
+
+class LmiCall(Call):
+    def __init__(self, prompts: list[str] | list[Chat], parameters: LmiParameters, settings: ModelSettings) -> None:
+        p = self._parameters = parameters
+        self._prompts = prompts
+        self._tgi = settings.tgi_compat
+        self._num_candidates = max(p.best_of, p.n)
+        self._has_details = bool(
+            (self._tgi if p.details is None else p.details)
+            or p.decoder_input_details
+            or p.top_n_tokens
+            or self._num_candidates > 1
+        )
+        self.framing = framing(settings, stream=p.stream, formatter=p.output_formatter)
+        do_sample = p.implies_sampling if p.do_sample is None else p.do_sample  # a sampling parameter is never dropped
+        if self._num_candidates > 1 and (not do_sample or p.temperature == 0):
+            raise InvalidRequestError("parameters.best_of and n above 1 need sampling. Set do_sample to true.")
+        if self.framing and self._num_candidates * len(prompts) > 1:
+            raise InvalidRequestError(
+                "Only one sequence can be streamed. Leave out stream, or best_of, n and other dialogs."
+            )
+        self.generations = p.generations(
+            prompts,
+            self._num_candidates,
+            max_new_tokens=p.max_new_tokens,
+            do_sample=do_sample,
+            logprobs=self._has_details or self.framing is not None,
+            prompt_logprobs=p.decoder_input_details,
+            num_top_logprobs=p.top_n_tokens,
+        )
+
+    def whole(self, transcripts: list[Transcript]) -> object:
+        best, extras = self._choose(transcripts)
+        reply = {"generated_text": self._text(best), **extras}
+        return [reply] if self._tgi else reply
+
+    def chunks(self, index: int, update: Update, transcript: Transcript) -> Iterable[object]:
+        lines: list[dict[str, object]] = [{"token": self._token(token)} for token in update.tokens]
+        if self._parameters.top_n_tokens:
+            for line, token in zip(lines, update.tokens, strict=True):
+                line["top_tokens"] = self._tokens(token.top)
+        if update.finish:
+            lines = lines or [{"token": self._token(Token(-1, "", 0.0, special=True))}]  # clients expect one
+            lines[-1]["generated_text"] = self._text(transcript)
+            if self._has_details:
+                lines[-1]["details"] = self._summary(transcript) | self._input_details(transcript)
+        return lines
+
+    def _choose(self, candidates: list[Transcript]) -> tuple[Transcript, dict[str, object]]:
+        """The likeliest candidate, and the `details` that go beside it."""
+        best, *others = sorted(candidates, key=lambda candidate: -candidate.logprob)
+        if not self._has_details:
+            return best, {}
+        details = self._summary(best) | self._input_details(best) | self._token_details(best)
+        if others:
+            details["best_of_sequences"] = [
+                self._summary(other) | self._token_details(other) | {"generated_text": self._text(other)}
+                for other in others
+            ]
+        return best, {"details": details}
+
+    def _text(self, transcript: Transcript) -> str:
+        return f"{self._prompts[0]}{transcript.text}" if self._parameters.return_full_text else transcript.text
+
+    def _summary(self, transcript: Transcript) -> dict[str, object]:
+        return {"finish_reason": transcript.finish, "generated_tokens": len(transcript.tokens)}
+
+    def _input_details(self, transcript: Transcript) -> dict[str, object]:
+        details: dict[str, object] = {"inputs": self._prompts[0]} if isinstance(self._prompts[0], str) else {}
+        if self._parameters.decoder_input_details:
+            details["prefill"] = self._tokens(transcript.prompt.tokens)
+        return details
+
+    def _token_details(self, transcript: Transcript) -> dict[str, object]:
+        details: dict[str, object] = {"tokens": self._tokens(transcript.tokens)}
+        if self._parameters.top_n_tokens:
+            details["top_tokens"] = [self._tokens(token.top) for token in transcript.tokens]
+        return details
+
+    def _tokens(self, tokens: Iterable[Token]) -> list[object]:
+        return [self._token(token) for token in tokens]
+
+    def _token(self, token: Token) -> object:
+        if self._tgi:
+            return tgi_token(token)
+        special = {"special_token": True} if token.special else {}
+        return {"id": token.id, "text": token.text, "log_prob": token.logprob, **special}
+
+
+class DialogCall(LmiCall):
+    """JumpStart's chat payload: `inputs` is a list of dialogs, and the reply has an entry for each."""
+
+    def __init__(self, dialogs: list[Chat], parameters: LmiParameters, settings: ModelSettings) -> None:
+        if parameters.return_full_text:
+            raise InvalidRequestError("parameters.return_full_text has no meaning for dialogs. Leave it out.")
+        super().__init__(dialogs, parameters, settings)
+
+    def whole(self, transcripts: list[Transcript]) -> object:
+        size = self._num_candidates
+        chosen = (self._choose(transcripts[first : first + size]) for first in range(0, len(transcripts), size))
+        return [{"generation": {"role": "assistant", "content": best.text}, **extras} for best, extras in chosen]

@@ -1,0 +1,122 @@
+"""Decides which runner computes a model and how long its context window is, before any weight is read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+import transformers
+from transformers import PretrainedConfig
+
+from rollserve.engine.runners import rope
+from rollserve.engine.runners.base import UnsupportedModelError
+from rollserve.engine.runners.native.runner import check_native
+from rollserve.engine.weights import Weights
+from rollserve.errors import StartupError
+
+T = TypeVar("T")
+
+_RUNNERS = ("native", "torch", "fallback")  # fastest first
+_WINDOW_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_DEFAULT_WINDOW = 2048  # for a model that states none
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    runner: str = "auto"
+    dtype: torch.dtype | None = None
+    int8: bool = False
+    trust_remote_code: bool = False
+    max_sequences: int = 32
+    max_prefill_tokens: int | None = None
+    max_model_len: int | None = None
+    kv_cache_mb: float | None = None
+    prefix_caching: bool = True
+    num_threads: int = 1
+    num_gpus: int = 0
+    gpu_memory_utilization: float = 0.9
+    memory_share: float = 1.0  # this engine's part of the free memory, where workers share a device
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    config: PretrainedConfig
+    options: EngineOptions
+    window: int
+    runner: str
+    reasons: tuple[str, ...] = ()  # why each faster runner was passed over
+
+    def try_runners(self, attempt: Callable[["EnginePlan"], T]) -> tuple["EnginePlan", T]:
+        """Starts with this plan's runner, and takes the next one for as long as `attempt` finds it unsupported."""
+        try:
+            return self, attempt(self)
+        except UnsupportedModelError as reason:
+            return self._demoted(reason).try_runners(attempt)
+
+    def _demoted(self, reason: UnsupportedModelError) -> "EnginePlan":
+        why = f"not {self.runner}, because {reason}"
+        if self.options.runner != "auto":
+            raise StartupError(f"option.runner={self.runner} cannot serve this model: {reason}. Use auto.") from reason
+        if self.options.int8:
+            raise _int8_refusal(why) from reason
+        return replace(self, runner=_RUNNERS[_RUNNERS.index(self.runner) + 1], reasons=(*self.reasons, why))
+
+
+def plan_engine(config: PretrainedConfig, weights: Weights, options: EngineOptions) -> EnginePlan:
+    runner = _RUNNERS[0] if options.runner == "auto" else options.runner
+    if options.int8 and runner != "native":
+        raise _int8_refusal(f"option.runner={runner}")
+    fastest = EnginePlan(config, options, context_window(config, options.max_model_len), runner)
+    return fastest.try_runners(lambda plan: _check_runner(plan, weights))[0]
+
+
+def context_window(config: PretrainedConfig, requested: int | None) -> int:
+    text_config = config.get_text_config()
+    stated = next((size for name in _WINDOW_NAMES if (size := getattr(text_config, name, None) or 0) > 0), None)
+    rotary = rope.rope_parameters(text_config)
+    if stated and rotary["rope_type"] == "yarn" and rotary.get("factor"):
+        stated = max(stated, int(rotary["factor"] * rotary.get("original_max_position_embeddings", stated)))
+    if requested and stated and requested > stated:
+        raise StartupError(
+            f"option.max_model_len={requested} is more than the {stated} positions that this model has. "
+            "Lower it, or leave it out."
+        )
+    return int(requested or stated or _DEFAULT_WINDOW)
+
+
+def _check_runner(plan: EnginePlan, weights: Weights) -> None:
+    config, options = plan.config, plan.options
+    switch = rope.switch_length(config.get_text_config())
+    if plan.runner != "fallback" and switch is not None and switch < plan.window:
+        raise UnsupportedModelError(
+            f"the model's RoPE changes beyond {switch} tokens (option.max_model_len={switch} avoids that)"
+        )
+    own_classes = (getattr(config, "auto_map", None) or {}) if options.trust_remote_code else {}
+    if plan.runner == "native":
+        if options.num_gpus:
+            raise UnsupportedModelError("it runs on CPU only")
+        if "AutoModelForCausalLM" in own_classes:
+            raise UnsupportedModelError("the model brings its own code")
+        check_native(config, weights)
+        return
+    model_class = None if own_classes else _model_class(config)
+    if plan.runner == "torch":
+        from rollserve.engine.runners.hooked import check_hookable  # The native runner is spared this slow import.
+
+        check_hookable(config, model_class)
+
+
+def _model_class(config: PretrainedConfig) -> Any:
+    classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if config.is_encoder_decoder:
+        classes = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    if type(config) not in classes:
+        raise StartupError(
+            f"transformers {transformers.__version__} cannot generate text with a model of type {config.model_type}. "
+            "Check option.task."
+        )
+    return classes[type(config)]
+
+
+def _int8_refusal(why: str) -> StartupError:
+    return StartupError(f"option.quantize=int8 needs the native runner ({why}). Remove option.quantize.")

@@ -1,0 +1,126 @@
+"""The arithmetic of memory. Planning applies it to estimates, and loading applies it again to what it measures."""
+
+from dataclasses import replace
+
+import torch
+
+from rollserve import host
+from rollserve.engine.interface import MemoryEstimate
+from rollserve.engine.plan import EngineOptions, EnginePlan
+from rollserve.engine.runners.cuda.device import Gpu
+from rollserve.engine.sequence import BLOCK_SIZE
+from rollserve.engine.weights import Weights
+from rollserve.errors import OutOfMemoryError, StartupError
+
+MB = 1 << 20
+
+_CPU_CACHE_FRACTION = 0.6  # of the memory that the weights leave free
+# With one of these, layers keep keys and values of other sizes than the usual fields of a config imply.
+_UNUSUAL_ATTENTION = ("kv_lora_rank", "v_head_dim", "num_kv_shared_layers", "global_head_dim")
+
+
+def free_memory(gpus: tuple[str, ...], utilization: float) -> tuple[str, int]:
+    """Where a worker's weights go, and how many bytes it may use there now."""
+    if not gpus:
+        return "memory", host.available_memory()
+    return f"memory on GPU {', '.join(gpus)}", max(0, int(sum(spare_on_gpus(len(gpus), utilization))))
+
+
+def spare_on_gpus(num_gpus: int, utilization: float) -> list[float]:
+    return [Gpu().memory(torch.device("cuda", index)).spare(utilization) for index in range(num_gpus)]
+
+
+def cache_bytes(options: EngineOptions, free: int, place: str = "memory") -> int:
+    """How much the KV cache gets of the memory that the weights leave free."""
+    if not options.kv_cache_mb:
+        return int(free * (1 if options.num_gpus else _CPU_CACHE_FRACTION) * options.memory_share)
+    if options.kv_cache_mb * MB > free:
+        raise OutOfMemoryError(
+            f"option.kv_cache_mb={options.kv_cache_mb:g} is more than the {free // MB} MB of {place} that the weights "
+            "leave. Lower it, or leave it out."
+        )
+    return int(options.kv_cache_mb * MB)
+
+
+def windows_per_sequence(plan: EnginePlan) -> int:
+    """An encoder-decoder has one window for its input and one for its output."""
+    return 2 if plan.config.is_encoder_decoder else 1
+
+
+def fit_window(plan: EnginePlan, num_bytes: int, bytes_per_token: int) -> tuple[int, str]:
+    """The window that a cache of this size allows, and how to get more if that is less than planned.
+
+    One sequence of full length must fit in the cache, or it could never finish.
+    """
+    options, num_windows = plan.options, windows_per_sequence(plan)
+    capacity = num_bytes // (bytes_per_token * BLOCK_SIZE) * BLOCK_SIZE // num_windows
+    if capacity >= plan.window:
+        return plan.window, ""
+    remedy = "Give the server more memory or fewer workers"
+    if options.kv_cache_mb or options.num_gpus:
+        remedy = "Raise option.kv_cache_mb" if options.kv_cache_mb else "Raise option.gpu_memory_utilization"
+    if options.max_model_len or capacity < BLOCK_SIZE:
+        raise (StartupError if options.kv_cache_mb else OutOfMemoryError)(
+            f"The KV cache has room for {capacity} tokens, and one sequence of {plan.window} needs "
+            f"{plan.window * num_windows * bytes_per_token / MB:.1f} MB. {remedy}, or lower option.max_model_len."
+        )
+    return capacity, remedy
+
+
+def estimate_memory(plan: EnginePlan, weights: Weights, place: str, free: int, num_workers: int) -> MemoryEstimate:
+    """For the last of `num_workers` in one place. Activations are left out, so a model that may fit gets to try."""
+    options = plan.options
+    size = weights.num_bytes(lambda stored: _weight_width(plan, stored))
+    if size * num_workers > free:
+        copies = f" in each of {num_workers} workers" if num_workers > 1 else ""
+        raise OutOfMemoryError(
+            f"On the {plan.runner} runner the weights need {size // MB} MB{copies}, and {free // MB} MB of {place} are "
+            f"free. {_remedies(plan, num_workers)}, or serve a smaller model."
+        )
+    estimate = MemoryEstimate(place, free, size)
+    if not plan.window:
+        return estimate
+    cache, per_token = cache_bytes(options, free - size * num_workers, place), _bytes_per_token(plan)
+    if not per_token:
+        return estimate
+    window, remedy = fit_window(plan, cache, per_token)
+    window_bytes = plan.window * windows_per_sequence(plan) * per_token
+    return replace(estimate, window=plan.window, window_bytes=window_bytes, fitted_window=window, remedy=remedy)
+
+
+def _compute_width(plan: EnginePlan) -> int:
+    dtype = plan.options.dtype or plan.config.dtype
+    return dtype.itemsize if plan.options.num_gpus and isinstance(dtype, torch.dtype) else 4
+
+
+def _weight_width(plan: EnginePlan, stored: int) -> int:
+    if plan.runner != "native":
+        return _compute_width(plan)
+    return 1 if plan.options.int8 else min(stored, (plan.options.dtype or torch.float64).itemsize)
+
+
+def _bytes_per_token(plan: EnginePlan) -> int:
+    """The size of one token's keys and values, or 0 if only loading the model can tell."""
+    config = plan.config.get_text_config(decoder=True)
+    try:
+        size = config.hidden_size
+        if plan.runner != "fallback":
+            if any(getattr(config, name, None) for name in _UNUSUAL_ATTENTION):
+                return 0
+            head_size = getattr(config, "head_dim", None) or size // config.num_attention_heads
+            size = head_size * (getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
+        return int(2 * config.num_hidden_layers * size * _compute_width(plan))
+    except (AttributeError, TypeError):
+        return 0
+
+
+def _remedies(plan: EnginePlan, num_workers: int) -> str:
+    on_gpu = plan.options.num_gpus > 0
+    applies = {
+        "Use a larger GPU" if on_gpu else "Give the server more memory": True,
+        "lower minWorkers": num_workers > 1,
+        "raise option.tensor_parallel_degree": on_gpu,
+        "set option.dtype=bf16": on_gpu and _compute_width(plan) > 2,
+        "set option.quantize=int8": plan.runner == "native" and not plan.options.int8,
+    }
+    return ", ".join(remedy for remedy, does_apply in applies.items() if does_apply)

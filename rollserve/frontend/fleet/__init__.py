@@ -1,0 +1,1 @@
+"""The loaded models and their worker processes: placement, queues, supervision and restarts. It knows no HTTP."""

@@ -1,0 +1,222 @@
+"""One model's workers and its queue."""
+
+import asyncio
+import itertools
+import operator
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rollserve.config.model import ModelConfig
+from rollserve.errors import InvalidRequestError, OverloadedError, StartupError, UnavailableError
+from rollserve.frontend.fleet.jobs import Job, RequestContext, RequestHandle, Work
+from rollserve.frontend.fleet.placement import Devices
+from rollserve.frontend.fleet.stats import ModelStats
+from rollserve.frontend.fleet.supervisor import Supervisor
+from rollserve.frontend.fleet.worker import ProgressLog, Worker
+from rollserve.protocol import Invocation, Placement, Ready
+
+_REVIEW_INTERVAL_S = 0.25
+_LOOKAHEAD = 64
+_LOOKAHEAD_BYTES = 1 << 16
+_ROOM = operator.attrgetter("room")
+
+
+@dataclass(frozen=True)
+class Health:
+    status: Literal["Healthy", "PENDING", "Unhealthy", "FAILED"]  # DJL's words
+    reason: str = ""
+
+
+@dataclass
+class Group:
+    """The workers on one device, or on one set of GPUs."""
+
+    devices: Devices
+    min_workers: int
+    max_workers: int
+    supervisors: list[Supervisor]
+
+
+class Pool:
+    def __init__(self, model: ModelConfig, groups: Sequence[Devices], place: Callable[[Devices], Placement]) -> None:
+        self.created_at = time.time()
+        self.has_served = asyncio.Event()
+        self.progress = ProgressLog(model.label)  # of what comes before the first worker
+        self.known_abilities = Ready(capacity=0)
+        self.stats = ModelStats()
+        self._queue: OrderedDict[int, Job] = OrderedDict()
+        self._place = place
+        self._job_ids = itertools.count(1)
+        self._worker_ids = itertools.count()
+        self._failure: str | None = None
+        self.configure(model, groups)
+
+    def configure(self, model: ModelConfig, groups: Sequence[Devices]) -> None:
+        """Before run(): a remote model's own settings are known only once it has been fetched."""
+        self.model = model
+        self.groups = [
+            Group(devices, model.settings.min_workers, model.settings.most_workers, []) for devices in groups
+        ]
+
+    @property
+    def health(self) -> Health:
+        if self._failure:
+            return Health("FAILED", self._failure)
+        if any(worker.is_ready for worker in self._workers):
+            return Health("Healthy")
+        if self.has_served.is_set():
+            return Health("Unhealthy", f"restarting: {self._last_crash}")
+        return Health("PENDING", next((worker.progress for worker in self._workers), self.progress).text)
+
+    @property
+    def abilities(self) -> Ready:
+        """Raises UnavailableError unless requests are being taken. During a restart they are, and wait in the queue."""
+        if self._failure or not self.has_served.is_set():
+            raise self._unavailable()
+        return self.known_abilities
+
+    async def run(self) -> None:
+        """Keeps the workers going until cancelled, or until none can restart. Raises StartupError if loading fails."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                self._add_worker(self.groups[0], tasks, is_essential=True)
+                await self.has_served.wait()  # one download, and one message if the model is broken
+                for group in self.groups:
+                    while len(group.supervisors) < group.min_workers:
+                        self._add_worker(group, tasks, is_essential=True)
+                while not all(supervisor.has_given_up for supervisor in self.supervisors):
+                    await asyncio.sleep(_REVIEW_INTERVAL_S)
+                    self._review(tasks)
+        except* StartupError as errors:
+            raise errors.exceptions[0] from None
+        self.fail(f"no worker can restart (retry_threshold={self.model.settings.retry_threshold}): {self._last_crash}")
+
+    def fail(self, reason: str) -> None:
+        """Refuses what waits, and all that comes."""
+        self._failure = reason
+        while self._queue:
+            self._queue.popitem()[1].deliver(self._unavailable())
+
+    @property
+    def supervisors(self) -> list[Supervisor]:
+        return [supervisor for group in self.groups for supervisor in group.supervisors]
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._queue) + sum(max(0, -worker.room) for worker in self._workers)
+
+    @property
+    def num_running(self) -> int:
+        return sum(worker.num_running for worker in self._workers)
+
+    @property
+    def kv_fraction(self) -> float:
+        """Of the fullest worker."""
+        return max((worker.kv_fraction for worker in self._workers), default=0.0)
+
+    @property
+    def is_busy(self) -> bool:
+        return any(worker.jobs for worker in self._workers)
+
+    def submit(self, works: Sequence[Work], context: RequestContext) -> RequestHandle:
+        """Takes all of a request's work, or none."""
+        self._check_room(len(works))
+        handle = RequestHandle(context, self._withdraw)
+        for index, work in enumerate(works):
+            handle.jobs.append(job := Job(next(self._job_ids), work, handle, index))
+            self._queue[job.id] = job
+        self._dispatch()
+        return handle
+
+    def _withdraw(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._queue.pop(job.id, None)
+            if job.cancel:
+                job.cancel(job)
+        self._dispatch()
+
+    @property
+    def _workers(self) -> list[Worker]:
+        return [supervisor.worker for group in self.groups for supervisor in group.supervisors]
+
+    @property
+    def _last_crash(self) -> str:
+        return next((supervisor.last_crash for supervisor in self.supervisors if supervisor.last_crash), "")
+
+    def _check_room(self, num_jobs: int) -> None:
+        label, size, capacity = self.model.label, self.model.settings.job_queue_size, self.abilities.capacity
+        if len(self._queue) + _LOOKAHEAD + num_jobs <= size:
+            return
+        if num_jobs > (most := len(self._workers) * capacity + size):
+            raise InvalidRequestError(f"This request makes {num_jobs} sequences, and {label} holds {most}. Split it.")
+        if len(self._queue) + num_jobs > sum(worker.room for worker in self._workers) + size:
+            raise OverloadedError(f"The queue of {label} is full (job_queue_size={size}). Try again shortly.")
+
+    def _on_free(self, worker: Worker, returned: list[Job]) -> None:
+        if worker.is_ready:
+            self.known_abilities = worker.abilities
+            self.has_served.set()
+        for job in reversed(returned):
+            job.cancel = None
+            self._queue[job.id] = job
+            self._queue.move_to_end(job.id, last=False)
+        if self._failure:
+            self.fail(self._failure)
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        """Jobs wait here and not in a worker, so that the first worker with room gets the oldest.
+
+        Jobs from a crash go to a worker one at a time, each until its next token. If one of them was the cause, the
+        worker dies again with it as the only suspect, and it fails alone.
+        """
+        while self._queue:
+            job, workers = next(iter(self._queue.values())), self._workers
+            candidates = [worker for worker in workers if not worker.suspect] if job.num_crashes else workers
+            if not candidates:
+                return
+            worker = max(candidates, key=_ROOM)
+            if worker.room <= 0 and not (len(workers) == self.groups[0].max_workers == 1 and _may_wait_in(worker, job)):
+                return
+            worker.start_job(self._queue.pop(job.id))
+
+    def _review(self, tasks: asyncio.TaskGroup) -> None:
+        """Brings each group within its bounds, and within them adds a worker for a backlog or retires an idle one."""
+        settings = self.model.settings
+        is_loading = any(not (s.worker.is_ready or s.has_given_up) for s in self.supervisors)
+        wants_more = len(self._queue) > 2 * settings.batch_size and not is_loading
+        for group in sorted(self.groups, key=lambda group: len(group.supervisors)):
+            count = len(group.supervisors)
+            spare = min(reversed(group.supervisors), key=lambda s: (s.worker.is_ready, -s.worker.idle_s), default=None)
+            if count < group.min_workers or (wants_more and count < group.max_workers):
+                self._add_worker(group, tasks, is_essential=False)
+                wants_more = False
+            elif spare and (
+                count > group.max_workers or (count > group.min_workers and spare.worker.idle_s > settings.max_idle_s)
+            ):
+                group.supervisors.remove(spare)
+                spare.retire()
+
+    def _add_worker(self, group: Group, tasks: asyncio.TaskGroup, *, is_essential: bool) -> None:
+        name = f"{self.model.label}[{next(self._worker_ids)}]"
+        supervisor = Supervisor(
+            lambda: Worker(name, self.model, self._place(group.devices), self.stats, self._on_free), self.stats
+        )
+        group.supervisors.append(supervisor)
+        supervisor.task = tasks.create_task(supervisor.run(self.model.settings.retry_threshold, is_essential))
+
+    def _unavailable(self) -> UnavailableError:
+        if self._failure:
+            return UnavailableError(f"{self.model.label} cannot serve: {self._failure}")
+        return UnavailableError(
+            f"{self.model.label} is not ready yet ({self.health.reason}). Wait for /ping to say 200."
+        )
+
+
+def _may_wait_in(worker: Worker, job: Job) -> bool:
+    """If no other worker could ever get a job, having it at hand spares this one a round trip between calls."""
+    is_small = isinstance(job.work, Invocation) and len(job.work.body) <= _LOOKAHEAD_BYTES
+    return is_small and worker.is_ready and worker.abilities.is_sequential and worker.room > -_LOOKAHEAD

@@ -1,0 +1,158 @@
+"""A worker as an operating-system process: starting it, hearing from it, and ending it."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator
+
+from rollserve import logs, reaper
+from rollserve.config.entries import printable
+from rollserve.config.model import ModelSettings
+from rollserve.protocol import FrameReader, FromWorker, Placement, ToWorker, frame
+
+logger = logging.getLogger(__name__)
+
+MEMORY_ENDING = "was killed by SIGKILL, which often means that memory ran out"
+
+_READ_BYTES = 1 << 16
+_EXIT_GRACE_S = 3
+_MAX_LAST_LINE = 1000
+
+
+class WorkerProcess:
+    """The socket is one of a pair that the worker inherits, so it has no name that another process could open."""
+
+    def __init__(
+        self,
+        name: str,
+        process: asyncio.subprocess.Process,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        output: socket.socket,
+        tag: str,
+    ) -> None:
+        self.pid = process.pid
+        self._name = name
+        self._process = process
+        self._reader, self._writer = reader, writer
+        self._kill_reason: str | None = None
+        self._last_line = ""
+        self._outgoing: list[bytes] = []
+        self._relay = asyncio.create_task(self._relay_output(output))
+        self._reaper = asyncio.create_task(self._reap(tag))
+
+    @classmethod
+    async def start(cls, name: str, settings: ModelSettings, placement: Placement) -> "WorkerProcess":
+        (ours, theirs), (output, their_output) = socket.socketpair(), socket.socketpair()
+        python = settings.python_executable or sys.executable
+        tag = reaper.new_tag()
+        with theirs, their_output:
+            try:
+                process = await asyncio.create_subprocess_exec(
+                    *(python, "-P", "-m", "rollserve.worker", str(theirs.fileno())),
+                    pass_fds=[theirs.fileno()],
+                    stdin=asyncio.subprocess.DEVNULL,
+                    stdout=their_output.fileno(),
+                    stderr=their_output.fileno(),
+                    env=worker_environment(settings, placement) | {reaper.VARIABLE: tag},
+                    start_new_session=True,  # so that Ctrl-C reaches only the front-end, and we can end its children
+                )
+            except OSError as error:
+                ours.close()
+                output.close()
+                raise settings.refusal("python_executable", f"cannot run {python}: {error.strerror}.") from error
+        return cls(name, process, *await asyncio.open_unix_connection(sock=ours), output, tag)
+
+    def send(self, message: ToWorker) -> None:
+        """All that one turn of the event loop sends goes in one write."""
+        self._outgoing.append(frame(message))
+        if len(self._outgoing) == 1:
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(b"".join(self._outgoing))
+        self._outgoing.clear()
+
+    async def messages(self) -> AsyncIterator[FromWorker]:
+        """Ends when the worker does."""
+        frames: FrameReader[FromWorker] = FrameReader(FromWorker)
+        with contextlib.suppress(ConnectionError):
+            while data := await self._reader.read(_READ_BYTES):
+                for message in frames.feed(data):
+                    yield message
+
+    def hang_up(self) -> None:
+        """Asks it to exit."""
+        self._writer.close()
+
+    def kill(self, reason: str) -> None:
+        if self._process.returncode is None:
+            self._kill_reason = self._kill_reason or reason
+            self._kill_group()
+
+    async def close(self) -> str:
+        """Ends the process, if it has not ended already, and says how it ended."""
+        self.hang_up()
+        await asyncio.wait([self._reaper], timeout=_EXIT_GRACE_S)
+        self.kill("did not exit when its socket closed")
+        await asyncio.wait([self._reaper])
+        await asyncio.wait([self._relay], timeout=1)
+        self._relay.cancel()
+        code = self._process.returncode or 0
+        if self._kill_reason:
+            return f"{self._kill_reason}, and was killed"
+        if code == -signal.SIGKILL:
+            return MEMORY_ENDING
+        if code < 0:
+            return f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}"
+        return f"exited with code {code}"
+
+    @property
+    def last_line(self) -> str:
+        """Of its output: after a crash, usually the exception."""
+        return self._last_line
+
+    async def _reap(self, tag: str) -> None:
+        await self._process.wait()
+        self._kill_group()
+        await asyncio.to_thread(reaper.end, tag)
+
+    def _kill_group(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    async def _relay_output(self, output: socket.socket) -> None:
+        reader, writer = await asyncio.open_unix_connection(sock=output)
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            rest = b""
+            while data := await reader.read(_READ_BYTES):
+                *lines, rest = (rest + data).split(b"\n")
+                if len(rest) > _READ_BYTES:
+                    lines, rest = [*lines, rest], b""
+                for line in lines:
+                    self._log(line)
+            self._log(rest)
+
+    def _log(self, line: bytes) -> None:
+        for record in logs.read_line(line):
+            self._last_line = printable(record.text.rstrip().rpartition("\n")[2][:_MAX_LAST_LINE])
+            logger.log(record.level, "%s", record.text, extra={"worker": self._name, "request_id": record.request_id})
+
+
+def worker_environment(settings: ModelSettings, placement: Placement) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name != "SERVING_API_KEY"}
+    return {
+        "TOKENIZERS_PARALLELISM": "false",
+        "PYTHONFAULTHANDLER": "1",
+        "SPT_NOENV": "1",  # or setproctitle, which vLLM and Ray use, would overwrite the tag
+        **inherited,
+        "PYTHONUNBUFFERED": "1",
+        "OMP_NUM_THREADS": str(placement.num_threads),
+        "CUDA_VISIBLE_DEVICES": ",".join(placement.gpus),
+        **(settings.env or {}),
+    }

@@ -1,0 +1,194 @@
+"""The loaded models: adding and removing them, and which of them a request means."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import logging
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+from rollserve.config.deployment import Deployment
+from rollserve.config.entries import hide_url_secrets, printable
+from rollserve.config.model import ModelConfig
+from rollserve.config.schema import Settings
+from rollserve.config.specs import ModelSpec
+from rollserve.errors import BadRequestError, ConflictError, ModelNotFoundError, StartupError, UnavailableError
+from rollserve.frontend.fleet.placement import Devices, Placer
+from rollserve.frontend.fleet.pool import Pool
+from rollserve.host import Host
+from rollserve.protocol import Placement
+from rollserve.sources.fetch import fetch_folder
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_UNLOAD_GRACE_S = 25.0
+
+
+@dataclass(eq=False)
+class Model:
+    spec: ModelSpec
+    pool: Pool
+    is_from_startup: bool
+    task: asyncio.Task[StartupError | None] = dataclasses.field(init=False)  # its result is why loading failed
+
+    @property
+    def location(self) -> str:
+        return hide_url_secrets(self.spec.remote or str(self.spec.folder or self.pool.model.settings.model_id))
+
+    async def loaded(self) -> None:
+        """Waits for its first worker, or raises StartupError."""
+        served = asyncio.ensure_future(self.pool.has_served.wait())
+        try:
+            await asyncio.wait([served, self.task], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            served.cancel()
+        if not self.pool.has_served.is_set():
+            raise (not self.task.cancelled() and self.task.result()) or StartupError("It was unloaded meanwhile.")
+
+
+class Registry:
+    def __init__(self, deployment: Deployment, host: Host) -> None:
+        self.models: list[Model] = []
+        self._deployment = deployment
+        self._placer = Placer(host, os.environ)
+        self._turns: dict[str, itertools.count[int]] = defaultdict(itertools.count)
+        self._tasks: set[asyncio.Task[StartupError | None]] = set()
+
+    def add(self, spec: ModelSpec, *, is_from_startup: bool = False) -> Model:
+        """Starts loading a model. Raises StartupError if its settings are wrong."""
+        config = self._deployment.configure(spec)
+        if any(model.pool.model.label == config.label for model in self.models):
+            raise ConflictError(f"A model {config.label} is loaded already. Unload it first, or choose another name.")
+        groups = [] if spec.remote else self._settle(config)
+        model = Model(spec, Pool(config, groups, self._place), is_from_startup)
+        model.task = asyncio.create_task(self._run(model))
+        model.task.add_done_callback(self._tasks.discard)
+        self._tasks.add(model.task)
+        self.models.append(model)
+        return model
+
+    async def remove(self, model: Model) -> None:
+        """Lets running requests finish, for a while, and returns once the workers have exited."""
+        if model not in self.models:
+            return
+        self.models.remove(model)
+        self._turns.pop(model.spec.name, None)
+        model.pool.fail("it was unloaded")
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_UNLOAD_GRACE_S):
+                    while model.pool.is_busy:  # noqa: ASYNC110
+                        await asyncio.sleep(0.05)
+        finally:
+            model.task.cancel()
+        await asyncio.wait([model.task])
+
+    async def close(self) -> None:
+        for model in self.models:
+            model.pool.fail("the server has stopped")
+        for task in self._tasks:
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def select(self, name: str | None, version: str | None = None) -> list[Model]:
+        """The versions of a model, or the one that is named."""
+        matches = [m for m in self.models if name in (None, m.spec.name) and version in (None, m.spec.version)]
+        if not matches:
+            wanted = ":".join(filter(None, [name, version]))
+            raise ModelNotFoundError(f"There is no model {wanted[:200]!r}. The loaded models are: {self._labels()}.")
+        return matches
+
+    def find(self, name: str | None, version: str | None = None) -> Pool:
+        """Without a name, the only model there is. Without a version, each healthy version in turn."""
+        if name is version is None and len(self.models) == 1:
+            return self.models[0].pool
+        if name is None and not self.models:
+            raise UnavailableError("No model is loaded. Register one with POST /models.")
+        if name is None and self._has_several():
+            raise BadRequestError(
+                f"Several models are loaded: {self._labels()}. Name one with /predictions/NAME, the model_name "
+                "query parameter or header, or the `model` field on /v1."
+            )
+        pools = [model.pool for model in self.select(name, version)]
+        if len(pools) == 1:
+            return pools[0]
+        pools = [pool for pool in pools if pool.health.status == "Healthy"] or pools
+        return pools[next(self._turns[pools[0].model.name]) % len(pools)]
+
+    def find_by_any_name(self, name: str | None) -> Pool:
+        """By name, name:version or Hub id. With one model any value will do, so that clients need no change."""
+        if any(name == model.spec.name for model in self.models):
+            return self.find(name)
+        for pool in (model.pool for model in self.models):
+            if name and name in (pool.model.label, pool.model.settings.model_id):
+                return pool
+        return self.find(name if self._has_several() else None)
+
+    def _has_several(self) -> bool:
+        return any(model.spec.name != self.models[0].spec.name for model in self.models)
+
+    def _labels(self) -> str:
+        return ", ".join(model.pool.model.label for model in self.models) or "none"
+
+    def _settle(self, config: ModelConfig) -> list[Devices]:
+        title = f"model {config.label}" + (f" in {config.folder}" if config.folder else "")
+        log_settings(title, config.settings, are_all_ours=not config.has_user_code)
+        return self._placer.groups(config.settings)
+
+    def _place(self, gpus: Devices) -> Placement:
+        groups = (group for model in self.models for group in model.pool.groups)
+        return self._placer.place(gpus, [group.devices for group in groups for _ in range(group.max_workers)] or [gpus])
+
+    async def _run(self, model: Model) -> StartupError | None:
+        pool = model.pool
+        try:
+            if remote := model.spec.remote:
+                allowed = None if model.is_from_startup else self._deployment.server.model_url_pattern
+                pool.progress.note(f"fetching {model.location}")
+                folder = await _in_thread(lambda: fetch_folder(remote, pool.progress.note, allowed=allowed))
+                config = self._deployment.configure(dataclasses.replace(model.spec, folder=folder, remote=None))
+                pool.configure(config, self._settle(config))
+            await pool.run()
+        except Exception as error:
+            failure = (
+                error if isinstance(error, StartupError) else StartupError(f"{error!r} (the log has the traceback)")
+            )
+            trace = None if failure is error else error
+            logger.error(
+                "%s failed to load: %s", pool.model.label, printable(" ".join(str(failure).split())), exc_info=trace
+            )
+            pool.fail(f"failed to load: {failure}")
+            return failure
+        return None
+
+
+def log_settings(title: str, settings: Settings, *, are_all_ours: bool = True) -> None:
+    logger.info("%s:%s", printable(title), "" if settings.given else " default settings")
+    for entry in settings.given.values():
+        logger.info("  %s  (%s)", entry.shown, entry.source)
+    for note in (*settings.notes, *(settings.unused_notes if are_all_ours else ())):
+        logger.warning("%s", note)
+
+
+async def _in_thread(function: Callable[[], T]) -> T:
+    """Like asyncio.to_thread, but a long download does not keep the process from exiting."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)

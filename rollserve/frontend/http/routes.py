@@ -1,0 +1,184 @@
+"""The routes for health and inference: each picks a model and a dialect."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import msgspec
+from aiohttp import web
+
+from rollserve.bodies.payloads import Payload
+from rollserve.config.server import ServerSettings
+from rollserve.config.specs import name_for
+from rollserve.dialects import invocations, tgi
+from rollserve.dialects.call import Call
+from rollserve.dialects.errors import lmi_error
+from rollserve.dialects.table import DIALECTS, DJL, Operation
+from rollserve.errors import InvalidRequestError, ModelNotFoundError, RequestError, UnavailableError
+from rollserve.frontend.fleet.pool import Health, Pool
+from rollserve.frontend.fleet.registry import Registry
+from rollserve.frontend.fleet.stats import RequestStats
+from rollserve.frontend.http import console, sagemaker
+from rollserve.frontend.http.admission import AdmissionControl
+from rollserve.frontend.http.management import Management
+from rollserve.frontend.http.metrics import Metrics
+from rollserve.frontend.http.middleware import Middleware, json_reply
+from rollserve.frontend.http.openapi import Route, describe_api
+from rollserve.frontend.http.relay import invocation_of, relay
+from rollserve.frontend.http.replies import answer, embed
+from rollserve.frontend.http.status import describe_status
+from rollserve.frontend.http.writer import ResponseWriter
+from rollserve.protocol import custom_attributes
+
+_STOPPING = Health("Unhealthy", "the server is shutting down")
+_RUNTIME_ROUTES = (
+    ("/endpoints/{endpoint}/invocations", "SageMaker's InvokeEndpoint", sagemaker.InvokeWriter),
+    ("/endpoints/{endpoint}/invocations-response-stream", "The same, as an event stream", sagemaker.EventStreamWriter),
+)
+
+
+class Routes:
+    def __init__(self, registry: Registry, settings: ServerSettings) -> None:
+        self.admission = AdmissionControl(settings)
+        self._registry = registry
+        self._settings = settings
+        self._stats = RequestStats()
+        self.table = list(self._routes())
+
+    def application(self) -> web.Application:
+        app = web.Application()
+        Middleware(self._settings, self._stats).install(app)
+        app.add_routes(web.route(route.method, route.path, route.handler) for route in self.table)
+        return app
+
+    def _routes(self) -> Iterator[Route]:
+        for dialect in DIALECTS:
+            for operation in dialect.operations:
+                method, handler = ("*", self._invoke) if dialect is DJL else ("POST", partial(self._call, operation))
+                yield Route(method, operation.path, handler, operation.summary, operation.schemas)
+        for path, summary, writer in _RUNTIME_ROUTES:
+            yield Route("POST", path, partial(self._invoke_endpoint, writer), summary, DJL.operations[0].schemas)
+        metrics = Metrics(self._registry, self._stats, self.admission)
+        yield Route("GET", "/ping", self._ping, "Whether each model can serve, and if not, why")
+        yield Route("POST", "/ping", self._ping)
+        yield Route("GET", "/health", self._health, "TGI's health check")
+        yield Route("GET", "/info", self._info, "TGI's description of the model")
+        yield Route("GET", "/v1/models", self._list_models, "OpenAI's list of models")
+        yield Route("GET", "/v1/models/{model:.+}", self._get_model, "One entry of that list")
+        yield Route("GET", "/metrics", metrics.reply, "Metrics for Prometheus")
+        yield Route("GET", "/server/metrics", metrics.reply, "The same, at DJL's path")
+        yield Route("GET", "/status", self._status, "Models, workers, counts and effective settings")
+        yield Route("GET", "/openapi.json", self._openapi, "This document")
+        yield from Management(self._registry, self._settings, self.admission).routes()
+        yield from console.routes()
+
+    async def _ping(self, request: web.Request) -> web.Response:
+        """A model that was registered later cannot fail the check while another serves, or the platform would
+        replace a working server."""
+        models = self._registry.models
+        healths = {
+            model.pool.model.label: _STOPPING if self.admission.is_closed else model.pool.health for model in models
+        }
+        serving = [model for model in models if model.pool.health.status == "Healthy"]
+        is_healthy = all(model in serving for model in models if model.is_from_startup) and bool(
+            serving or not models or self._settings.multi_model
+        )
+        body = {name: {key: value for key, value in vars(health).items() if value} for name, health in healths.items()}
+        return json_reply(body, 200 if is_healthy and not self.admission.is_closed else 503)
+
+    async def _health(self, request: web.Request) -> web.Response:
+        ping = await self._ping(request)
+        if ping.status != 200:
+            raise UnavailableError(f"The server cannot serve: {ping.text}")
+        return web.Response()
+
+    async def _invoke(self, request: web.Request) -> web.StreamResponse:
+        if request.method == "OPTIONS":
+            return json_reply({})
+        with self.admission.admit(request) as admitted:
+            payload = await admitted.read()
+            pool = self._named_pool(request) or self._registry.find(None, _routing_value(request, "model_version"))
+            return await self._serve_body(request, ResponseWriter(request), payload, pool)
+
+    async def _invoke_endpoint(self, writer_type: type[ResponseWriter], request: web.Request) -> web.StreamResponse:
+        """What fails in the container reaches a client of the runtime as a ModelError."""
+        writer = writer_type(request)
+        try:
+            with self.admission.admit(request) as admitted:
+                payload = await admitted.read()
+                return await self._serve_body(
+                    request, writer, payload, self._named_pool(request) or self._endpoint(request)
+                )
+        except ModelNotFoundError as error:
+            return sagemaker.aws_error("ValidationError", 400, str(error))
+        except RequestError as error:
+            status, body = lmi_error(error, self._settings)
+            return sagemaker.model_error(status, msgspec.json.encode(body))
+
+    async def _serve_body(
+        self, request: web.Request, writer: ResponseWriter, payload: Payload, pool: Pool
+    ) -> web.StreamResponse:
+        if pool.abilities.invokes:
+            return await relay(writer, invocation_of(request, payload.body, self._settings), pool)
+        return await answer(writer, invocations.parse(payload, request.headers.get("Accept"), pool.model), pool)
+
+    async def _call(self, operation: Operation, request: web.Request) -> web.StreamResponse:
+        with self.admission.admit(request) as admitted:
+            payload, writer = await admitted.read(), ResponseWriter(request)
+            body = invocations.read_object(payload)
+            name = body["model"] if isinstance(body.get("model"), str) else None
+            pool = self._named_pool(request) or self._registry.find_by_any_name(name)
+            if operation.task not in (None, pool.abilities.task):
+                raise InvalidRequestError(
+                    f"{pool.model.label} cannot serve this route. That takes option.task={operation.task}."
+                )
+            if operation.task or pool.abilities.generates:
+                call = operation.parse(body, pool.model)
+                return await (answer(writer, call, pool) if isinstance(call, Call) else embed(writer, call, pool))
+            if pool.model.has_user_code and request.path.startswith("/v1/"):  # In DJL it is an alias of /invocations.
+                return await self._serve_body(request, writer, payload, pool)
+            raise InvalidRequestError(
+                f"{pool.model.label} does not generate text in a rolling batch. Send its requests to /invocations."
+            )
+
+    async def _list_models(self, request: web.Request) -> web.Response:
+        return json_reply({"object": "list", "data": [_model_card(model.pool) for model in self._registry.models]})
+
+    async def _get_model(self, request: web.Request) -> web.Response:
+        return json_reply(_model_card(self._registry.find_by_any_name(request.match_info["model"])))
+
+    async def _info(self, request: web.Request) -> web.Response:
+        pool = self._named_pool(request) or self._registry.find(None)
+        return json_reply(tgi.info(pool.model, pool.abilities, len(pool.supervisors)))
+
+    async def _openapi(self, request: web.Request) -> web.Response:
+        return json_reply(describe_api(self.table))
+
+    async def _status(self, request: web.Request) -> web.Response:
+        return json_reply(describe_status(self._registry, self._settings))
+
+    def _named_pool(self, request: web.Request) -> Pool | None:
+        if "X-Amzn-SageMaker-Adapter-Identifier" in request.headers:  # or the base model would answer in its place
+            raise InvalidRequestError("LoRA adapters are not supported. Merge the adapter into the model.")
+        name = request.match_info.get("model") or _routing_value(request, "model_name")
+        if not name:
+            return None
+        return self._registry.find(name, request.match_info.get("version") or _routing_value(request, "model_version"))
+
+    def _endpoint(self, request: web.Request) -> Pool:
+        """The first of these that is a model's name, as given or as a model would be named after it."""
+        headers = (request.headers.get(f"X-Amzn-SageMaker-{name}") for name in ("Target-Model", "Inference-Component"))
+        given = [name.removesuffix(".tar.gz") for name in (*headers, request.match_info["endpoint"]) if name]
+        loaded = {model.spec.name for model in self._registry.models}
+        candidates = (candidate for name in given for candidate in (name, name_for(name)))
+        return self._registry.find_by_any_name(next((name for name in candidates if name in loaded), given[0]))
+
+
+def _routing_value(request: web.Request, name: str) -> str | None:
+    """From the query, else a header, else SageMaker's custom attributes."""
+    value = (request.query.get(name) if request.query_string else None) or request.headers.get(name)
+    attributes = request.headers.get("X-Amzn-SageMaker-Custom-Attributes")
+    return value or (custom_attributes(attributes).get(name) if attributes else None) or None
+
+
+def _model_card(pool: Pool) -> object:
+    return {"id": pool.model.label, "object": "model", "created": int(pool.created_at), "owned_by": "rollserve"}

@@ -1,0 +1,36 @@
+"""How an answer goes out: as plain HTTP here, or as the SageMaker runtime would wrap it in sagemaker.py."""
+
+from aiohttp import web
+
+from rollserve.frontend.http.middleware import REQUEST_CONTEXT, UntypedResponse, UntypedStream
+
+
+class ResponseWriter:
+    def __init__(self, request: web.Request) -> None:
+        self._request = request
+        self.context = request[REQUEST_CONTEXT]
+        self.stream: web.StreamResponse | None = None  # once it has been opened
+
+    def whole(self, body: bytes, headers: dict[str, str], status: int = 200, reason: str | None = None) -> web.Response:
+        kind = web.Response if _has_type(headers) else UntypedResponse
+        return kind(body=body, status=status, reason=reason, headers=headers)
+
+    async def open(self, headers: dict[str, str], status: int = 200, reason: str | None = None) -> None:
+        kind = web.StreamResponse if _has_type(headers) else UntypedStream
+        self.stream = kind(status=status, reason=reason, headers=headers)
+        await self.stream.prepare(self._request)
+
+    async def write(self, data: bytes) -> None:
+        assert self.stream is not None
+        await self.stream.write(data)
+
+    async def close(self, data: bytes, *, failure: int | None = None) -> web.StreamResponse:
+        """With the status of a `failure`, `data` is the error as the stream's own dialect puts it."""
+        assert self.stream is not None
+        self.context.late_status = failure
+        await self.stream.write_eof(data)
+        return self.stream
+
+
+def _has_type(headers: dict[str, str]) -> bool:
+    return "content-type" in map(str.lower, headers)

@@ -1,0 +1,1 @@
+"""Finds and reads a Hugging Face checkpoint, for every built-in entrypoint."""

@@ -1,0 +1,155 @@
+"""Finds a checkpoint's files: in a folder, or on the Hugging Face Hub."""
+
+import io
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from tqdm import tqdm
+
+from rollserve.config.specs import is_hub_id
+from rollserve.engine.weights import TensorHeader
+from rollserve.errors import StartupError
+from rollserve.handlers.backend import LoadContext
+from rollserve.sources.cache import megabytes
+
+logger = logging.getLogger(__name__)
+
+_WORTH_REPORTING = 10e6  # bytes
+_WANTED = re.compile(r"(\d+_\w+/)?[^/]+")  # at the top, or in a module of sentence-transformers
+_SMALL_FILES = ("*/*", "*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py")
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")  # the first kind that is there
+
+
+class ModelSource:
+    """Fetches in two stages, so that a model that cannot be served is refused before its weights are downloaded."""
+
+    def __init__(self, context: LoadContext) -> None:
+        self._settings, self._report = context.model.settings, context.report
+        self.hub_sizes: dict[str, int | None] = {}  # of each file, once fetch_config() has asked the Hub
+        self._commit = self._settings.revision
+        self.name = self._settings.model_id or context.model.folder or ""
+        self._folder = Path(self.name) if os.path.isdir(self.name) else None  # noqa: PTH112
+        self._token = os.environ.get("HF_API_TOKEN")  # the SageMaker toolkit's name; the Hub's client knows the rest
+        if self._folder is None and not is_hub_id(self.name):
+            raise self._settings.refusal(
+                "model_id",
+                "there is no such folder. Give a folder, an archive, an s3:// URL or a Hub id such as org/name.",
+            )
+
+    @property
+    def commit(self) -> str | None:
+        return self._commit if self.hub_sizes else None
+
+    def fetch_config(self) -> Path:
+        """A folder with everything but the weights."""
+        if self._folder:
+            return self._folder
+        self._report(f"fetching {self.name} from the Hub")
+        with self._explained():
+            try:
+                info = huggingface_hub.model_info(
+                    self.name, revision=self._commit, token=self._token, timeout=30, files_metadata=True
+                )
+            except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+                raise
+            except Exception as error:
+                self._folder = self._cached_copy(error)
+                return self._folder
+            self.hub_sizes = {f.rfilename: f.size for f in info.siblings or () if _WANTED.fullmatch(f.rfilename)}
+            folder = self._download(self._matching(*_SMALL_FILES))
+        self._commit = folder.name  # so that both stages see the same files
+        return folder
+
+    def fetch_headers(self, files: list[str]) -> dict[str, TensorHeader]:
+        """The tensors in these files on the Hub. It is empty for pickles, or if a mirror serves no byte ranges."""
+        read = partial(huggingface_hub.parse_safetensors_file_metadata, revision=self._commit, token=self._token)
+        with suppress(Exception), ThreadPoolExecutor(8) as threads:
+            headers = threads.map(
+                lambda file: read(self.name, file), filter(lambda f: f.endswith(".safetensors"), files)
+            )
+            return {
+                name: TensorHeader(file, tensor.dtype, tuple(tensor.shape))
+                for file, header in zip(files, headers, strict=True)
+                for name, tensor in header.tensors.items()
+            }
+        return {}
+
+    def fetch_weights(self) -> Path:
+        """The same folder, now complete."""
+        if self._folder:
+            return self._folder
+        with self._explained():
+            return self._download(next(filter(None, map(self._matching, _WEIGHT_FILES)), []))
+
+    def _matching(self, *patterns: str) -> list[str]:
+        return [name for name in self.hub_sizes if any(fnmatch(name, pattern) for pattern in patterns)]
+
+    def _download(self, files: list[str]) -> Path:
+        progress = _progress_bar(lambda text: self._report(f"downloading {self.name}: {text}"))
+        return Path(
+            huggingface_hub.snapshot_download(
+                self.name,
+                revision=self._commit,
+                allow_patterns=["config.json", *files],
+                tqdm_class=progress,
+                token=self._token,
+            )
+        )
+
+    def _cached_copy(self, cause: Exception) -> Path:
+        config = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=self._commit)
+        if not isinstance(config, str):
+            raise cause
+        logger.warning("the Hub did not answer (%s); using the cached copy of %s", type(cause).__name__, self.name)
+        return Path(config).parent
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            raise StartupError(
+                f"{self.name} is a gated model. Accept its terms at https://huggingface.co/{self.name}, and set "
+                "HF_TOKEN to a token of that account."
+            ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise StartupError(
+                f"There is no folder {self.name}, and the Hub has no such model that this server may see. "
+                "Check the spelling; for a private model, set HF_TOKEN."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise self._settings.refusal("revision", f"{self.name} has no such branch, tag or commit.") from error
+        except Exception as error:
+            raise StartupError(
+                f"Cannot download {self.name} from the Hub: {' '.join(str(error).split())} "
+                "Check the model id, HF_TOKEN, the network and the free space in HF_HOME; or serve a local folder."
+            ) from error
+
+
+def _progress_bar(report: Callable[[str], None]) -> Any:
+    """A progress bar for the Hub's client that reports instead of drawing, and only when it has advanced."""
+
+    class Bar(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
+
+        def display(self, *_: Any, **__: Any) -> None:
+            pass
+
+        def update(self, n: float | None = 1) -> None:
+            super().update(n or 0)
+            if n and self.unit == "B" and (self.total or 0) >= _WORTH_REPORTING:
+                report(megabytes(self.n, self.total))
+
+    return Bar

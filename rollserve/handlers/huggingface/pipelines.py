@@ -1,0 +1,251 @@
+"""Loads a task's pipeline, and gives it one way of being called: a list of inputs in, one result for each out."""
+
+import functools
+import logging
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import PretrainedConfig
+from transformers.pipelines import PIPELINE_REGISTRY
+
+from rollserve import limits
+from rollserve.bodies import media, payloads
+from rollserve.engine.runners.pretrained import load_pretrained
+from rollserve.errors import InvalidRequestError, StartupError
+from rollserve.handlers.backend import LoadContext, PipelineBackend
+from rollserve.handlers.checkpoint.files import DTYPES, Checkpoint
+from rollserve.handlers.checkpoint.tasks import EMBEDDING, GENERATION, RERANKING, SPEECH
+from rollserve.handlers.huggingface import restored
+from rollserve.handlers.huggingface.encoders import Embedder, Reranker, read_modules, stated_length
+
+logger = logging.getLogger(__name__)
+
+_BATCH = 16
+_PROCESSORS = {
+    "image_processor": "AutoImageProcessor",
+    "processor": "AutoProcessor",
+    "feature_extractor": "AutoFeatureExtractor",
+}
+_PADDING_IS_HARMLESS = (
+    "text-classification",
+    "token-classification",
+    "fill-mask",
+    "zero-shot-classification",
+    "image-classification",
+    *GENERATION,
+)
+# These would have transformers download or run code, or start processes, at a client's word.
+_FORBIDDEN = ("custom_generate", "trust_remote_code", "assistant_model", "generation_config", "num_workers")
+_MULTIPLIERS = ("num_return_sequences", "num_beams")
+_STOPS = ("stop", "stop_sequences", "stop_strings")
+_LMI_ONLY = ("details", "stream", "output_formatter")
+
+
+@dataclass(frozen=True)
+class PipelinePlan:
+    auto_class: Any
+    optional_weights: tuple[str, ...]  # parts of the names of weights that the task does not use
+    assemble: Callable[[Any], Any]  # makes the pipeline around the loaded model
+    task: str
+    config: PretrainedConfig
+    context: LoadContext
+
+    def load(self, folder: Path) -> PipelineBackend:
+        settings, placement = self.context.model.settings, self.context.placement
+        torch.set_num_threads(placement.num_threads)
+        self.context.report(f"loading weights for {self.task}")
+        model = load_pretrained(
+            folder,
+            self.config,
+            num_gpus=len(placement.gpus),
+            dtype=DTYPES.get(settings.dtype),
+            trust_remote_code=settings.trust_remote_code,
+            auto_class=self.auto_class,
+            optional=self.optional_weights,
+        )
+        pipeline = self.assemble(model)
+        logger.info("%s, in dynamic batches of up to %d", self.task, settings.batch_size)
+        return PipelineBackend(self.task, pipeline, functools.partial(_predict, self.task, pipeline))
+
+
+def plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> PipelinePlan:
+    """Loads every part of the pipeline but the model."""
+    settings, plan = (
+        context.model.settings,
+        functools.partial(PipelinePlan, task=task, config=model.config, context=context),
+    )
+    if "int8" in (settings.quantize, settings.dtype):
+        field = "quantize" if settings.quantize == "int8" else "dtype"
+        raise settings.refusal(
+            field, "int8 needs the native runner, which serves rolling-batch generation. Remove this."
+        )
+    if task in (EMBEDDING, RERANKING):
+        parts = {"tokenizer": model.tokenizer, "max_length": stated_length(model.folder)}
+        if task == RERANKING:
+            return plan(transformers.AutoModelForSequenceClassification, (), functools.partial(Reranker, **parts))
+        embedder = functools.partial(
+            Embedder, **parts, modules=read_modules(model.folder), normalize=settings.normalize
+        )
+        return plan(transformers.AutoModel, ("pooler.", "decoder."), embedder)
+    restored.register()
+    try:
+        kind = PIPELINE_REGISTRY.check_task(task)[1]["impl"]
+    except KeyError:
+        tasks = ", ".join(sorted([*PIPELINE_REGISTRY.supported_tasks, EMBEDDING, RERANKING]))
+        raise settings.refusal("task", f"expected one of {tasks}.") from None
+    context.notes.begin("runner")
+    auto_class = _auto_class(task, model.config)
+    context.notes.begin("model")
+    parts = _processors(pkgutil.resolve_name(kind) if isinstance(kind, str) else kind, task, model, context)
+
+    def assemble(loaded: Any) -> Any:
+        device = {} if len(context.placement.gpus) > 1 else {"device": loaded.device}
+        return transformers.pipeline(task, loaded, trust_remote_code=settings.trust_remote_code, **parts, **device)
+
+    return plan(auto_class, ("pooler.", "masked_spec_embed"), assemble)
+
+
+def _auto_class(task: str, config: PretrainedConfig) -> Any:
+    candidates = PIPELINE_REGISTRY.check_task(task)[1]["pt"]
+    suited = [
+        kind
+        for kind in candidates
+        if type(config) in kind._model_mapping or kind.__name__ in getattr(config, "auto_map", {})
+    ]
+    if not suited:
+        raise StartupError(f"transformers has no {task} model of type {config.model_type}. Check option.task.")
+    return suited[0]
+
+
+def _processors(kind: Any, task: str, model: Checkpoint, context: LoadContext) -> dict[str, Any]:
+    """The tokenizer and the processors that this class of pipeline requires."""
+    parts: dict[str, Any] = {}
+    for name, loader in _PROCESSORS.items():
+        if getattr(kind, f"_load_{name}"):
+            try:
+                parts[name] = getattr(transformers, loader).from_pretrained(
+                    model.folder, trust_remote_code=context.model.settings.trust_remote_code
+                )
+            except (OSError, ValueError, ImportError) as error:
+                raise StartupError(
+                    f"{task} needs the model's {name.replace('_', ' ')}, which cannot be loaded: {error} "
+                    "Save it beside the weights, with save_pretrained()."
+                ) from error
+    if kind._load_tokenizer:
+        tokenizer = parts["tokenizer"] = model.tokenizer
+        if task == "text-generation":
+            tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
+    return parts
+
+
+def _predict(task: str, pipeline: Any, inputs: list[Any], parameters: dict[str, Any]) -> list[Any]:
+    options = {name: value for name, value in parameters.items() if name != "batch_size"}
+    if options.get("top_k", 0) is None and task != "text-classification":  # only there does it mean every label
+        del options["top_k"]
+    if task in (EMBEDDING, RERANKING):
+        return list(pipeline(inputs, **options))
+    inputs = checked_inputs(inputs, options, pipeline)
+    if wants_every_label(pipeline, options):
+        return every_label(pipeline, inputs, options)
+    if task in GENERATION:
+        options = generation_options(options, pipeline.tokenizer)
+        if "seed" in options or "max_length" in options:  # each means something else in a padded batch
+            return [_generate_alone(pipeline, item, dict(options)) for item in inputs]
+
+    can_pad = pipeline.tokenizer is None or pipeline.tokenizer.pad_token is not None
+    is_batched = (task in _PADDING_IS_HARMLESS and can_pad) or (
+        task == SPEECH and pipeline.model.config.is_encoder_decoder
+    )
+    try:
+        results = pipeline(inputs, **options, **({"batch_size": min(len(inputs), _BATCH)} if is_batched else {}))
+    except (RuntimeError, IndexError):
+        _check_lengths(inputs, pipeline.tokenizer)
+        raise
+    if len(inputs) == 1 and task in ("fill-mask", "question-answering"):  # these unwrap a list of one
+        results = [results]
+    if len(results) != len(inputs):
+        raise InvalidRequestError("Each input must be one example. For several, make inputs a list of them.")
+    return [_unwrapped(result) for result in results] if task in GENERATION else list(results)
+
+
+def checked_inputs(inputs: Any, parameters: dict[str, Any], pipeline: Any) -> Any:
+    """A client's inputs, made safe to give to a transformers pipeline along with these parameters."""
+    _check_parameters(parameters)
+    top_k = parameters.get("top_k")
+    if not isinstance(top_k, int | None):  # transformers would take it for 1
+        raise InvalidRequestError("parameters.top_k must be a whole number, without quotes or a decimal point.")
+    items, labels = inputs if isinstance(inputs, list) else [inputs], parameters.get("candidate_labels")
+    num_labels = labels.count(",") + 1 if isinstance(labels, str) else len(labels) if isinstance(labels, list) else 1
+    payloads.check_num_inputs(len(items) * max(1, num_labels))  # the model runs once for each label
+    prepared = media.prepare(items, pipeline)
+    return prepared if isinstance(inputs, list) else prepared[0]
+
+
+def every_label(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> list[Any]:
+    """What `return_all_scores` gave before transformers 5: for each input, every label in the order of their ids."""
+    options = {name: value for name, value in parameters.items() if name != "return_all_scores"} | {"top_k": None}
+    order = list(pipeline.model.config.id2label.values())
+    results = pipeline(inputs if isinstance(inputs, list) else [inputs], **options)
+    return [sorted(labels, key=lambda label: order.index(label["label"])) for labels in results]
+
+
+def wants_every_label(pipeline: Any, parameters: dict[str, Any]) -> bool:
+    return isinstance(pipeline, transformers.TextClassificationPipeline) and bool(parameters.get("return_all_scores"))
+
+
+def _check_parameters(parameters: dict[str, Any]) -> None:
+    nested = parameters.get("generate_kwargs") or {}
+    if not isinstance(nested, dict):
+        raise InvalidRequestError("parameters.generate_kwargs must be an object.")
+    for name, value in (*parameters.items(), *nested.items()):
+        if name in _FORBIDDEN:
+            raise InvalidRequestError(f"parameters.{name} cannot be set by a request. Leave it out.")
+        if name in _MULTIPLIERS and isinstance(value, int) and value > limits.MAX_CANDIDATES:
+            raise InvalidRequestError(f"parameters.{name} is {value}, and the limit is {limits.MAX_CANDIDATES}.")
+        stops = [] if name not in _STOPS else value if isinstance(value, list) else [value]
+        if len(stops) > limits.MAX_STOPS or any(len(str(stop)) > limits.MAX_STOP_LENGTH for stop in stops):
+            raise InvalidRequestError(
+                f"parameters.{name} is over the limit of {limits.MAX_STOPS} strings of {limits.MAX_STOP_LENGTH} "
+                "characters. Send fewer or shorter ones."
+            )
+
+
+def generation_options(parameters: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
+    """LMI's defaults and names, for transformers' `generate`."""
+    _check_parameters(parameters)
+    options = {name: value for name, value in parameters.items() if name not in _LMI_ONLY and value is not None}
+    if stop := options.pop("stop_sequences", None) or options.pop("stop", None):
+        options |= {"stop_strings": stop, "tokenizer": tokenizer}
+    if options.get("temperature") == 0:
+        options = {name: value for name, value in options.items() if name not in ("temperature", "top_p", "top_k")}
+        options["do_sample"] = False
+    options.setdefault("do_sample", any(name in options for name in ("temperature", "top_p", "top_k", "min_p")))
+    if "max_length" not in options:
+        options.setdefault("max_new_tokens", 30)
+    return options
+
+
+def _generate_alone(pipeline: Any, item: Any, options: dict[str, Any]) -> Any:
+    with torch.random.fork_rng(enabled="seed" in options):
+        if "seed" in options:
+            torch.manual_seed(options.pop("seed"))
+        return _unwrapped(pipeline(item, **options))
+
+
+def _unwrapped(result: Any) -> Any:
+    return result[0] if isinstance(result, list) and len(result) == 1 else result
+
+
+def _check_lengths(inputs: list[Any], tokenizer: Any) -> None:
+    """An input that is too long shows up as a mismatch of tensors, which tells the client nothing."""
+    for text in (item for item in inputs if isinstance(item, str) and tokenizer):
+        if (count := len(tokenizer.encode(text, verbose=False))) > tokenizer.model_max_length:
+            raise InvalidRequestError(
+                f"An input has {count} tokens, and this model takes at most {tokenizer.model_max_length}. "
+                'Shorten it, or send "parameters": {"truncation": true}.'
+            )

@@ -1,1 +1,0 @@
-"""Every task but rolling-batch generation, on transformers' own models."""

@@ -1,0 +1,33 @@
+"""Brings what a model needs onto this machine."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+from rollserve.config.specs import needs_fetching
+from rollserve.handlers.backend import LoadContext
+from rollserve.sources.cache import Report
+from rollserve.sources.fetch import fetch_folder
+from rollserve.sources.requirements import use_requirements
+
+
+class Staging:
+    """The two steps before planning that may take minutes. `rollserve check` overrides them with quick ones."""
+
+    def fetch(self, location: str, report: Report) -> Path:
+        return fetch_folder(location, report)
+
+    def install(self, file: Path, model_folder: Path, report: Report) -> None:
+        use_requirements(file, model_folder, report)
+
+
+def with_local_weights(context: LoadContext, staging: Staging) -> LoadContext:
+    """Makes option.model_id an absolute folder, unless it is a Hub id."""
+    model, location = context.model, context.model.settings.model_id
+    if not location:
+        return context
+    places = (Path(model.folder or ".", location), Path(os.path.expanduser(location)))  # noqa: PTH111
+    location = next((str(place.resolve()) for place in places if os.path.exists(place)), location)  # noqa: PTH110
+    if needs_fetching(location):
+        location = str(staging.fetch(location, context.report))
+    return dataclasses.replace(context, model=model.with_settings(model_id=location))

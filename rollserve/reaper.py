@@ -1,0 +1,73 @@
+"""Ends all that a worker started, even what left its process group, as MPI's ranks do.
+
+Each worker has a tag in its environment, which its descendants inherit. The front-end ends those that bear it when
+the worker ends. If the front-end itself is killed, the guardian does: a shell that waits for its standard input to
+close, and then becomes `python -m rollserve.reaper TAG`.
+"""
+
+import contextlib
+import functools
+import os
+import secrets
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+
+import psutil
+
+VARIABLE = "ROLLSERVE_WORKER"
+
+_EXIT_GRACE_S = 3  # a worker that is not hung exits by itself once its socket closes
+
+
+def new_tag() -> str:
+    return f"{_family()}{secrets.token_hex(8)}"
+
+
+def end(tag: str, grace_s: float = 0) -> None:
+    """Kills every process whose tag begins with this."""
+    if grace_s:
+        psutil.wait_procs(list(_tagged(tag)), grace_s)
+    for process in _tagged(tag):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            # Workers lead sessions of their own, so their groups hold only their offspring, tagged or not.
+            if os.getpgid(process.pid) != os.getpgid(0):
+                os.killpg(os.getpgid(process.pid), signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def guarded() -> Iterator[None]:
+    """Meanwhile, nothing that bears one of this process's tags can outlive it."""
+    command = [
+        "/bin/sh",
+        "-c",
+        'read -r _; exec "$@"',
+        "guardian",
+        sys.executable,
+        "-P",
+        "-m",
+        "rollserve.reaper",
+        _family(),
+    ]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as guardian:
+        try:
+            yield
+        finally:
+            guardian.kill()
+
+
+@functools.cache
+def _family() -> str:
+    return f"{secrets.token_hex(8)}-"
+
+
+def _tagged(tag: str) -> Iterator[psutil.Process]:
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error, OSError):
+            if (process := psutil.Process(pid)).environ().get(VARIABLE, "").startswith(tag):
+                yield process
+
+
+if __name__ == "__main__":
+    end(sys.argv[1], _EXIT_GRACE_S)

@@ -1,0 +1,1 @@
+"""DJL's conventions for user code: finds a model's handler and formatters, and runs them as a service."""

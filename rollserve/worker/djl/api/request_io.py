@@ -1,0 +1,118 @@
+"""What formatters are given, and give back."""
+
+import dis
+import functools
+import sys
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+
+@dataclass
+class Token:
+    id: int
+    text: str
+    log_prob: float | None = None
+    special_token: bool | None = None
+    error_msg: str | None = None
+    request_id: int | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        optional = {"special_token": self.special_token, "error_msg": self.error_msg}
+        return {"id": self.id, "text": self.text, "log_prob": self.log_prob} | {k: v for k, v in optional.items() if v}
+
+    def as_tgi_dict(self) -> dict[str, Any]:
+        return {"id": self.id, "text": self.text, "logprob": self.log_prob, "special": bool(self.special_token)}
+
+
+@dataclass
+class Sequence:
+    tokens: list[Token] = field(default_factory=list)
+    top_tokens: list[list[Token]] = field(default_factory=list)
+    cumulative_log_prob: float = 0.0
+    finish_reason: str | None = None
+    stop_reason: str | None = None
+    _num_read: int = 0
+    _num_top_read: int = 0
+
+    def has_next_token(self) -> bool:
+        return self._num_read < len(self.tokens)
+
+    def get_next_token(self) -> tuple[Any, ...]:
+        """(token, is_first, is_last); or, as in DJL 0.35, (token, index, is_first, is_last) to a caller that unpacks
+        four. The token is None when none is left."""
+        index, token = self._num_read, None
+        if self.has_next_token():
+            token = self.tokens[index]
+            self._num_read += 1
+        is_first = token is not None and index == 0
+        is_last = token is not None and self.finish_reason is not None and not self.has_next_token()
+        caller = sys._getframe(1)
+        if _unpacks_four(caller.f_code, caller.f_lasti):
+            return token, index, is_first, is_last
+        return token, is_first, is_last
+
+    def get_last_token(self) -> Token | None:
+        return self.tokens[-1] if self.tokens and self.finish_reason else None
+
+    def has_next_top_tokens(self) -> bool:
+        return self._num_top_read < len(self.top_tokens)
+
+    def get_next_top_tokens(self) -> list[Token] | None:
+        if not self.has_next_top_tokens():
+            return None
+        self._num_top_read += 1
+        return self.top_tokens[self._num_top_read - 1]
+
+
+@functools.cache
+def _unpacks_four(code: CodeType, call_offset: int) -> bool:
+    """DJL changed this tuple's length between releases, and files written for either must run. Only the instruction
+    after the call tells them apart."""
+    following = next((step for step in dis.get_instructions(code) if step.offset > call_offset), None)
+    return following is not None and (following.opname, following.arg) == ("UNPACK_SEQUENCE", 4)
+
+
+@dataclass
+class RequestInput:
+    request_id: int | None = None
+    client_request_id: str | None = None
+    output_formatter: Any = None
+    parameters: dict[str, Any] = field(default_factory=dict)
+    server_parameters: dict[str, Any] = field(default_factory=dict)
+    tgi_compat: bool = False
+
+
+@dataclass
+class TextInput(RequestInput):
+    input_text: Any = None
+    input_ids: list[int] = field(default_factory=list)
+    adapters: Any = None
+    tokenizer: Any = None
+
+
+@dataclass
+class RequestOutput:
+    request_id: int
+    input: Any
+    finished: bool = False
+
+
+@dataclass
+class TextGenerationOutput(RequestOutput):
+    sequences: dict[int, Sequence] = field(default_factory=dict)
+    best_sequence_index: int = 0
+    other_sequences_indices: list[int] = field(default_factory=list)
+    prompt_tokens_details: list[Token] = field(default_factory=list)
+
+    def get_tokens_as_dict(self, sequence_index: int = 0) -> list[dict[str, Any]]:
+        return self._as_dicts(self.sequences[sequence_index].tokens)
+
+    def get_prompt_tokens_as_dict(self) -> list[dict[str, Any]]:
+        return self._as_dicts(self.prompt_tokens_details)
+
+    def get_top_tokens_as_dict(self, sequence_index: int = 0) -> list[list[dict[str, Any]]]:
+        return [self._as_dicts(tokens) for tokens in self.sequences[sequence_index].top_tokens]
+
+    def _as_dicts(self, tokens: list[Token]) -> list[dict[str, Any]]:
+        return [token.as_tgi_dict() if self.input.tgi_compat else token.as_dict() for token in tokens]

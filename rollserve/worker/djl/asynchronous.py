@@ -1,0 +1,115 @@
+"""The service for `async def handle`: each request is a task on an event loop of the handler's own."""
+
+import asyncio
+import contextlib
+import inspect
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rollserve.handlers.backend import LoadContext, Response
+from rollserve.logs import about
+from rollserve.protocol import Event, Generate, Invocation, Invoke, Ready, Reply, Step
+from rollserve.worker.djl import calls
+from rollserve.worker.djl.api.inputs import Input
+from rollserve.worker.loop import Loop, Service
+
+
+class _Declined(Invoke):
+    """A request that the handler answered with None, on its way to the fallback."""
+
+
+@dataclass
+class _Running:
+    invocation: Invocation
+    task: "asyncio.Future[None] | None" = None
+    has_started: bool = False
+
+
+class AsyncService(Service):
+    """`fallback` is the built-in service behind the handler, if there is one. It runs on the worker's own loop."""
+
+    def __init__(self, call: Callable[[Input], Any], context: LoadContext, fallback: Service | None = None) -> None:
+        self.ready = Ready(context.model.settings.max_sequences, invokes=True)
+        self._call = call
+        self._context = context
+        self._fallback = fallback
+        self._base = calls.base_properties(context)
+        self._events = asyncio.new_event_loop()
+        self._running: dict[int, _Running] = {}  # touched only on the event loop
+
+    def start(self, loop: Loop) -> None:
+        self._loop = loop
+        if self._fallback:
+            self._fallback.start(loop)
+        self._context.report("loading in the handler's warm-up call")
+        warm_up = calls.input_with(calls.warm_up_properties(self._context))
+        calls.check_warm_up(self._events.run_until_complete(self._call(warm_up)))
+        threading.Thread(target=self._events.run_forever, name="handler", daemon=True).start()
+
+    def add(self, prepared: Invoke | Generate) -> list[Event]:
+        assert isinstance(prepared, Invoke)
+        if self._fallback and isinstance(prepared, _Declined):
+            return self._fallback.add(self._fallback.prepare(prepared))
+        self._events.call_soon_threadsafe(self._begin, prepared.id, prepared.invocation)
+        return []
+
+    def cancel(self, rid: int) -> list[Event]:
+        self._events.call_soon_threadsafe(self._abandon, rid)
+        return self._fallback.cancel(rid) if self._fallback else []
+
+    def poll_timeout_s(self) -> float | None:
+        return self._fallback.poll_timeout_s() if self._fallback else None
+
+    def step(self) -> list[Event]:
+        return self._fallback.step() if self._fallback else []
+
+    def _begin(self, rid: int, invocation: Invocation) -> None:
+        running = self._running[rid] = _Running(invocation)
+        with about(invocation.request_id):  # the task takes a copy of the context
+            running.task = self._events.create_task(self._serve(rid, running))
+        running.task.add_done_callback(lambda _: self._send(Reply(rid)))  # if nothing else has ended it
+
+    def _abandon(self, rid: int) -> None:
+        if (running := self._running.get(rid)) and running.task:
+            running.task.cancel()
+
+    async def _serve(self, rid: int, running: _Running) -> None:
+        limit_s = self._context.model.settings.predict_timeout_s
+        try:
+            async with asyncio.timeout(limit_s) as deadline:
+                result = await self._call(calls.to_input(running.invocation, self._base))
+                if result is None and self._fallback:
+                    del self._running[rid]
+                    self._loop.receive(_Declined(rid, running.invocation))
+                elif inspect.isasyncgen(result):
+                    async with contextlib.aclosing(result):
+                        async for output in result:
+                            deadline.reschedule(self._events.time() + limit_s)
+                            self._answer(rid, running, calls.to_response(output), is_whole=False)
+                else:
+                    self._answer(rid, running, calls.to_response(result), is_whole=True)
+        except (Exception, SystemExit) as error:
+            if deadline.expired():
+                response = Response.error(f"The handler gave nothing for {limit_s:g} s (option.predict_timeout).", 503)
+            else:
+                response = Response.for_exception(error)
+            self._answer(rid, running, response, is_whole=True)
+
+    def _answer(self, rid: int, running: _Running, response: Response, *, is_whole: bool) -> None:
+        event: Event | None
+        try:
+            event = calls.step_event(rid, response, running.has_started)
+        except ValueError:  # a plain body, which does no harm
+            body = response.body if isinstance(response.body, bytes) else b"".join(response.body)
+            event = Reply(rid, body, is_whole, response.status, response.reason, response.headers)
+        if event:
+            running.has_started = True
+            self._send(event)
+
+    def _send(self, event: Event) -> None:
+        if event.id in self._running:
+            if event.is_terminal:
+                del self._running[event.id]
+            self._loop.send(Step([event]))

@@ -1,0 +1,262 @@
+"""A built-in back-end behind the user's formatters. Requests on DJL's routes are parsed and rendered in the worker."""
+
+import itertools
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import msgspec
+
+from rollserve.bodies.payloads import JSON, Payload, to_json
+from rollserve.dialects import invocations, lmi
+from rollserve.dialects.call import Call
+from rollserve.dialects.completions import CompletionCall
+from rollserve.engine.interface import Usage
+from rollserve.errors import InvalidRequestError
+from rollserve.handlers.backend import Backend, GenerationBackend, Handle, LoadContext, Response
+from rollserve.logs import about
+from rollserve.protocol import EMBED, Event, Failure, Generate, Invocation, Invoke, Reply, Token, Update
+from rollserve.worker.djl import calls
+from rollserve.worker.djl.api.inputs import Input
+from rollserve.worker.djl.api.request_io import RequestInput, TextGenerationOutput, TextInput
+from rollserve.worker.djl.formatters import Formatters, OutputFormatter
+from rollserve.worker.djl.writers import DialectWriter, Record, TokenWriter, Writer
+from rollserve.worker.loop import Loop, Service
+from rollserve.worker.services.backends import handle_for
+from rollserve.worker.services.batching import BatchService
+
+logger = logging.getLogger("rollserve.djl")
+
+
+def formatted_service(backend: Backend, formatters: Formatters, context: LoadContext) -> Service:
+    if isinstance(backend, GenerationBackend):
+        return FormattedGeneration(backend, formatters, context)
+    return BatchService(
+        formatted_handle(backend, formatters, context), context.model.settings, getattr(backend, "task", None)
+    )
+
+
+def _keywords(context: LoadContext, tokenizer: Any, model_config: Any, *, is_rolling: bool) -> dict[str, Any]:
+    """What DJL offers an input formatter."""
+    settings = context.model.settings
+    typed = {"output_formatter": settings.output_formatter, "tgi_compat": settings.tgi_compat}
+    return {
+        "configs": SimpleNamespace(**calls.warm_up_properties(context) | typed),
+        "tokenizer": tokenizer,
+        "model_config": model_config,
+        "rolling_batch": None,
+        "is_rolling_batch": is_rolling,
+        "adapter_registry": {},
+        "peft_config": None,
+    }
+
+
+def _output_for(
+    rid: int, request: Input, body: Any, given: RequestInput | None, keywords: dict[str, Any]
+) -> TextGenerationOutput:
+    if given is None:
+        fields = body if isinstance(body, dict) else {"inputs": body}
+        parameters = dict(fields.get("parameters") or {}) | {"stream": fields.get("stream", False)}
+        given = TextInput(
+            input_text=fields.get("inputs", fields.get("prompt", fields.get("messages"))), parameters=parameters
+        )
+    given.request_id, given.client_request_id = rid, request.get_property("requestId")
+    given.tgi_compat, given.parameters = keywords["configs"].tgi_compat, given.parameters or {}
+    if isinstance(given, TextInput):
+        given.tokenizer = given.tokenizer or keywords["tokenizer"]
+    return TextGenerationOutput(rid, given)
+
+
+@dataclass
+class _Exchange:
+    rid: int
+    writer: Writer
+    generation_ids: list[int] = field(default_factory=list)
+
+
+class FormattedGeneration(Service):
+    """An Invoke becomes generations under negative ids of our own. A Generate, from an OpenAI route, passes through."""
+
+    def __init__(self, backend: GenerationBackend, formatters: Formatters, context: LoadContext) -> None:
+        from rollserve.worker.services.generation import GenerationService  # late: plain handlers need nothing of it
+
+        self._inner = GenerationService(backend, context.model.settings.max_sequences)
+        self.ready = msgspec.structs.replace(self._inner.ready, invokes=True)
+        self._formatters = formatters
+        self._model = context.model
+        self._keywords = _keywords(context, backend.tokenizer, backend.config, is_rolling=True)
+        self._ids = itertools.count(-1, -1)
+        self._exchanges: dict[int, _Exchange] = {}
+        self._owners: dict[int, tuple[_Exchange, int]] = {}  # by generation, with its index in the call
+
+    def start(self, loop: Loop | None = None) -> None:
+        self._inner.start(loop)
+
+    def prepare(self, request: Generate | Invoke) -> Any:
+        return request if isinstance(request, Invoke) else self._inner.prepare(request)
+
+    def add(self, prepared: Any) -> list[Event]:
+        if isinstance(prepared, Invoke):
+            with about(prepared.invocation.request_id):
+                return self.add_input(prepared.id, calls.to_input(prepared.invocation, {}))
+        return self._inner.add(prepared)
+
+    def add_input(self, rid: int, request: Input) -> list[Event]:
+        try:
+            call, writer = self._parse(rid, request)
+        except InvalidRequestError as error:
+            return [Failure(rid, str(error), is_invalid=True)]
+        except Exception as error:
+            return [Response.for_exception(error).reply(rid)]
+        exchange = self._exchanges[rid] = _Exchange(rid, writer)
+        events: list[Event] = []
+        for index, generation in enumerate(call.generations):
+            exchange.generation_ids.append(generation_id := next(self._ids))
+            self._owners[generation_id] = exchange, index
+            if isinstance(writer, TokenWriter):
+                sampling = msgspec.structs.replace(generation.sampling, logprobs=True)
+                generation = msgspec.structs.replace(generation, sampling=sampling)
+            events += self._inner.add(self._inner.prepare(Generate(generation_id, generation)))
+        return self._translate(events)
+
+    def cancel(self, rid: int) -> list[Event]:
+        if (exchange := self._exchanges.pop(rid, None)) is None:
+            return self._inner.cancel(rid)
+        for generation_id in exchange.generation_ids:
+            del self._owners[generation_id]
+            self._inner.cancel(generation_id)
+        return [Reply(rid)]
+
+    def poll_timeout_s(self) -> float | None:
+        return self._inner.poll_timeout_s()
+
+    def step(self) -> list[Event]:
+        return self._translate(self._inner.step())
+
+    def usage(self) -> Usage | None:
+        return self._inner.usage()
+
+    def close(self) -> None:
+        self._inner.close()
+
+    def _parse(self, rid: int, request: Input) -> tuple[Call, Writer]:
+        reader, formatter = self._formatters.input, self._formatters.output
+        payload = Payload(bytes(request.get_as_bytes() or b""), request.get_property("Content-Type"))
+        if not self._formatters:
+            call = invocations.parse(payload, request.get_property("Accept"), self._model)
+            return call, DialectWriter(call)
+        body, given = reader.read(request, **self._keywords) if reader else (invocations.read_object(payload), None)
+        if given and callable(given.output_formatter):
+            formatter = OutputFormatter.of(given.output_formatter)
+        call = invocations.for_body(body, self._model)
+        if formatter and formatter.style != "response":
+            output = _output_for(rid, request, body, given, self._keywords)
+            return call, TokenWriter(formatter, output, len(call.generations))
+        if formatter and type(call) is lmi.LmiCall:  # such a formatter expects OpenAI's shapes, whatever was sent
+            shaped = CompletionCall(
+                {"prompt": "", "n": len(call.generations), "stream": bool(call.framing)}, self._model
+            )
+            shaped.generations = call.generations
+            call = shaped
+        return call, DialectWriter(call, formatter)
+
+    def _translate(self, events: list[Event]) -> list[Event]:
+        translated = (event if event.id >= 0 else self._reply(event) for event in events)
+        return [event for event in translated if event]
+
+    def _reply(self, event: Event) -> Event | None:
+        if event.id not in self._owners:  # a sibling has failed
+            return None
+        exchange, index = self._owners[event.id]
+        writer, result = exchange.writer, None
+        if isinstance(event, Update):
+            try:
+                body = writer.write(index, event)
+            except Exception as error:
+                logger.error("the output formatter failed", exc_info=error)
+                event = Failure(event.id, f"The output formatter failed: {type(error).__name__}: {error}")
+            else:
+                result = (
+                    Reply(exchange.rid, body, writer.is_finished, headers=writer.headers)
+                    if body or writer.is_finished
+                    else None
+                )
+        if isinstance(event, Failure) or writer.is_finished:
+            self.cancel(exchange.rid)
+        return msgspec.structs.replace(event, id=exchange.rid) if isinstance(event, Failure) else result
+
+
+def formatted_handle(backend: Backend, formatters: Formatters, context: LoadContext) -> Handle:
+    """For back-ends that answer in one call."""
+    handle = handle_for(backend, context.model)
+    if not formatters:
+        return handle
+    pipeline = getattr(backend, "pipeline", None)
+    model_config = getattr(getattr(pipeline, "model", None), "config", None)
+    keywords = _keywords(context, getattr(pipeline, "tokenizer", None), model_config, is_rolling=False)
+    ids = itertools.count(1)
+
+    def read(invocation: Invocation) -> tuple[Invocation, TextGenerationOutput] | Response:
+        request, body, given = calls.to_input(invocation, {}), None, None
+        try:
+            if formatters.input:
+                body, given = formatters.input.read(request, **keywords)
+                body = {name: value for name, value in body.items() if value is not None}
+                headers = {name: value for name, value in invocation.headers.items() if name.lower() != "content-type"}
+                invocation = msgspec.structs.replace(
+                    invocation, body=to_json(body), headers=headers | {"Content-Type": JSON}
+                )
+            elif (payload := Payload(invocation.body, invocation.header("Content-Type"))).media_type == JSON:
+                body = payload.json()
+            return invocation, _output_for(next(ids), request, body, given, keywords)
+        except Exception as error:
+            return Response.for_exception(error)
+
+    def write(response: Response, output: TextGenerationOutput) -> Response:
+        if not formatters.output or response.status >= 300:
+            return response
+        chunks = _reformatted(response, formatters.output, output)
+        try:
+            response.body = b"".join(chunks) if isinstance(response.body, bytes) else chunks
+        except Exception as error:
+            return Response.for_exception(error)
+        if formatters.output.style != "response":
+            response.headers.pop("Content-Type", None)
+        return response
+
+    def formatted(invocations: list[Invocation]) -> list[Response]:
+        requests = [handle([item])[0] if item.function == EMBED else read(item) for item in invocations]
+        responses = iter(handle([request[0] for request in requests if isinstance(request, tuple)]))
+        return [write(next(responses), request[1]) if isinstance(request, tuple) else request for request in requests]
+
+    return formatted
+
+
+def _reformatted(response: Response, formatter: OutputFormatter, output: TextGenerationOutput) -> Iterator[bytes]:
+    """To a formatter of tokens, each piece of a stream is one token. So is a whole reply's text, or else its JSON."""
+    body, is_json = response.body, response.headers.get("Content-Type") == JSON
+    writer = TokenWriter(formatter, output)
+
+    def whole(body: bytes) -> Iterator[bytes]:
+        result = json.loads(body, object_hook=Record) if is_json else body.decode(errors="replace")
+        if formatter.style == "response":
+            yield calls.as_bytes(formatter(result))
+            return
+        lone = result[0] if isinstance(result, list) and len(result) == 1 else None
+        text = lone.get("generated_text") if isinstance(lone, dict) else None
+        token = Token(-1, text if isinstance(text, str) else body.decode(errors="replace"))
+        yield writer.write(0, Update(0, [token], finish="eos_token"))
+
+    def streamed(chunks: Iterator[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            if formatter.style == "response":
+                yield calls.as_bytes(formatter(chunk.decode()) or "")
+            else:
+                yield writer.write(0, Update(0, [Token(-1, json.loads(chunk)["outputs"][0])]))
+        if formatter.style != "response":
+            yield writer.write(0, Update(0, finish="eos_token"))
+
+    return whole(body) if isinstance(body, bytes) else streamed(body)

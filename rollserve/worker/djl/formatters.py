@@ -1,0 +1,164 @@
+"""Finds a model.py's formatters, and calls each in the style that it was written in."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import CodeType, ModuleType
+from typing import Any, Literal
+
+from rollserve.config.model import ModelSettings
+from rollserve.errors import InvalidRequestError, StartupError
+from rollserve.worker.djl.api.encode_decode import decode
+from rollserve.worker.djl.api.inputs import Input
+from rollserve.worker.djl.api.request_io import RequestInput, TextInput
+
+logger = logging.getLogger("rollserve.djl")
+
+Function = Callable[..., Any]
+
+# "output": f(request_output). "token": f(token, first, last, details, text[, id]), before 0.29. "response": f(reply).
+OutputStyle = Literal["output", "token", "response"]
+
+_INPUT_NAMES = {
+    "TextInput",
+    "decode",
+    "get_as_json",
+    "get_as_string",
+    "get_as_bytes",
+    "get_data",
+    "get_property",
+    "get_content",
+}
+_OUTPUT_NAMES = {"sequences", "best_sequence_index", "finished", "get_tokens_as_dict"}
+
+
+def marked(module: ModuleType | None, role: str) -> Function | None:
+    """The function of the module that carries a decorator's mark."""
+    functions = (value for value in vars(module).values() if inspect.isroutine(value)) if module else ()
+    return next((function for function in functions if getattr(function, f"is_{role}", False)), None)
+
+
+def call_with(function: Function, *arguments: Any, **offered: Any) -> Any:
+    """Fills a stray `self`, and passes only the keywords that the function takes."""
+    parameters = inspect.signature(function).parameters
+    if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+        offered = {name: value for name, value in offered.items() if name in parameters}
+    return function(*_stray_self(function), *arguments, **offered)
+
+
+@dataclass(frozen=True)
+class InputFormatter:
+    function: Function
+    takes_dict: bool  # the async style: from the parsed body to another
+
+    @classmethod
+    def of(cls, function: Function, settings: ModelSettings) -> "InputFormatter":
+        required = _required(function)
+        if not _positional(function) or set(required[1:]) - {"tokenizer", "configs", "model_config", "rolling_batch"}:
+            raise StartupError(
+                f"The input formatter {_shown(function)} cannot be called. Write it as f(input_item, **kwargs)."
+            )
+        annotation = _first_annotation(function)
+        if "Input" in annotation or _names(function) & _INPUT_NAMES:
+            return cls(function, takes_dict=False)
+        return cls(function, takes_dict=settings.async_mode or "dict" in annotation.lower() or not annotation)
+
+    def read(self, request: Input, **offered: Any) -> tuple[Any, RequestInput | None]:
+        """The body to serve in the request's place, and the TextInput that it came from, if it did."""
+        given = decode(request, request.get_property("Content-Type")) if self.takes_dict else request
+        try:
+            result = call_with(self.function, given, **offered)
+        except Exception as error:
+            logger.error("the input formatter failed", exc_info=error)
+            raise InvalidRequestError(f"The input formatter failed: {type(error).__name__}: {error}") from error
+        if isinstance(result, dict):
+            return result, None
+        if not isinstance(result, TextInput):
+            raise InvalidRequestError(
+                f"The input formatter returned a {type(result).__name__}, not a TextInput or a dict."
+            )
+        parameters = {name: value for name, value in (result.parameters or {}).items() if not callable(value)}
+        return {"inputs": result.input_text, "parameters": parameters, "adapters": result.adapters}, result
+
+
+@dataclass(frozen=True)
+class OutputFormatter:
+    function: Function
+    style: OutputStyle
+    leading: tuple[None, ...]
+    num_arguments: int
+
+    @classmethod
+    def of(cls, function: Function) -> "OutputFormatter":
+        """DJL goes by the annotation alone. Without one, we go by the parameters and by what the function touches."""
+        style: OutputStyle = "response"
+        count = len(_positional(function))
+        if count >= 5 and len(_required(function)) <= 6:
+            style = "token"
+        elif count == 0 or len(_required(function)) > 1:
+            raise StartupError(
+                f"The output formatter {_shown(function)} cannot be called. Write it as "
+                "f(request_output: TextGenerationOutput) or f(token, is_first, is_last, details, generated_text)."
+            )
+        elif any(name in _first_annotation(function) for name in ("RequestOutput", "TextGenerationOutput")) or (
+            _names(function) & _OUTPUT_NAMES
+        ):
+            style = "output"
+        return cls(function, style, _stray_self(function), min(count, 6) if style == "token" else 1)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*self.leading, *arguments[: self.num_arguments])
+
+
+@dataclass(frozen=True)
+class Formatters:
+    input: InputFormatter | None = None
+    output: OutputFormatter | None = None
+
+    @classmethod
+    def of(cls, module: ModuleType | None, settings: ModelSettings, output: Function | None = None) -> "Formatters":
+        reader, writer = marked(module, "input_formatter"), output or marked(module, "output_formatter")
+        for role, function in (("input", reader), ("output", writer)):
+            if function:
+                logger.info("%s formatter %s", role, _shown(function))
+        return cls(
+            InputFormatter.of(reader, settings) if reader else None, OutputFormatter.of(writer) if writer else None
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.input or self.output)
+
+
+def _stray_self(function: Function) -> tuple[None, ...]:
+    """DJL's own examples declare `self` on plain functions."""
+    return (None,) if next(iter(inspect.signature(function).parameters), None) == "self" else ()
+
+
+def _positional(function: Function) -> list[inspect.Parameter]:
+    parameters = list(inspect.signature(function).parameters.values())[len(_stray_self(function)) :]
+    return [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+
+
+def _required(function: Function) -> list[str]:
+    return [parameter.name for parameter in _positional(function) if parameter.default is parameter.empty]
+
+
+def _first_annotation(function: Function) -> str:
+    first = _positional(function)[0]
+    return "" if first.annotation is first.empty else str(first.annotation)
+
+
+def _names(function: Function) -> set[str]:
+    """The globals and attributes that its code mentions."""
+    pending = [getattr(inspect.unwrap(function), "__code__", None)]
+    names: set[str] = set()
+    while pending:
+        if isinstance(code := pending.pop(), CodeType):
+            names.update(code.co_names)
+            pending += code.co_consts
+    return names
+
+
+def _shown(function: Function) -> str:
+    return f"{getattr(function, '__name__', 'function')}({', '.join(inspect.signature(function).parameters)})"

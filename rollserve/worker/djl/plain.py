@@ -1,0 +1,107 @@
+"""Handlers that answer in one call."""
+
+import csv
+import io
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from rollserve.bodies.payloads import CSV, Payload
+from rollserve.errors import InvalidRequestError
+from rollserve.handlers.backend import LoadContext, Response
+from rollserve.protocol import Invocation
+from rollserve.worker.djl import calls
+from rollserve.worker.djl.api.encode_decode import decode, encode
+from rollserve.worker.djl.api.inputs import Input
+from rollserve.worker.djl.api.outputs import Output
+from rollserve.worker.djl.formatters import call_with, marked
+
+
+class _Responses(list[Response]):
+    """What a `handle` of our own gives for a batch, in place of an Output, whose one status all would share."""
+
+
+class PlainHandler:
+    def __init__(self, call: Callable[[Input], Any], context: LoadContext) -> None:
+        self._call = call
+        self._base = calls.base_properties(context)
+
+    def handle(self, invocations: list[Invocation]) -> list[Response]:
+        """As in DJL, a lone request arrives unbatched."""
+        if len(invocations) > 1 and any(invocation.function for invocation in invocations):
+            return [response for invocation in invocations for response in self.handle([invocation])]
+        try:
+            if len(invocations) == 1:
+                return [calls.to_response(self._call(calls.to_input(invocations[0], self._base)))]
+            batch = calls.batch_of([calls.to_input(invocation, {}) for invocation in invocations], self._base)
+            result = self._call(batch)
+            return result if isinstance(result, _Responses) else calls.split_batch(result, len(invocations))
+        except Exception as error:
+            return [Response.for_exception(error)] * len(invocations)
+
+
+def tabular_handle(module: ModuleType, context: LoadContext) -> Callable[[Input], Output | _Responses | None]:
+    """A `handle` made of the decorated functions that DJL's sklearn and xgboost handlers take."""
+    initialize, read, predict, write = (
+        marked(module, role) for role in ("init_handler", "input_formatter", "prediction_handler", "output_formatter")
+    )
+    assert initialize
+    model = call_with(initialize, context.model.folder)
+
+    def answer(request: Input) -> Output:
+        output = Output()
+        features = call_with(read, request) if read else _features(request)
+        result = call_with(predict, features, model) if predict else model.predict(features)
+        if write:
+            output.add(write(result))
+        elif Payload(b"", request.get_property("Accept")).media_type == CSV:
+            encode(output, result.tolist() if hasattr(result, "tolist") else result, CSV)
+        else:
+            encode(output, {"predictions": result}, None)
+        return output
+
+    def respond(request: Input) -> Response:
+        try:
+            return calls.to_response(answer(request))
+        except Exception as error:
+            return Response.for_exception(error)
+
+    def handle(inputs: Input) -> Output | _Responses | None:
+        if inputs.is_empty():
+            return None
+        return _Responses(map(respond, inputs.get_batches())) if inputs.is_batch() else answer(inputs)
+
+    return handle
+
+
+def _features(request: Input) -> Any:
+    import numpy as np
+
+    content_type = request.get_property("Content-Type")
+    payload = Payload(bytes(request.get_as_bytes()), content_type)
+    if payload.media_type == CSV:
+        return np.array(_csv_numbers(payload.text()))
+    body = decode(request, content_type)
+    return np.atleast_2d(body["inputs"] if isinstance(body, dict) else body)
+
+
+def _csv_numbers(text: str) -> list[list[float]]:
+    """numpy's readers would skip a row that starts with a spreadsheet's #N/A, and so shift every later prediction."""
+    delimiter = next((mark for mark in ";,\t" if mark in text), ",")
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    rows: list[list[float]] = []
+    for cells in reader:
+        if not any(map(str.strip, cells)):
+            continue
+        where = f"Line {reader.line_num} of the CSV"
+        try:
+            rows.append(list(map(float, cells)))
+        except ValueError as error:
+            raise InvalidRequestError(
+                f"{where}: {str(error)[:100]}. Send only numbers such as 1200.5, with no header, and nan for a gap."
+            ) from error
+        if len(cells) != len(rows[0]):
+            raise InvalidRequestError(f"{where} has {len(cells)} fields, and the first row has {len(rows[0])}.")
+    if not rows:
+        raise InvalidRequestError("The CSV has no rows.")
+    return rows

@@ -1,0 +1,173 @@
+"""A built-in entrypoint as one of DJL's service classes, which a model.py calls from its own `handle`."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, ClassVar
+
+from rollserve.config.entries import Entry, fold
+from rollserve.config.model import ModelConfig, ModelSettings, resolve_model
+from rollserve.handlers.backend import GenerationBackend, Handle, LoadContext
+from rollserve.handlers.choice import plan_backend
+from rollserve.handlers.staging import Staging, with_local_weights
+from rollserve.host import usable_cpus
+from rollserve.protocol import Event, Failure, Placement, Reply
+from rollserve.worker.djl import calls
+from rollserve.worker.djl.api.inputs import Input
+from rollserve.worker.djl.api.outputs import Output
+from rollserve.worker.djl.formatted import FormattedGeneration, formatted_handle
+from rollserve.worker.djl.formatters import Formatters
+
+
+@dataclass
+class WorkerState:
+    """DJL's service classes take no arguments, so what they and the worker must know of each other goes here."""
+
+    context: LoadContext | None = None
+    module: ModuleType | None = None
+    is_rolling: bool = False  # a service has loaded a rolling batch, so `handle` must be called once a step
+
+
+worker_state = WorkerState()
+
+
+class WrappedEntrypoint:
+    entrypoint: ClassVar[str | None] = None
+
+    def __init__(self) -> None:
+        self.initialized = False
+        self.tokenizer: Any = None
+        self.model_config: Any = None
+        self.model: Any = None  # with hf_pipeline, only without a rolling batch
+        self.hf_pipeline: Any = None
+        self.rolling_batch: FormattedGeneration | None = None
+        self._handle: Handle | None = None
+        self._ids = itertools.count(1)
+        self._live: list[int] = []  # in the order of the batch
+
+    def initialize(self, properties: Mapping[str, Any]) -> None:
+        context = with_local_weights(_context_for(properties), Staging())
+        given = properties.get("output_formatter")
+        formatters = Formatters.of(worker_state.module, context.model.settings, given if callable(given) else None)
+        model = context.model.with_settings(entrypoint=self.entrypoint) if self.entrypoint else context.model
+        backend = plan_backend(dataclasses.replace(context, model=model)).load()
+        if isinstance(backend, GenerationBackend):
+            self.tokenizer, self.model_config = backend.tokenizer, backend.config
+            self.rolling_batch = FormattedGeneration(backend, formatters, context)
+            self.rolling_batch.start()
+            worker_state.is_rolling = True
+        else:
+            self.hf_pipeline = getattr(backend, "pipeline", None)
+            self.model, self.tokenizer = (getattr(self.hf_pipeline, name, None) for name in ("model", "tokenizer"))
+            self.model_config = getattr(self.model, "config", None)
+            self._handle = formatted_handle(backend, formatters, context)
+        self.initialized = True
+
+    def inference(self, inputs: Input) -> Output:
+        """Under a rolling batch this is one step, unless `inputs` is a lone request, which is served to its end."""
+        if self._handle:
+            return _answer(self._handle, inputs)
+        if not self.rolling_batch:
+            raise RuntimeError(f"Call {type(self).__name__}.initialize(properties) before inference().")
+        return self._step(self.rolling_batch, inputs) if inputs.is_batch() else self._finish(self.rolling_batch, inputs)
+
+    def handle(self, inputs: Input) -> Output | None:
+        if not self.initialized:
+            self.initialize(inputs.get_properties())
+        return None if inputs.is_empty() else self.inference(inputs)
+
+    def _step(self, service: FormattedGeneration, inputs: Input) -> Output:
+        if inputs.get_property("reset_rollingbatch"):
+            while self._live:
+                service.cancel(self._live.pop())
+        events: list[Event] = []
+        for position, request in enumerate(inputs.get_batches()):
+            if position == len(self._live):
+                self._live.append(next(self._ids))
+                events += service.add_input(self._live[-1], request)
+            if request.get_property("cancelled"):
+                events += service.cancel(self._live[position])
+        if service.poll_timeout_s() is not None:
+            events += service.step()
+        output = Output()
+        for position, rid in enumerate(list(self._live)):
+            step, headers = _merge_events([event for event in events if event.id == rid])
+            output.add(Output.binary_encode(step), "data", position)
+            output.properties.update((f"batch_{position}_{name}", value) for name, value in headers.items())
+            if step["last"]:
+                self._live.remove(rid)
+        return output
+
+    def _finish(self, service: FormattedGeneration, request: Input) -> Output:
+        if self._live:
+            raise RuntimeError("inference() was given a lone request in the middle of a rolling batch.")
+        events = service.add_input(next(self._ids), request)
+        while service.poll_timeout_s() is not None:
+            events += service.step()
+        step, headers = _merge_events(events)
+        output = Output().error(step["error"], step["code"]) if "error" in step else Output().add(step["data"])
+        output.properties.update(headers)
+        return output
+
+
+class HuggingFaceService(WrappedEntrypoint):
+    entrypoint = "huggingface"
+
+
+class TRTLLMService(WrappedEntrypoint):
+    entrypoint = "trtllm"
+
+
+class TransformersNeuronXService(WrappedEntrypoint):
+    entrypoint = "neuronx"
+
+
+huggingface_handle = HuggingFaceService().handle
+trtllm_handle = TRTLLMService().handle
+neuronx_handle = TransformersNeuronXService().handle
+
+
+def _merge_events(events: list[Event]) -> tuple[dict[str, Any], dict[str, str]]:
+    """One request's events as the fields of binary_encode(), and its headers."""
+    replies = [event for event in events if isinstance(event, Reply)]
+    step: dict[str, Any] = {"data": b"".join(reply.body for reply in replies).decode(), "last": False}
+    if events and events[-1].is_terminal:
+        step["last"] = True
+        if isinstance(events[-1], Failure):
+            step |= {"code": 424, "error": events[-1].message}
+        elif replies[-1].status >= 300:
+            step |= {"code": replies[-1].status, "error": step["data"]}
+    return step, replies[0].headers if replies else {}
+
+
+def _answer(handle: Handle, inputs: Input) -> Output:
+    responses = handle([calls.to_invocation(request) for request in inputs.get_batches()])
+    if len(responses) == 1 and not isinstance(responses[0].body, bytes):
+        output = Output().add_stream_content(responses[0].body, None)
+    else:
+        output = Output()
+        for index, response in enumerate(responses):
+            body = response.body if isinstance(response.body, bytes) else b"".join(response.body)
+            output.add(body, "data", index if inputs.is_batch() else None)
+    # A batch has one status, so there a failure shows only in its own item.
+    output.code = min(response.status for response in responses)
+    output.properties.update(responses[0].headers)
+    return output
+
+
+def _context_for(properties: Mapping[str, Any]) -> LoadContext:
+    """The handler may have changed the properties since the warm-up call, so they are read anew."""
+    unprefixed = {fold(key.name) for key in ModelSettings.keys().values() if not key.name.startswith("option.")}
+    entries = [
+        Entry(name if fold(name) in unprefixed else f"option.{name}", str(value), "the handler's properties")
+        for name, value in properties.items()
+        if isinstance(value, str | int | float)
+    ]
+    folder = properties.get("model_dir")
+    if outer := worker_state.context:
+        model = dataclasses.replace(outer.model, folder=folder or outer.model.folder, settings=resolve_model(entries))
+        return dataclasses.replace(outer, model=model)
+    model = ModelConfig("model", None, folder, resolve_model(entries))
+    return LoadContext(model, Placement((), usable_cpus(), 1.0), lambda _: None)

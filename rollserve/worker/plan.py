@@ -1,0 +1,77 @@
+"""Decides what a model's worker will be. `serve` loads the resulting plan, and `check` prints it."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from rollserve.config.model import ModelConfig
+from rollserve.errors import StartupError
+from rollserve.handlers.backend import BackendPlan, LoadContext
+from rollserve.handlers.choice import plan_backend
+from rollserve.handlers.staging import Staging, with_local_weights
+from rollserve.host import NEURON_PREFIX
+from rollserve.worker.djl import loader
+from rollserve.worker.loop import Service
+from rollserve.worker.services.backends import service_for
+
+
+@dataclass(frozen=True)
+class Plan:
+    context: LoadContext  # Its option.model_id is a local folder or a Hub id.
+    code: loader.UserCode | None  # model.py, or the module that option.entryPoint names
+    backend: BackendPlan | None  # None if that code loads the model itself
+
+    def load(self) -> Service:
+        backend = self.backend.load() if self.backend else None
+        if self.code:
+            return loader.load_service(self.code, backend, self.context)
+        assert backend
+        return service_for(backend, self.context.model)
+
+
+def make_plan(context: LoadContext, staging: Staging) -> Plan:
+    """Raises StartupError for everything that can be known to fail without the weights' values.
+
+    It prepares this process for the model and imports the model's code, but calls none of that code's functions.
+    """
+    notes = context.notes
+    _claim_neuron_cores(context.placement.gpus)
+    notes.begin("access")
+    context = with_local_weights(context, staging)
+    notes.begin("packages")
+    if context.model.folder:
+        _enter(Path(context.model.folder), context, staging)
+    notes.begin("code")
+    _check_script(context.model)
+    code = loader.find_code(context)
+    if code and code.summary:
+        notes.ok(code.summary)
+    if code and code.loads_model:
+        return Plan(context, code, None)
+    return Plan(context, code, plan_backend(context, hooks=code.module if code and code.role == "hooks" else None))
+
+
+def _claim_neuron_cores(devices: tuple[str, ...]) -> None:
+    """This must come before any handler imports Neuron's runtime, which would otherwise take every core."""
+    if cores := [name.removeprefix(NEURON_PREFIX) for name in devices if name.startswith(NEURON_PREFIX)]:
+        os.environ["NEURON_RT_VISIBLE_CORES"] = f"{cores[0]}-{cores[-1]}" if len(cores) > 1 else cores[0]
+        os.environ.pop("NEURON_RT_NUM_CORES", None)
+
+
+def _enter(folder: Path, context: LoadContext, staging: Staging) -> None:
+    """Handlers are ordinary Python: they open files and import their siblings by bare name."""
+    os.chdir(folder)
+    sys.dont_write_bytecode = True  # The folder belongs to the user.
+    for file in filter(Path.is_file, (folder / "requirements.txt", folder / "code" / "requirements.txt")):
+        staging.install(file, folder, context.report)
+
+
+def _check_script(model: ModelConfig) -> None:
+    """SageMaker's SDK always sets SAGEMAKER_PROGRAM, and may put the default there whether or not a script exists."""
+    name = os.environ.get("SAGEMAKER_PROGRAM")
+    if name and name != "inference.py" and model.settings.entrypoint in (None, "sagemaker") and not model.has_user_code:
+        raise StartupError(
+            f"SAGEMAKER_PROGRAM={name}: the model's folder has no such file, in code/ or at its top. "
+            "Check the name, or unset it to serve with the built-in handler."
+        )

@@ -1,0 +1,23 @@
+"""Chooses the service for a loaded back-end. Services that need numpy are imported late, so a model can pin it."""
+
+from rollserve.config.model import ModelConfig
+from rollserve.handlers.backend import Backend, GenerationBackend, Handle, HandlerBackend, PipelineBackend
+from rollserve.worker.loop import Service
+from rollserve.worker.services.batching import BatchService
+
+
+def service_for(backend: Backend, model: ModelConfig) -> Service:
+    if isinstance(backend, GenerationBackend):
+        from rollserve.worker.services.generation import GenerationService
+
+        return GenerationService(backend, model.settings.max_sequences)
+    return BatchService(handle_for(backend, model), model.settings, getattr(backend, "task", None))
+
+
+def handle_for(backend: Backend, model: ModelConfig) -> Handle:
+    if isinstance(backend, HandlerBackend):
+        return backend.handle
+    assert isinstance(backend, PipelineBackend)
+    from rollserve.worker.services.predictions import Predictions
+
+    return Predictions(backend, model.settings).handle

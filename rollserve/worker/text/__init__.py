@@ -1,0 +1,1 @@
+"""Turns text into tokens and back, in the same way for every engine."""

@@ -1,0 +1,126 @@
+"""Turns one request's token ids into the updates that its client sees."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from rollserve.engine.interface import Delta, Score, flat_token_ids
+from rollserve.protocol import FinishReason, Generation, PromptReport, Token, Update
+from rollserve.worker.text.detokenizer import Detokenizer
+from rollserve.worker.text.stops import find_stop, safe_length
+from rollserve.worker.text.tools import CallParser
+from rollserve.worker.text.vocabulary import Vocabulary
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_FINISH_REASONS: dict[str | None, FinishReason] = {"eos": "eos_token", "length": "length"}
+
+
+class Output:
+    """Holds whole tokens back while their text may still change, or may turn out to begin a stop string.
+
+    So each token is sent once, with its own final text, and clients that skip special tokens lose nothing.
+    """
+
+    def __init__(
+        self,
+        rid: int,
+        generation: Generation,
+        prompt_ids: list[int],
+        vocabulary: Vocabulary,
+        *,
+        continues_prompt: bool,
+        parser: CallParser | None = None,
+    ) -> None:
+        self._rid = rid
+        self._generation = generation
+        self._prompt_ids = prompt_ids
+        self._vocabulary = vocabulary
+        self._parser = parser
+        skipped = vocabulary.special_ids if generation.skip_special_tokens else frozenset()
+        skipped = skipped - vocabulary.tool_marker_ids if parser else skipped
+        self._detokenizer = Detokenizer(vocabulary, prompt_ids if continues_prompt else (), skipped=skipped)
+        self._held: list[Token] = []
+        self._num_decoded = 0  # held tokens whose text is final
+        self._has_started = generation.resumed is not None
+        self._replay(generation.resumed or [])
+
+    def update(self, delta: Delta) -> Update | None:
+        update = Update(self._rid)
+        token_ids = flat_token_ids(delta.token_ids)
+        if not self._has_started and (token_ids or delta.finish):
+            self._has_started = True
+            update.prompt = self._report_prompt(delta)
+            if self._generation.sampling.max_new_tokens == 0:  # the step was only to score the prompt
+                return Update(self._rid, prompt=update.prompt, finish="length")
+        for token_id, score in zip(token_ids, itertools.chain(delta.scores, itertools.repeat(None)), strict=False):
+            self._push(token_id, score)
+            if self._generation.stop and self._cut_at_stop():
+                update.finish = "stop_sequence"
+                break
+        else:
+            if delta.finish:
+                _attach(self._detokenizer.flush(), self._held)
+                update.finish = _FINISH_REASONS[delta.finish]
+        update.tokens = self._held if update.finish else self._take_settled()
+        if self._parser:
+            text = "".join(token.text for token in update.tokens)
+            update.content, update.calls = self._parser.feed(text, is_last=update.is_terminal)
+            update.finish = "eos_token" if self._parser.is_done else update.finish
+        return update if update.tokens or update.prompt or update.finish else None
+
+    def _replay(self, sent: list[int]) -> None:
+        """Tokens that were sent had their final text and began no stop string, so none of them is held again."""
+        text = "".join(map(self._detokenizer.push, sent))
+        if self._parser and text:
+            self._parser.feed(text, is_last=False)
+
+    def _push(self, token_id: int, score: Score | None) -> None:
+        self._held.append(self._token(token_id, self._detokenizer.push(token_id), score))
+        if not self._detokenizer.is_holding:
+            self._num_decoded = len(self._held)
+
+    def _cut_at_stop(self) -> bool:
+        # Text that the detokenizer holds counts: a newline is a byte token in some vocabularies, and must stop at once.
+        undecoded = self._detokenizer.peek() if self._detokenizer.is_holding else ""
+        match = find_stop("".join(token.text for token in self._held) + undecoded, self._generation.stop)
+        if match is None:
+            return False
+        _attach(undecoded, self._held)
+        remaining = match[1] if self._generation.include_stop else match[0]
+        for token in self._held:
+            token.text = token.text[:remaining]
+            remaining -= len(token.text)
+        return True
+
+    def _take_settled(self) -> list[Token]:
+        count = self._num_decoded
+        if self._generation.stop:
+            texts = [token.text for token in self._held[:count]]
+            safe = safe_length("".join(texts), self._generation.stop)
+            count = sum(end <= safe for end in itertools.accumulate(map(len, texts)))
+        settled, self._held = self._held[:count], self._held[count:]
+        self._num_decoded -= count
+        return settled
+
+    def _report_prompt(self, delta: Delta) -> PromptReport:
+        report = PromptReport(len(self._prompt_ids), delta.num_cached_tokens)
+        if self._generation.echo:
+            detokenizer = Detokenizer(self._vocabulary, skipped=frozenset())
+            scores = itertools.chain([None], delta.prompt_scores, itertools.repeat(None))
+            for token_id, score in zip(self._prompt_ids, scores, strict=False):
+                report.tokens.append(self._token(token_id, detokenizer.push(token_id), score))
+            _attach(detokenizer.flush(), report.tokens)
+        return report
+
+    def _token(self, token_id: int, text: str, score: Score | None) -> Token:
+        token = Token(token_id, text, special=token_id in self._vocabulary.special_ids)
+        if score:
+            token.logprob = score.logprob if math.isfinite(score.logprob) else _LOWEST_LOGPROB
+            token.top = tuple(self._token(i, self._vocabulary.spell(i), Score(logprob)) for i, logprob in score.top)
+        return token
+
+
+def _attach(text: str, tokens: Sequence[Token]) -> None:
+    """Gives text that no token completed to the last ordinary token."""
+    if text:
+        next((token for token in reversed(tokens) if not token.special), tokens[-1]).text += text
