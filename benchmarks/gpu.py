@@ -18,9 +18,10 @@ from typing import NamedTuple
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
+from rollserve.engine.build import build_engine
 from rollserve.engine.interface import Engine
 from rollserve.engine.plan import EngineOptions, plan_engine
-from rollserve.engine.weights import build_engine, read_weights
+from rollserve.engine.weights import read_weights
 from rollserve.host import usable_cpus
 from rollserve.sampling import Sampling
 

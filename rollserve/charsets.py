@@ -2,24 +2,23 @@
 
 import codecs
 import json
-import re
 
 _NOT_CHARSETS = ("idna", "punycode")  # Python has codecs for these, and they take quadratic time.
-_SURROGATE = re.compile("[\ud800-\udfff]")  # Some charsets, such as UTF-7, can spell half a character.
 
 
 def to_text(data: bytes, charset: str | None = None, *, strict: bool = False) -> str:
-    """Follows a byte-order mark, or else `charset`, or else reads Unicode. Bytes that do not fit are Windows-1252.
+    """Reads `charset`, or else Unicode. Bytes that do not fit are read as Windows-1252, or with `strict` are refused.
 
-    Raises LookupError for an unknown charset. With `strict`, bytes that do not fit raise UnicodeDecodeError.
+    Raises LookupError for an unknown charset, and UnicodeError for refused bytes.
     """
+    encoding = charset or json.detect_encoding(data)
+    if codecs.lookup(encoding).name in _NOT_CHARSETS:
+        raise LookupError(encoding)
+    if strict or not data:  # UnicodeDammit takes an empty text for a failure.
+        text = data.decode(encoding).removeprefix("\ufeff")
+        if encoding != "utf-8":
+            text.encode()  # Some charsets, such as UTF-7, can spell half a character.
+        return text
     from bs4 import UnicodeDammit  # Imported late, so that a model's requirements can still pin its dependencies.
 
-    encoding = codecs.lookup(charset).name if charset else json.detect_encoding(data)
-    if encoding in _NOT_CHARSETS:
-        raise LookupError(encoding)
-    decoded = UnicodeDammit(data, user_encodings=[encoding, "windows-1252", "latin-1"])
-    text = decoded.unicode_markup or ""
-    if strict and (len(decoded.tried_encodings) > 1 or (encoding != "utf-8" and _SURROGATE.search(text))):
-        raise UnicodeDecodeError(encoding, data, 0, len(data), "invalid bytes")
-    return text
+    return UnicodeDammit(data, user_encodings=[encoding, "windows-1252", "latin-1"]).unicode_markup or ""

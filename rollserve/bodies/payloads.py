@@ -67,11 +67,11 @@ class Payload:
         """Without `strict`, a body that names no charset and is not Unicode is read as Windows-1252."""
         try:
             return to_text(self.body, self.charset, strict=strict or bool(self.charset))
-        except UnicodeDecodeError as error:
-            problem = f"The body is not valid {error.encoding}."
-            raise InvalidRequestError(f"{problem} Send UTF-8, or name the charset in Content-Type.") from error
-        except (LookupError, ValueError) as error:
+        except LookupError as error:
             raise UnsupportedMediaTypeError(f"The charset {self.charset!r:.40} is unknown. Send UTF-8.") from error
+        except ValueError as error:
+            problem = f"The body is not valid {self.charset or 'utf-8':.40}."
+            raise InvalidRequestError(f"{problem} Send UTF-8, or name the charset in Content-Type.") from error
 
     def json(self) -> Any:
         return _parse_json(self.text(strict=True), "The body")

@@ -15,13 +15,13 @@ from djl_python.transformers_neuronx import TransformersNeuronXService
 from rollserve import host
 from rollserve.errors import StartupError
 from rollserve.frontend.fleet.placement import Placer
-from rollserve.handlers.choice import entrypoint_name, load_backend, plan_backend
+from rollserve.handlers.choice import entrypoint_name, plan_backend
 from rollserve.host import Host
 from rollserve.worker.djl import wrapped
 from tests.backends import rig
 from tests.backends.tiny import save_tiny_checkpoint
 from tests.support.deploy import write
-from tests.support.loading import context_for
+from tests.support.loading import context_for, load_backend
 from tests.support.models import erase_values
 
 INF2 = Host(8, neuron_cores=tuple(f"nc{core}" for core in range(4, 10)))

@@ -4,8 +4,9 @@ from collections import defaultdict
 
 from transformers import AutoConfig
 
+from rollserve.engine.build import build_engine
 from rollserve.engine.plan import EngineOptions, plan_engine
-from rollserve.engine.weights import build_engine, read_weights
+from rollserve.engine.weights import read_weights
 
 
 def engine_for(folder, **options):

@@ -1,12 +1,12 @@
 """Loads a transformers model whole, refusing one that would be partly random."""
 
-import contextlib
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers import PretrainedConfig
+from transformers.models.auto.auto_factory import _get_model_class
 
 from rollserve.engine.weights import Weights
 from rollserve.errors import StartupError
@@ -31,7 +31,8 @@ def load_pretrained(
         options["device_map"] = "auto"
     if getattr(config, "attn_logit_softcapping", None):  # transformers' default attention leaves the cap out.
         options["attn_implementation"] = "eager"
-    model = _from_pretrained(folder, config, auto_class, optional, trust_remote_code=trust_remote_code, **options)
+    loader = auto_class or _generating_class(config)
+    model = _load(loader, folder, optional, config=config, trust_remote_code=trust_remote_code, **options)
     return (model.to("cuda") if num_gpus == 1 else model).eval()
 
 
@@ -44,18 +45,20 @@ def check_tensors(
     """
     if weights.tensors is None or getattr(config, "quantization_config", None):
         return False
+    model_class = _get_model_class(config, (auto_class or _generating_class(config))._model_mapping)
+    if model_class.config_class is type(config.get_text_config()):  # The model is the text part of a larger one.
+        config = config.get_text_config()
     empty = {name: torch.empty(tensor.shape, device="meta") for name, tensor in weights.tensors.items()}
-    with contextlib.ExitStack() as stack:
-        stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
-        transformers.logging.set_verbosity_error()  # The real load logs the same warnings.
-        try:
-            _from_pretrained(
-                folder, config, auto_class, optional, state_dict=empty, device_map="meta", use_kernels=False
-            )
-        except (RuntimeError, NotImplementedError) as error:
-            if "meta" not in str(error).lower():
-                raise
-            return False  # This model computes with its weights while it is being built.
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # The real load logs the same warnings.
+    try:
+        _load(model_class, folder, optional, config=config, state_dict=empty, device_map="meta", use_kernels=False)
+    except RuntimeError as error:
+        if "meta" not in str(error).lower():
+            raise
+        return False  # This model computes with its weights while it is being built.
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     return True
 
 
@@ -63,13 +66,13 @@ def describe(model: Any) -> str:
     return f"{str(model.dtype).removeprefix('torch.')} on {model.device.type}"
 
 
-def _from_pretrained(
-    folder: Path, config: PretrainedConfig, auto_class: Any, optional: tuple[str, ...], **options: Any
-) -> Any:
-    generating = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    model, outcome = (auto_class or generating).from_pretrained(
+def _generating_class(config: PretrainedConfig) -> Any:
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+def _load(loader: Any, folder: Path, optional: tuple[str, ...], **options: Any) -> Any:
+    model, outcome = loader.from_pretrained(
         None if "state_dict" in options else folder,
-        config=config,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # They are refused below, with a better message.
         **options,

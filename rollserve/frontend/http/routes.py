@@ -128,8 +128,9 @@ class Routes:
             name = body["model"] if isinstance(body.get("model"), str) else None
             pool = self._named_pool(request) or self._registry.find_by_any_name(name)
             if operation.task not in (None, pool.abilities.task):
+                use = operation.path.rpartition("/")[2]
                 raise InvalidRequestError(
-                    f"{pool.model.label} cannot serve this route. That takes option.task={operation.task}."
+                    f"{pool.model.label} is not served for {use}. That takes option.task={operation.task}."
                 )
             if operation.task or pool.abilities.generates:
                 call = operation.parse(body, pool.model)
