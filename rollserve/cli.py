@@ -1,22 +1,16 @@
 """The `rollserve` command."""
 
 import argparse
-import logging
 import os
 from collections.abc import Sequence
 
-import uvloop
-
-from rollserve import __version__, logs
+from rollserve import __version__
 from rollserve.check import render
 from rollserve.check.deployment import check_deployment
-from rollserve.config.deployment import Flags, load_deployment
+from rollserve.config.deployment import Flags
 from rollserve.config.entries import Entry
-from rollserve.errors import StartupError
-from rollserve.frontend.server import serve
+from rollserve.frontend.server import run_server
 from rollserve.host import Host
-
-logger = logging.getLogger(__name__)
 
 
 def main(arguments: Sequence[str] | None = None, defaults: Sequence[Entry] = ()) -> int:
@@ -24,18 +18,9 @@ def main(arguments: Sequence[str] | None = None, defaults: Sequence[Entry] = ())
     flags = flags_of(options, defaults)
     try:
         host = Host.detect(os.environ)
-        return _check(flags, host, options) if options.command == "check" else _serve(flags, host)
+        return _check(flags, host, options) if options.command == "check" else run_server(flags, host)
     except KeyboardInterrupt:
         return 130
-
-
-def _serve(flags: Flags, host: Host) -> int:
-    logs.install(logs.TextFormatter())
-    try:
-        return uvloop.run(serve(load_deployment(flags, os.environ, has_gpus=bool(host.gpus)), host))
-    except StartupError as error:
-        logger.error("%s", error)
-        return 1
 
 
 def _check(flags: Flags, host: Host, options: argparse.Namespace) -> int:

@@ -41,9 +41,8 @@ def available_memory(root: Path = ROOT) -> int:
     """Bytes that can still be used before the machine, or the cgroup, runs out. File cache counts as free."""
     amounts = [int(psutil.virtual_memory().available)]
     for group in _cgroups("memory", root):
-        match _numbers(group / "memory.max", group / "memory.current") or _numbers(
-            group / "memory.limit_in_bytes", group / "memory.usage_in_bytes"
-        ):
+        version_2 = _numbers(group / "memory.max", group / "memory.current")
+        match version_2 or _numbers(group / "memory.limit_in_bytes", group / "memory.usage_in_bytes"):
             case [limit, used]:
                 amounts.append(max(0, limit - used + _file_cache(group)))
     return min(amounts)

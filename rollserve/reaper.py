@@ -22,7 +22,7 @@ _EXIT_GRACE_S = 3  # a worker that is not hung exits by itself once its socket c
 
 
 def new_tag() -> str:
-    return f"{_family()}{secrets.token_hex(8)}"
+    return f"{_tag_prefix()}{secrets.token_hex(8)}"
 
 
 def end(tag: str, grace_s: float = 0) -> None:
@@ -39,26 +39,17 @@ def end(tag: str, grace_s: float = 0) -> None:
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
     """Meanwhile, nothing that bears one of this process's tags can outlive it."""
-    command = [
-        "/bin/sh",
-        "-c",
-        'read -r _; exec "$@"',
-        "guardian",
-        sys.executable,
-        "-P",
-        "-m",
-        "rollserve.reaper",
-        _family(),
-    ]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as guardian:
+    reap = [sys.executable, "-P", "-m", "rollserve.reaper", _tag_prefix()]
+    command = ["/bin/sh", "-c", 'read -r _; exec "$@"', "reaper", *reap]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as shell:
         try:
             yield
         finally:
-            guardian.kill()
+            shell.kill()
 
 
 @functools.cache
-def _family() -> str:
+def _tag_prefix() -> str:
     return f"{secrets.token_hex(8)}-"
 
 

@@ -28,10 +28,8 @@ def prepare(items: list[Any], pipeline: Any) -> list[Any]:
         files, rate = list(map(_bytes, items)), pipeline.feature_extractor.sampling_rate
         check_decoded_size(round(sum(map(_duration_s, files)) * rate) * _BYTES_PER_SAMPLE)
         return [_samples(file, rate) for file in files]
-    sees = any(
-        getattr(pipeline, name, None) is not None for name in ("image_processor", "video_processor", "processor")
-    )
-    if sees and not task.startswith("text"):
+    processors = (getattr(pipeline, name, None) for name in ("image_processor", "video_processor", "processor"))
+    if any(processor is not None for processor in processors) and not task.startswith("text"):
         pictures = [item if hasattr(item, "getpixel") else open_image(_bytes(item)) for item in items]
         check_decoded_size(sum(picture.width * picture.height for picture in pictures) * _BYTES_PER_PIXEL)
         return [item if item is picture else _pixels(picture) for item, picture in zip(items, pictures, strict=True)]
@@ -49,7 +47,7 @@ def open_image(data: bytes, formats: tuple[str, ...] | None = _IMAGE_FORMATS) ->
     """Not yet decoded. With no `formats`, any that Pillow knows."""
     from PIL import Image
 
-    with _image_explained():
+    with _image_errors():
         picture = Image.open(io.BytesIO(data), formats=formats)
     if picture.width * picture.height > limits.MAX_IMAGE_PIXELS:
         raise _too_many_pixels()
@@ -59,12 +57,12 @@ def open_image(data: bytes, formats: tuple[str, ...] | None = _IMAGE_FORMATS) ->
 def _pixels(picture: Any) -> Any:
     from PIL import ImageOps
 
-    with _image_explained():
+    with _image_errors():
         return ImageOps.exif_transpose(picture).convert("RGB")
 
 
 @contextmanager
-def _image_explained() -> Iterator[None]:
+def _image_errors() -> Iterator[None]:
     from PIL import Image
 
     try:

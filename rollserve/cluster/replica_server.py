@@ -1,6 +1,5 @@
 """A replica's server process. It ends when its standard input does, which is at the latest when the replica dies."""
 
-import logging
 import os
 import shutil
 import signal
@@ -10,15 +9,10 @@ import time
 from dataclasses import dataclass
 
 import msgspec
-import uvloop
 
-from rollserve import logs
-from rollserve.config.deployment import Flags, load_deployment
-from rollserve.errors import StartupError
-from rollserve.frontend.server import serve
+from rollserve.config.deployment import Flags
+from rollserve.frontend.server import run_server
 from rollserve.host import Host
-
-logger = logging.getLogger("rollserve.cluster")
 
 _EXIT_GRACE_S = 10.0
 
@@ -33,15 +27,9 @@ class ReplicaConfig:
 
 
 def main() -> int:
-    logs.install(logs.TextFormatter())
     config = msgspec.json.decode(sys.stdin.buffer.readline(), type=ReplicaConfig)
     threading.Thread(target=_end_with_input, args=(config.socket_folder,), daemon=True).start()
-    try:
-        deployment = load_deployment(config.flags, os.environ, has_gpus=bool(config.host.gpus))
-        return uvloop.run(serve(deployment, config.host))
-    except StartupError as error:
-        logger.error("%s", error)
-        return 1
+    return run_server(config.flags, config.host)
 
 
 def _end_with_input(socket_folder: str) -> None:

@@ -1,7 +1,7 @@
 """The whole configuration, read once: this is where the order of precedence is."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,16 +67,13 @@ class Deployment:
 
 def load_deployment(flags: Flags, environ: Mapping[str, str], *, has_gpus: bool = False) -> Deployment:
     environment = Environment(environ)
-    entries = [*environment.server(), *_flag_entries(flags), *_config_file(flags, environment)]
+    store = Entry("model_store", flags.model_store or "", "--model-store")
+    models = Entry("load_models", ",".join(flags.models), "--models")
+    entries = [*environment.server(), store, models, *_config_file(flags, environment)]
     given = {fold(entry.key) for entry in entries if entry.value}
     server = resolve_server([*entries, *(entry for entry in flags.defaults if fold(entry.key) not in given)])
     server = _with_host_and_port(server, flags, environment)
     return Deployment(server, find_models(server, environment, flags.model), environment, has_gpus)
-
-
-def _flag_entries(flags: Flags) -> Iterator[Entry]:
-    yield Entry("model_store", flags.model_store or "", "--model-store")
-    yield Entry("load_models", ",".join(flags.models), "--models")
 
 
 def _config_file(flags: Flags, environment: Environment) -> list[Entry]:
@@ -108,9 +105,7 @@ def _model_file(folder: Path) -> tuple[list[Entry], list[str]]:
     """The folder's entries; or, if it has no such file, a warning for each file that was probably meant as one."""
     if (folder / _PROPERTIES).exists():
         return read_properties(folder / _PROPERTIES), []
-    near_misses = [
-        path for path in sorted(folder.iterdir()) if path.name.lower() in (_PROPERTIES, f"{_PROPERTIES}.txt")
-    ]
+    near_misses = sorted(path for path in folder.iterdir() if path.name.lower().removesuffix(".txt") == _PROPERTIES)
     return [], [f"{path} is not read; rename it to {_PROPERTIES}" for path in near_misses]
 
 

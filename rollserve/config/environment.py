@@ -37,10 +37,6 @@ MODEL_FALLBACKS = (
     ("MAX_BATCH_PREFILL_TOKENS", "option.max_rolling_batch_prefill_tokens"),
     ("CUDA_MEMORY_FRACTION", "option.gpu_memory_utilization"),
 )
-_HUB_MODEL = (
-    ("HF_REVISION", "option.revision"),
-    ("HF_MODEL_REVISION", "option.revision"),
-)
 
 
 class Environment:
@@ -59,8 +55,7 @@ class Environment:
         if payload := self.entry("SAGEMAKER_MAX_PAYLOAD_IN_MB"):
             megabytes = parse(payload, kinds.integer(0, 1024)) or 1024  # to SageMaker, 0 is no limit
             yield Entry("max_request_size", str(megabytes << 20), payload.source)
-        for name, key in self._prefixed("SERVING_"):
-            yield Entry(key, self._values[name], name)
+        yield from self._prefixed("SERVING_")
         yield from self._renamed(
             ("MAX_CONCURRENT_REQUESTS", "job_queue_size"),
             ("ALLOW_REQUEST_HANDLER_OVERRIDE", "allow_request_handler_override"),
@@ -72,24 +67,23 @@ class Environment:
 
     def model_options(self) -> Iterator[Entry]:
         """What serving.properties beats."""
-        for name, key in self._prefixed("OPTION_"):
-            yield Entry("engine" if key == "engine" else f"option.{key}", self._values[name], name)
-        for name, key in self._prefixed("ARGS_"):
-            yield Entry(key, self._values[name], name)
+        for entry in self._prefixed("OPTION_"):
+            yield entry if entry.key == "engine" else Entry(f"option.{entry.key}", entry.value, entry.source)
+        yield from self._prefixed("ARGS_")
         yield from self._renamed(*MODEL_FALLBACKS)
         if graphs := self.entry("ENABLE_CUDA_GRAPHS"):
             yield Entry("option.enforce_eager", str(not parse(graphs, kinds.BOOLEAN)).lower(), graphs.source)
 
     def hub_model_options(self) -> Iterator[Entry]:
         """What goes with HF_MODEL_ID, and with no other model."""
-        return self._renamed(*_HUB_MODEL)
+        return self._renamed(("HF_REVISION", "option.revision"), ("HF_MODEL_REVISION", "option.revision"))
 
     def _renamed(self, *pairs: tuple[str, str]) -> Iterator[Entry]:
         return (entry for name, key in pairs if (entry := self.entry(name, key)))
 
-    def _prefixed(self, prefix: str) -> Iterator[tuple[str, str]]:
+    def _prefixed(self, prefix: str) -> Iterator[Entry]:
         for name, value in self._values.items():
             is_injected = _SERVICE_LINK.fullmatch(name) or (name.endswith("_PORT") and _SERVICE_URL.match(value))
             if name.startswith(prefix) and not is_injected:
                 key = name.removeprefix(prefix)
-                yield name, key.lower() if key.isupper() else key
+                yield Entry(key.lower() if key.isupper() else key, value, name)

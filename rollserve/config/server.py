@@ -1,7 +1,7 @@
 """The server's own settings."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollserve.config import kinds
@@ -82,15 +82,13 @@ _INERT = (
 _REFUSED = {"keystore": "Java keystores are not read. Export it to PEM, and set certificate_file and private_key_file."}
 
 
-def resolve_server(entries: Iterable[Entry]) -> ServerSettings:
+def resolve_server(entries: Sequence[Entry]) -> ServerSettings:
     """`entries` come strongest first."""
     model_keys = set(map(fold, SERVER_WIDE_KEYS))
-    own: list[Entry] = []
-    model_defaults: list[Entry] = []
-    for entry in entries:
-        (model_defaults if fold(entry.key) in model_keys else own).append(entry)
+    own = [entry for entry in entries if fold(entry.key) not in model_keys]
+    model_defaults = tuple(entry for entry in entries if fold(entry.key) in model_keys)
     settings = resolve(ServerSettings, own, inert=_INERT, refused=_REFUSED)
     if not settings.certificate_file and (settings.private_key_file or settings.inference_address.is_secure):
         field = "private_key_file" if settings.private_key_file else "inference_address"
         raise settings.refusal(field, "TLS needs a certificate. Set certificate_file and private_key_file.")
-    return dataclasses.replace(settings, model_defaults=tuple(model_defaults))
+    return dataclasses.replace(settings, model_defaults=model_defaults)

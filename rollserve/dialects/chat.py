@@ -48,9 +48,8 @@ class ChatCall(OpenAICall):
         request = read(body, ChatRequest, aliases=_ALIASES, unsupported=_UNSUPPORTED, harmless=_HARMLESS)
         super().__init__(request, model, candidates_per_prompt=request.n)
         self._has_logprobs = request.logprobs or request.top_logprobs > 0
-        chat = msgspec.structs.replace(
-            to_chat(request.messages, "messages"), template_options=request.chat_template_kwargs
-        )
+        chat = to_chat(request.messages, "messages")
+        chat = msgspec.structs.replace(chat, template_options=request.chat_template_kwargs)
         chat = with_tools(chat, request.tools, request.tool_choice, parallel=request.parallel_tool_calls)
         if chat.is_call_forced:
             request.check_ends_freely("a forced tool call")
@@ -108,20 +107,13 @@ class LmiChatCall(ChatCall):
 def _message(transcript: Transcript) -> object:
     if not transcript.calls:
         return {"role": "assistant", "content": transcript.text}
-    return {
-        "role": "assistant",
-        "content": transcript.text or None,
-        "tool_calls": list(map(_tool_call, transcript.calls)),
-    }
+    calls = list(map(_tool_call, transcript.calls))
+    return {"role": "assistant", "content": transcript.text or None, "tool_calls": calls}
 
 
 def _tool_call(call: ToolCall) -> dict[str, object]:
     """Ids have nine letters and digits, which Mistral's templates insist on when they come back."""
-    return {
-        "id": secrets.token_hex(5)[:9],
-        "type": "function",
-        "function": {"name": call.name, "arguments": call.arguments},
-    }
+    return {"id": secrets.token_hex(5)[:9], "type": "function", "function": msgspec.structs.asdict(call)}
 
 
 def _logprob(token: Token) -> dict[str, object]:

@@ -34,17 +34,15 @@ class CompletionCall(OpenAICall):
         if count < request.n or (count > request.n and request.stream):
             raise InvalidRequestError("best_of must be at least n, and equal to n when streaming.")
         super().__init__(request, model, candidates_per_prompt=count)
-        self.generations = [
-            msgspec.structs.replace(generation, echo=request.echo)
-            for generation in request.generations(
-                prompts,
-                count,
-                max_new_tokens=request.max_tokens,
-                logprobs=request.logprobs is not None or count > request.n,
-                prompt_logprobs=request.logprobs is not None and request.echo,
-                num_top_logprobs=request.logprobs or 0,
-            )
-        ]
+        generations = request.generations(
+            prompts,
+            count,
+            max_new_tokens=request.max_tokens,
+            logprobs=request.logprobs is not None or count > request.n,
+            prompt_logprobs=request.logprobs is not None and request.echo,
+            num_top_logprobs=request.logprobs or 0,
+        )
+        self.generations = [msgspec.structs.replace(generation, echo=request.echo) for generation in generations]
         self._offsets = [0] * len(self.generations)  # of each choice's next token, in its text
 
     def choices(self, transcripts: list[Transcript]) -> list[object]:
@@ -57,9 +55,8 @@ class CompletionCall(OpenAICall):
         return [self._choice(index, [*t.prompt.tokens, *t.tokens], t) for index, t in enumerate(chosen)]
 
     def streamed_choice(self, index: int, update: Update, transcript: Transcript) -> object:
-        return self._choice(
-            index, [*update.prompt.tokens, *update.tokens] if update.prompt else update.tokens, transcript
-        )
+        tokens = [*update.prompt.tokens, *update.tokens] if update.prompt else update.tokens
+        return self._choice(index, tokens, transcript)
 
     def _choice(self, index: int, tokens: list[Token], transcript: Transcript) -> object:
         return {

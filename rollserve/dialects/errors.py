@@ -25,6 +25,7 @@ _OPENAI_CODES: dict[type[RequestError], str] = {
     errors.ModelNotFoundError: "model_not_found",
     errors.OverloadedError: "rate_limit_exceeded",
 }
+_MODEL_ERRORS = (errors.InvalidRequestError, errors.GenerationError)
 _FAILED_DEPENDENCY = 424
 _TGI_TYPES: dict[type[RequestError], tuple[int, str]] = {
     errors.InvalidRequestError: (422, "validation"),
@@ -35,7 +36,7 @@ _TGI_TYPES: dict[type[RequestError], tuple[int, str]] = {
 
 
 def lmi_error(error: RequestError, settings: ServerSettings) -> tuple[int, object]:
-    if isinstance(error, errors.InvalidRequestError | errors.GenerationError):
+    if isinstance(error, _MODEL_ERRORS):
         return _FAILED_DEPENDENCY, lmi_generation_error(error)
     status = {
         errors.BadRequestError: settings.bad_request_status,
@@ -48,8 +49,7 @@ def lmi_error(error: RequestError, settings: ServerSettings) -> tuple[int, objec
 
 
 def lmi_generation_error(error: RequestError) -> object:
-    is_the_models = isinstance(error, errors.InvalidRequestError | errors.GenerationError)
-    return {"code": _FAILED_DEPENDENCY if is_the_models else error.status, "error": str(error)}
+    return {"code": _FAILED_DEPENDENCY if isinstance(error, _MODEL_ERRORS) else error.status, "error": str(error)}
 
 
 def openai_error(error: RequestError) -> tuple[int, object]:

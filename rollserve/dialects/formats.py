@@ -83,14 +83,10 @@ def _json(schema: Any) -> Grammar:
     if isinstance(schema, str):
         check_json_size(schema, "The schema")
     try:
-        return Grammar(
-            "json",
-            _encode(
-                msgspec.json.decode(schema, type=dict) if isinstance(schema, str) else msgspec.convert(schema, dict)
-            ),
-        )
+        parsed = msgspec.json.decode(schema, type=dict) if isinstance(schema, str) else msgspec.convert(schema, dict)
     except msgspec.DecodeError as error:
         raise InvalidRequestError(f"A JSON schema must be a JSON object: {error}.") from error
+    return Grammar("json", _encode(parsed))
 
 
 def _encode(value: Any) -> str:

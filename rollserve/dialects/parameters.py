@@ -38,31 +38,13 @@ Stops = _Stop | Annotated[list[_Stop], Meta(max_length=limits.MAX_STOPS)]
 
 # Parameters of other servers that would change the output and that we cannot honour, with the values that would not.
 UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
-    "adapter_id": (),
-    "adapters": (),
-    "allowed_token_ids": (),
-    "bad_sequences": (),
-    "bad_words": (),
-    "bad_words_ids": (),
-    "begin_suppress_tokens": (),
-    "diversity_penalty": (0,),
-    "encoder_no_repeat_ngram_size": (0,),
-    "epsilon_cutoff": (0,),
-    "eta_cutoff": (0,),
-    "force_words_ids": (),
-    "forced_bos_token_id": (),
-    "forced_eos_token_id": (),
-    "guided_grammar": (),
-    "length_penalty": (1,),
-    "max_time": (),
-    "no_repeat_ngram_size": (0,),
-    "num_beam_groups": (1,),
-    "num_beams": (1,),
-    "penalty_alpha": (0,),
-    "sequence_bias": (),
-    "suppress_tokens": (),
-    "use_beam_search": (),
-    "watermark": (),
+    **dict.fromkeys(("adapter_id", "adapters", "guided_grammar", "max_time", "use_beam_search", "watermark"), ()),
+    **dict.fromkeys(("allowed_token_ids", "force_words_ids", "forced_bos_token_id", "forced_eos_token_id"), ()),
+    **dict.fromkeys(("bad_sequences", "bad_words", "bad_words_ids", "sequence_bias"), ()),
+    **dict.fromkeys(("begin_suppress_tokens", "suppress_tokens"), ()),
+    **dict.fromkeys(("diversity_penalty", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), (0,)),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("length_penalty", "num_beam_groups", "num_beams"), (1,)),
 }
 
 
@@ -157,9 +139,8 @@ class TextParameters(Parameters):
 
     @property
     def implies_sampling(self) -> bool:
-        return any(
-            value is not None for value in (self.temperature, self.top_p, self.top_k, self.min_p, self.typical_p)
-        )
+        values = (self.temperature, self.top_p, self.top_k, self.min_p, self.typical_p)
+        return any(value is not None for value in values)
 
 
 def read(

@@ -7,11 +7,14 @@ from typing import Any
 
 from rollserve.config.model import ModelConfig
 from rollserve.config.server import ServerSettings
-from rollserve.dialects import chat, completions, embeddings, errors, invocations, lmi, tgi
+from rollserve.dialects import errors, invocations, lmi, tgi
 from rollserve.dialects.call import Call
+from rollserve.dialects.chat import ChatCall, ChatRequest
+from rollserve.dialects.completions import CompletionCall, CompletionRequest
+from rollserve.dialects.embeddings import EmbeddingCall, EmbeddingRequest
 from rollserve.errors import RequestError
 
-Parser = Callable[[dict[str, Any], ModelConfig], Call | embeddings.EmbeddingCall]
+Parser = Callable[[dict[str, Any], ModelConfig], Call | EmbeddingCall]
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Dialect:
     other_paths: tuple[str, ...] = ()  # Errors under these paths have its shape too.
 
 
-_INVOCATION = invocations.for_body, (lmi.LmiRequest, chat.ChatRequest, completions.CompletionRequest)
+_INVOCATION = invocations.for_body, (lmi.LmiRequest, ChatRequest, CompletionRequest)
 _TGI = (tgi.TgiRequest,)
 
 # DJL's routes also take other bodies than JSON, and pass them to a custom handler unread.
@@ -48,17 +51,9 @@ DJL = Dialect(
 OPENAI = Dialect(
     lambda error, _: errors.openai_error(error),
     (
-        Operation("/v1/chat/completions", "OpenAI's chat", chat.ChatCall, (chat.ChatRequest,)),
-        Operation(
-            "/v1/completions", "OpenAI's completions", completions.CompletionCall, (completions.CompletionRequest,)
-        ),
-        Operation(
-            "/v1/embeddings",
-            "OpenAI's embeddings",
-            embeddings.EmbeddingCall,
-            (embeddings.EmbeddingRequest,),
-            task="text-embedding",
-        ),
+        Operation("/v1/chat/completions", "OpenAI's chat", ChatCall, (ChatRequest,)),
+        Operation("/v1/completions", "OpenAI's completions", CompletionCall, (CompletionRequest,)),
+        Operation("/v1/embeddings", "OpenAI's embeddings", EmbeddingCall, (EmbeddingRequest,), task="text-embedding"),
     ),
     other_paths=("/v1",),
 )
@@ -77,6 +72,6 @@ DIALECTS = (DJL, OPENAI, TGI)
 
 def dialect_of(path: str) -> Dialect:
     """A route's own dialect beats one that only claims its prefix. Any other path is DJL's."""
-    owners = (dialect for dialect in DIALECTS if any(operation.path == path for operation in dialect.operations))
-    claimants = (dialect for dialect in DIALECTS for other in dialect.other_paths if f"{path}/".startswith(f"{other}/"))
-    return next(owners, None) or next(claimants, DJL)
+    by_route = (dialect for dialect in DIALECTS if any(operation.path == path for operation in dialect.operations))
+    by_prefix = (dialect for dialect in DIALECTS for other in dialect.other_paths if f"{path}/".startswith(f"{other}/"))
+    return next(by_route, None) or next(by_prefix, DJL)

@@ -84,9 +84,8 @@ class TgiCall(Call):
         if update.finish:
             events[-1]["generated_text"] = self._prefix + transcript.text
             if self._has_details:
-                events[-1]["details"] = self._summary(index, transcript) | {
-                    "input_length": transcript.prompt.num_tokens
-                }
+                input_length = transcript.prompt.num_tokens
+                events[-1]["details"] = self._summary(index, transcript) | {"input_length": input_length}
         return events
 
     def error_chunk(self, error: RequestError) -> object:
@@ -118,10 +117,8 @@ class TokenizeCall(Call):
         ]
 
     def whole(self, transcripts: list[Transcript]) -> object:
-        spans = transcripts[0].prompt.spans
-        return [
-            {"id": token, "text": self._text[start:stop], "start": start, "stop": stop} for token, start, stop in spans
-        ]
+        text, spans = self._text, transcripts[0].prompt.spans
+        return [{"id": token, "text": text[start:stop], "start": start, "stop": stop} for token, start, stop in spans]
 
 
 def tgi_token(token: Token) -> object:

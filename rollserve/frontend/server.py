@@ -10,9 +10,12 @@ import shlex
 import signal
 import time
 
+import uvloop
+
 from rollserve import __version__, logs, reaper
-from rollserve.config.deployment import Deployment
+from rollserve.config.deployment import Deployment, Flags, load_deployment
 from rollserve.config.kinds import Address
+from rollserve.errors import StartupError
 from rollserve.frontend.fleet.registry import Model, Registry, log_settings
 from rollserve.frontend.http.admission import AdmissionControl
 from rollserve.frontend.http.listener import listening
@@ -26,8 +29,17 @@ _YOUNG_OBJECTS = 20_000  # more than requests in flight hold, so that most die b
 _FAILURE_LINGER_S = 1.5  # lets a health check read why loading failed before the port closes
 
 
-async def serve(deployment: Deployment, host: Host) -> int:
+def run_server(flags: Flags, host: Host) -> int:
     """Returns the process's exit code."""
+    logs.install(logs.TextFormatter())
+    try:
+        return uvloop.run(_serve(load_deployment(flags, os.environ, has_gpus=bool(host.gpus)), host))
+    except StartupError as error:
+        logger.error("%s", error)
+        return 1
+
+
+async def _serve(deployment: Deployment, host: Host) -> int:
     logs.install(logs.JsonFormatter() if deployment.server.log_format == "json" else logs.TextFormatter())
     logger.info("rollserve %s: %d CPUs, %d GPUs", __version__, host.num_cpus, len(host.gpus))
     log_settings("server", deployment.server)

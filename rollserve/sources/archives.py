@@ -43,14 +43,14 @@ class _OverLimitError(Exception):
     pass
 
 
-class _Allowance:
+class _SizeLimit:
     """What an archive may still unpack to."""
 
     def __init__(self, archive: Path) -> None:
         self._max_bytes = max(limits.SMALL_ARCHIVE_BYTES, limits.MAX_ARCHIVE_EXPANSION * archive.stat().st_size)
         self._num_bytes = self._num_members = 0
 
-    def spend(self, num_bytes: int, num_members: int) -> None:
+    def add(self, num_bytes: int, num_members: int) -> None:
         self._num_bytes += num_bytes
         self._num_members += num_members
         if self._num_members > limits.MAX_ARCHIVE_MEMBERS:
@@ -80,7 +80,7 @@ def is_inside(name: str) -> bool:
 
 def _unpack_zip(archive: Path, target: Path, report: Report) -> None:
     with zipfile.ZipFile(archive) as members:
-        _Allowance(archive).spend(sum(member.file_size for member in members.infolist()), len(members.infolist()))
+        _SizeLimit(archive).add(sum(member.file_size for member in members.infolist()), len(members.infolist()))
         for member in members.infolist():
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise _OverLimitError("it is compressed by a method other than deflate, whose expansion has no bound")
@@ -92,10 +92,10 @@ def _unpack_zip(archive: Path, target: Path, report: Report) -> None:
 
 
 def _unpack_tar(archive: Path, target: Path, report: Report) -> None:
-    allowance = _Allowance(archive)
+    limit = _SizeLimit(archive)
     with tarfile.open(archive, tarinfo=_TarMember) as members:
         for member in members:
-            allowance.spend(member.offset_data - member.offset + max(0, member.size), 1)
+            limit.add(member.offset_data - member.offset + max(0, member.size), 1)
             # Links may only point downwards: chains of upward ones have fooled Python's own filter.
             if not (is_inside(member.name) and is_inside(member.linkname)):
                 raise _UnsafeMemberError(member.name)
@@ -106,4 +106,4 @@ def _unpack_tar(archive: Path, target: Path, report: Report) -> None:
                 raise _UnsafeMemberError(member.name) from error
         # gzip checks its length and sum only at the end.
         while members.fileobj and (padding := members.fileobj.read(1 << 20)):
-            allowance.spend(len(padding), 0)
+            limit.add(len(padding), 0)

@@ -15,7 +15,7 @@ from rollserve.errors import StartupError
 Report = Callable[[str], None]
 
 
-def cached(kind: str, key: str, fill: Callable[[Path], None]) -> Path:
+def cached(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
     """The folder for `key`. It counts as filled only once `fill` has returned, so an interrupted one starts again."""
     folder = _folder(kind, key)
     content, complete = folder / "content", folder / "complete"

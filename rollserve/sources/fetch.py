@@ -41,7 +41,7 @@ def fetch_file(url: str) -> Path:
             )
         response.read()  # raises if the reply was cut short
     name = _file_name(url)
-    return cached("files", f"{name} {content.hex()}", lambda folder: _write(folder / name, content)) / name
+    return cached("files", f"{name} {content.hex()}", lambda folder: (folder / name).write_bytes(content)) / name
 
 
 def _from_s3(url: str, report: Report) -> Path:
@@ -72,7 +72,3 @@ def _unpacked(key: str, url: str, download: Callable[[Path], None], report: Repo
 
 def _file_name(url: str) -> str:
     return Path(url if url.startswith("s3://") else urlsplit(url).path).name or "model"
-
-
-def _write(path: Path, content: bytes) -> None:
-    path.write_bytes(content)

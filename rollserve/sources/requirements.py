@@ -24,10 +24,7 @@ def use_requirements(file: Path, model_folder: Path, report: Report) -> None:
 
     They go into a virtual environment that can see ours, so that pip fetches only what is missing: not a second torch.
     """
-    wheel_folders = [folder for folder in (file.parent / "requirements", file.parent / "lib") if folder.is_dir()]
-    environment = cached(
-        "packages", _key(file), lambda folder: _install(file, model_folder, wheel_folders, folder, report)
-    )
+    environment = cached("packages", _key(file), lambda folder: _install(file, model_folder, folder, report))
     packages, before = _site_packages(environment), list(sys.path)
     site.addsitedir(str(packages))
     sys.path[:] = [*(entry for entry in sys.path if entry not in before), *before]
@@ -51,11 +48,12 @@ def _key(file: Path) -> str:
     return f"{sys.executable} {sys.version} {installed} {digest.hexdigest()}"
 
 
-def _install(file: Path, model_folder: Path, wheel_folders: list[Path], environment: Path, report: Report) -> None:
+def _install(file: Path, model_folder: Path, environment: Path, report: Report) -> None:
     report(f"installing {file}")
     venv.create(environment, symlinks=True, with_pip=importlib.util.find_spec("pip") is None)
     bridge = _site_packages(environment) / "server.pth"
     bridge.write_text("".join(f"import site; site.addsitedir({folder!r})\n" for folder in _our_packages()))
+    wheel_folders = [folder for folder in (file.parent / "requirements", file.parent / "lib") if folder.is_dir()]
     command = [str(environment / "bin/python"), "-P", "-m", "pip", "install", "--no-input", "--progress-bar=off"]
     command += ["--disable-pip-version-check", f"--requirement={file}", *(f"--find-links={f}" for f in wheel_folders)]
     # Bundled wheels are tried alone first: with no network, pip would wait minutes for an index.

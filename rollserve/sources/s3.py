@@ -33,17 +33,17 @@ class Location:
             raise StartupError(
                 f"{url} needs boto3. Install rollserve with its s3 extra, or `pip install boto3`."
             ) from error
-        with self._explained():
+        with self._s3_errors():
             self._client: Any = boto3.Session().client("s3")
 
     def as_object(self) -> Object:
-        with self._explained():
+        with self._s3_errors():
             head = self._client.head_object(Bucket=self._bucket, Key=self._key)
         return Object(self._key, self._key.rpartition("/")[2], head["ETag"], head["ContentLength"])
 
     def as_prefix(self) -> list[Object]:
         prefix = f"{self._key.rstrip('/')}/".lstrip("/")  # or models/a would bring models/ab along
-        with self._explained():
+        with self._s3_errors():
             pages = self._client.get_paginator("list_objects_v2").paginate(
                 Bucket=self._bucket, Prefix=prefix, PaginationConfig={"PageSize": _PAGE_SIZE}
             )
@@ -62,7 +62,7 @@ class Location:
 
         for item in objects:
             path = self.place_for(item, folder)
-            with self._explained():
+            with self._s3_errors():
                 self._client.download_file(self._bucket, item.key, str(path), Callback=advance)
 
     def place_for(self, item: Object, folder: Path) -> Path:
@@ -74,13 +74,13 @@ class Location:
     def read_start(self, item: Object, num_bytes: int) -> bytes:
         if not item.size:
             return b""
-        with self._explained():
+        with self._s3_errors():
             reply = self._client.get_object(Bucket=self._bucket, Key=item.key, Range=f"bytes=0-{num_bytes - 1}")
             with contextlib.closing(reply["Body"]) as body:
                 return bytes(body.read(num_bytes))
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _s3_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -28,14 +28,14 @@ class Placer:
         """The places where a model's workers run."""
         return _device_groups(settings, self._host)
 
-    def place(self, gpus: Devices, everyone: Sequence[Devices]) -> Placement:
+    def place(self, gpus: Devices, workers: Sequence[Devices]) -> Placement:
         """One worker's share, given where every worker that may ever run would be, itself included.
 
         Cores are divided and never shared, since a waiting thread spins.
         """
-        tenants = Counter(device for devices in everyone for device in devices or (kinds.CPU,))
-        num_threads = self._num_threads or max(1, self._host.num_cpus // len(everyone))
-        return Placement(gpus, num_threads, 1 / max(tenants[device] for device in gpus or (kinds.CPU,)))
+        num_workers = Counter(device for devices in workers for device in devices or (kinds.CPU,))
+        num_threads = self._num_threads or max(1, self._host.num_cpus // len(workers))
+        return Placement(gpus, num_threads, 1 / max(num_workers[device] for device in gpus or (kinds.CPU,)))
 
 
 def _device_groups(settings: ModelSettings, host: Host) -> list[Devices]:

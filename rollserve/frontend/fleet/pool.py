@@ -6,7 +6,7 @@ import operator
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from rollserve.config.model import ModelConfig
@@ -18,7 +18,7 @@ from rollserve.frontend.fleet.supervisor import Supervisor
 from rollserve.frontend.fleet.worker import ProgressLog, Worker
 from rollserve.protocol import Invocation, Placement, Ready
 
-_REVIEW_INTERVAL_S = 0.25
+_RESCALE_INTERVAL_S = 0.25
 _LOOKAHEAD = 64
 _LOOKAHEAD_BYTES = 1 << 16
 _ROOM = operator.attrgetter("room")
@@ -37,7 +37,7 @@ class Group:
     devices: Devices
     min_workers: int
     max_workers: int
-    supervisors: list[Supervisor]
+    supervisors: list[Supervisor] = field(default_factory=list)
 
 
 class Pool:
@@ -57,9 +57,7 @@ class Pool:
     def configure(self, model: ModelConfig, groups: Sequence[Devices]) -> None:
         """Before run(): a remote model's own settings are known only once it has been fetched."""
         self.model = model
-        self.groups = [
-            Group(devices, model.settings.min_workers, model.settings.most_workers, []) for devices in groups
-        ]
+        self.groups = [Group(devices, model.settings.min_workers, model.settings.most_workers) for devices in groups]
 
     @property
     def health(self) -> Health:
@@ -88,8 +86,8 @@ class Pool:
                     while len(group.supervisors) < group.min_workers:
                         self._add_worker(group, tasks, is_essential=True)
                 while not all(supervisor.has_given_up for supervisor in self.supervisors):
-                    await asyncio.sleep(_REVIEW_INTERVAL_S)
-                    self._review(tasks)
+                    await asyncio.sleep(_RESCALE_INTERVAL_S)
+                    self._rescale(tasks)
         except* StartupError as errors:
             raise errors.exceptions[0] from None
         self.fail(f"no worker can restart (retry_threshold={self.model.settings.retry_threshold}): {self._last_crash}")
@@ -183,7 +181,7 @@ class Pool:
                 return
             worker.start_job(self._queue.pop(job.id))
 
-    def _review(self, tasks: asyncio.TaskGroup) -> None:
+    def _rescale(self, tasks: asyncio.TaskGroup) -> None:
         """Brings each group within its bounds, and within them adds a worker for a backlog or retires an idle one."""
         settings = self.model.settings
         is_loading = any(not (s.worker.is_ready or s.has_given_up) for s in self.supervisors)
@@ -209,11 +207,10 @@ class Pool:
         supervisor.task = tasks.create_task(supervisor.run(self.model.settings.retry_threshold, is_essential))
 
     def _unavailable(self) -> UnavailableError:
+        label = self.model.label
         if self._failure:
-            return UnavailableError(f"{self.model.label} cannot serve: {self._failure}")
-        return UnavailableError(
-            f"{self.model.label} is not ready yet ({self.health.reason}). Wait for /ping to say 200."
-        )
+            return UnavailableError(f"{label} cannot serve: {self._failure}")
+        return UnavailableError(f"{label} is not ready yet ({self.health.reason}). Wait for /ping to say 200.")
 
 
 def _may_wait_in(worker: Worker, job: Job) -> bool:

@@ -7,6 +7,8 @@ import os
 import signal
 import socket
 import sys
+from asyncio import StreamReader, StreamWriter
+from asyncio.subprocess import DEVNULL, Process
 from collections.abc import AsyncIterator
 
 from rollserve import logs, reaper
@@ -27,20 +29,14 @@ class WorkerProcess:
     """The socket is one of a pair that the worker inherits, so it has no name that another process could open."""
 
     def __init__(
-        self,
-        name: str,
-        process: asyncio.subprocess.Process,
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        output: socket.socket,
-        tag: str,
+        self, name: str, process: Process, reader: StreamReader, writer: StreamWriter, output: socket.socket, tag: str
     ) -> None:
         self.pid = process.pid
+        self.last_line = ""  # of its output; after a crash, usually the exception
         self._name = name
         self._process = process
         self._reader, self._writer = reader, writer
         self._kill_reason: str | None = None
-        self._last_line = ""
         self._outgoing: list[bytes] = []
         self._relay = asyncio.create_task(self._relay_output(output))
         self._reaper = asyncio.create_task(self._reap(tag))
@@ -55,7 +51,7 @@ class WorkerProcess:
                 process = await asyncio.create_subprocess_exec(
                     *(python, "-P", "-m", "rollserve.worker", str(theirs.fileno())),
                     pass_fds=[theirs.fileno()],
-                    stdin=asyncio.subprocess.DEVNULL,
+                    stdin=DEVNULL,
                     stdout=their_output.fileno(),
                     stderr=their_output.fileno(),
                     env=worker_environment(settings, placement) | {reaper.VARIABLE: tag},
@@ -112,11 +108,6 @@ class WorkerProcess:
             return f"was killed by {next((s.name for s in signal.Signals if s == -code), f'signal {-code}')}"
         return f"exited with code {code}"
 
-    @property
-    def last_line(self) -> str:
-        """Of its output: after a crash, usually the exception."""
-        return self._last_line
-
     async def _reap(self, tag: str) -> None:
         await self._process.wait()
         self._kill_group()
@@ -140,7 +131,7 @@ class WorkerProcess:
 
     def _log(self, line: bytes) -> None:
         for record in logs.read_line(line):
-            self._last_line = printable(record.text.rstrip().rpartition("\n")[2][:_MAX_LAST_LINE])
+            self.last_line = printable(record.text.rstrip().rpartition("\n")[2][:_MAX_LAST_LINE])
             logger.log(record.level, "%s", record.text, extra={"worker": self._name, "request_id": record.request_id})
 
 

@@ -67,7 +67,7 @@ class Registry:
         config = self._deployment.configure(spec)
         if any(model.pool.model.label == config.label for model in self.models):
             raise ConflictError(f"A model {config.label} is loaded already. Unload it first, or choose another name.")
-        groups = [] if spec.remote else self._settle(config)
+        groups = [] if spec.remote else self._log_and_group(config)
         model = Model(spec, Pool(config, groups, self._place), is_from_startup)
         model.task = asyncio.create_task(self._run(model))
         model.task.add_done_callback(self._tasks.discard)
@@ -139,9 +139,9 @@ class Registry:
     def _labels(self) -> str:
         return ", ".join(model.pool.model.label for model in self.models) or "none"
 
-    def _settle(self, config: ModelConfig) -> list[Devices]:
+    def _log_and_group(self, config: ModelConfig) -> list[Devices]:
         title = f"model {config.label}" + (f" in {config.folder}" if config.folder else "")
-        log_settings(title, config.settings, are_all_ours=not config.has_user_code)
+        log_settings(title, config.settings, warn_unused=not config.has_user_code)
         return self._placer.groups(config.settings)
 
     def _place(self, gpus: Devices) -> Placement:
@@ -156,26 +156,23 @@ class Registry:
                 pool.progress.note(f"fetching {model.location}")
                 folder = await _in_thread(lambda: fetch_folder(remote, pool.progress.note, allowed=allowed))
                 config = self._deployment.configure(dataclasses.replace(model.spec, folder=folder, remote=None))
-                pool.configure(config, self._settle(config))
+                pool.configure(config, self._log_and_group(config))
             await pool.run()
         except Exception as error:
-            failure = (
-                error if isinstance(error, StartupError) else StartupError(f"{error!r} (the log has the traceback)")
-            )
-            trace = None if failure is error else error
-            logger.error(
-                "%s failed to load: %s", pool.model.label, printable(" ".join(str(failure).split())), exc_info=trace
-            )
+            unexpected = StartupError(f"{error!r} (the log has the traceback)")
+            failure, trace = (error, None) if isinstance(error, StartupError) else (unexpected, error)
+            reason = printable(" ".join(str(failure).split()))
+            logger.error("%s failed to load: %s", pool.model.label, reason, exc_info=trace)
             pool.fail(f"failed to load: {failure}")
             return failure
         return None
 
 
-def log_settings(title: str, settings: Settings, *, are_all_ours: bool = True) -> None:
+def log_settings(title: str, settings: Settings, *, warn_unused: bool = True) -> None:
     logger.info("%s:%s", printable(title), "" if settings.given else " default settings")
     for entry in settings.given.values():
         logger.info("  %s  (%s)", entry.shown, entry.source)
-    for note in (*settings.notes, *(settings.unused_notes if are_all_ours else ())):
+    for note in (*settings.notes, *(settings.unused_notes if warn_unused else ())):
         logger.warning("%s", note)
 
 

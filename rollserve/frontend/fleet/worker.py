@@ -5,37 +5,20 @@ import logging
 import time
 from collections.abc import Callable
 
+from rollserve import protocol
 from rollserve.config.entries import printable
 from rollserve.config.model import ModelConfig
-from rollserve.errors import (
-    GenerationError,
-    InvalidRequestError,
-    OutOfMemoryError,
-    StartupError,
-    UnavailableError,
-)
+from rollserve.errors import GenerationError, InvalidRequestError, OutOfMemoryError, StartupError, UnavailableError
 from rollserve.frontend.fleet.jobs import Job
 from rollserve.frontend.fleet.process import MEMORY_ENDING, WorkerProcess
 from rollserve.frontend.fleet.stats import ModelStats
-from rollserve.protocol import (
-    Cancel,
-    Event,
-    Failure,
-    Generation,
-    Load,
-    LoadFailed,
-    Placement,
-    Progress,
-    ProtocolError,
-    Ready,
-    Step,
-    Update,
-)
 
 logger = logging.getLogger(__name__)
 
 _PROGRESS_LOG_INTERVAL_S = 2.0
 _WATCH_INTERVAL_S = 0.25
+
+OnFree = Callable[["Worker", list[Job]], None]
 
 
 class ProgressLog:
@@ -56,19 +39,14 @@ class ProgressLog:
 
 class Worker:
     def __init__(
-        self,
-        name: str,
-        model: ModelConfig,
-        placement: Placement,
-        stats: ModelStats,
-        on_free: Callable[["Worker", list[Job]], None],
+        self, name: str, model: ModelConfig, placement: protocol.Placement, stats: ModelStats, on_free: OnFree
     ) -> None:
         """`on_free` is called whenever the worker may have more room than before, with any jobs that it gives back."""
         self.name = name
         self.progress = ProgressLog(name)
         self.ready_since: float | None = None
         self.is_ready = False
-        self.abilities = Ready(capacity=0)
+        self.abilities = protocol.Ready(capacity=0)
         self.started_at = time.time()
         self.jobs: dict[int, Job] = {}
         self.pid: int | None = None
@@ -91,9 +69,9 @@ class Worker:
         self.pid = self._process.pid
         watchdog = asyncio.create_task(self._watch())
         try:
-            self._process.send(Load(self._model, self._placement))
+            self._process.send(protocol.Load(self._model, self._placement))
             await self._listen()
-        except ProtocolError as error:
+        except protocol.ProtocolError as error:
             self._process.kill(f"broke the protocol ({error})")
         finally:
             self.is_ready, self.kv_fraction = False, 0.0
@@ -101,9 +79,9 @@ class Worker:
             ending = await self._process.close()
             self._give_up_jobs(ending)
         if self.ready_since is None:
-            last_words = f" Its last output: {self._process.last_line}" if self._process.last_line else ""
+            output = f" Its last output: {self._process.last_line}" if self._process.last_line else ""
             kind = OutOfMemoryError if ending == MEMORY_ENDING else StartupError
-            raise kind(f"Its worker {ending} while {self.progress.text}.{last_words}")
+            raise kind(f"Its worker {ending} while {self.progress.text}.{output}")
         return ending
 
     def start_job(self, job: Job) -> None:
@@ -122,9 +100,9 @@ class Worker:
         may be in mid-call, so its slot stays taken until the worker says otherwise."""
         if job.id not in self.jobs:
             return
-        self._process.send(Cancel(job.id))
+        self._process.send(protocol.Cancel(job.id))
         self._cancelled.add(job.id)
-        if isinstance(job.work, Generation):
+        if isinstance(job.work, protocol.Generation):
             del self.jobs[job.id]
         if job is self.suspect:
             self.suspect = None
@@ -178,27 +156,25 @@ class Worker:
         async for message in self._process.messages():
             self._last_heard = time.monotonic()
             match message:
-                case Step(events, usage):
+                case protocol.Step(events, usage):
                     if usage:
                         self._note_usage(*usage)
                     self._dispatch(events)
-                case Progress(text):
+                case protocol.Progress(text):
                     self.progress.note(text)
-                case LoadFailed(reason, is_out_of_memory):
+                case protocol.LoadFailed(reason, is_out_of_memory):
                     raise (OutOfMemoryError if is_out_of_memory else StartupError)(reason)
-                case Ready():
+                case protocol.Ready():
                     self.abilities = message
                     self.is_ready, self.ready_since = True, time.monotonic()
-                    logger.info(
-                        "%s: loaded in %.1f s (pid %d)", self.name, self.ready_since - started, self._process.pid
-                    )
+                    logger.info("%s: loaded in %.1f s (pid %d)", self.name, self.ready_since - started, self.pid)
                     self._on_free(self, [])
 
     def _note_usage(self, num_running: int, kv_fraction: float, num_preemptions: int) -> None:
         self._stats.preemptions += num_preemptions - self._num_preemptions
         self._num_in_batch, self.kv_fraction, self._num_preemptions = num_running, kv_fraction, num_preemptions
 
-    def _dispatch(self, events: list[Event]) -> None:
+    def _dispatch(self, events: list[protocol.Event]) -> None:
         may_take_more = False
         for event in events:
             job = None if event.id in self._cancelled else self.jobs.get(event.id)
@@ -211,9 +187,9 @@ class Worker:
                 continue
             if job is self.suspect:
                 self.suspect, may_take_more = None, True
-            if isinstance(event, Update):
+            if isinstance(event, protocol.Update):
                 self._stats.record(job, event, self._last_heard)
-            if isinstance(event, Failure):
+            if isinstance(event, protocol.Failure):
                 job.deliver((InvalidRequestError if event.is_invalid else GenerationError)(event.message))
             else:
                 job.deliver(event)

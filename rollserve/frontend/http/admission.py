@@ -7,13 +7,7 @@ from aiohttp import StreamReader, web
 
 from rollserve.bodies.payloads import Payload
 from rollserve.config.server import ServerSettings
-from rollserve.errors import (
-    BodyTimeoutError,
-    BodyTooLargeError,
-    InvalidRequestError,
-    OverloadedError,
-    UnavailableError,
-)
+from rollserve.errors import BodyTimeoutError, BodyTooLargeError, InvalidRequestError, OverloadedError, UnavailableError
 
 _MIN_BYTES_PER_S = 8192  # or a body that trickles in would never time out
 

@@ -149,10 +149,8 @@ class Management:
                 "That is no folder or archive on the server, and a remote model may be registered only if its url "
                 "matches model_url_pattern (SERVING_MODEL_URL_PATTERN)."
             )
-        overrides = [Entry(key, fields.given.get(field, ""), "the request") for field, key in _SETTING_FIELDS.items()]
-        return dataclasses.replace(
-            spec, name=name or spec.name, version=version, overrides=(*overrides, *spec.overrides)
-        )
+        given = [Entry(key, fields.given.get(field, ""), "the request") for field, key in _SETTING_FIELDS.items()]
+        return dataclasses.replace(spec, name=name or spec.name, version=version, overrides=(*given, *spec.overrides))
 
     async def _read_change(self, request: web.Request) -> "_Fields":
         self._check_may_change(request)

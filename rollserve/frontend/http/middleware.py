@@ -9,18 +9,10 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from rollserve import errors
 from rollserve.config import kinds
 from rollserve.config.server import ServerSettings
 from rollserve.dialects.table import dialect_of
-from rollserve.errors import (
-    BadRequestError,
-    MethodNotAllowedError,
-    OverloadedError,
-    RequestError,
-    RouteNotFoundError,
-    UnauthorizedError,
-    UnavailableError,
-)
 from rollserve.frontend.fleet.jobs import RequestContext
 from rollserve.frontend.fleet.stats import RequestStats
 from rollserve.frontend.http import access
@@ -31,10 +23,10 @@ REQUEST_CONTEXT = web.RequestKey("context", RequestContext)
 
 _CLIENT_GONE = 499  # nginx's name for it; nobody is sent it
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
-_ERROR_HEADERS: dict[type[RequestError], dict[str, str]] = {
-    OverloadedError: {"Retry-After": "1"},
-    UnavailableError: {"Retry-After": "5"},
-    UnauthorizedError: {"WWW-Authenticate": "Bearer"},
+_ERROR_HEADERS: dict[type[errors.RequestError], dict[str, str]] = {
+    errors.OverloadedError: {"Retry-After": "1"},
+    errors.UnavailableError: {"Retry-After": "5"},
+    errors.UnauthorizedError: {"WWW-Authenticate": "Bearer"},
 }
 
 
@@ -89,23 +81,23 @@ class Middleware:
             self._record(request, context, status)
 
     def _refusal(self, request: web.Request, error: Exception) -> web.Response:
+        headers: dict[str, str] = {}
         match error:
-            case RequestError():
+            case errors.RequestError():
                 refusal, headers = error, _ERROR_HEADERS.get(type(error), {})
             case web.HTTPNotFound():
-                refusal, headers = RouteNotFoundError("There is no such route. /openapi.json lists them all."), {}
+                refusal = errors.RouteNotFoundError("There is no such route. /openapi.json lists them all.")
             case web.HTTPMethodNotAllowed():
                 headers = {"Allow": error.headers["Allow"]}
-                refusal = MethodNotAllowedError(f"This route takes only {headers['Allow']}.")
+                refusal = errors.MethodNotAllowedError(f"This route takes only {headers['Allow']}.")
             case ConnectionError():
                 return web.Response(status=_CLIENT_GONE)
             case _ if request.writer.output_size:  # in mid-stream; aiohttp logs it and drops the connection
                 raise error
             case _:
-                logger.error(
-                    "the request failed", exc_info=error, extra={"request_id": request[REQUEST_CONTEXT].request_id}
-                )
-                refusal, headers = RequestError("The server failed on this request; its log has the details."), {}
+                extra = {"request_id": request[REQUEST_CONTEXT].request_id}
+                logger.error("the request failed", exc_info=error, extra=extra)
+                refusal = errors.RequestError("The server failed on this request; its log has the details.")
         status, body = dialect_of(request.path).error(refusal, self._settings)
         response = json_reply(body, status)
         response.headers.update(headers)
@@ -141,5 +133,5 @@ def _shorter_timeout(asked: str, timeout_s: float | None) -> float:
     try:
         asked_s = kinds.positive().parse(asked)
     except ValueError:
-        raise BadRequestError("X-Request-Timeout must be a number of seconds above 0.") from None
+        raise errors.BadRequestError("X-Request-Timeout must be a number of seconds above 0.") from None
     return min(asked_s, timeout_s or asked_s)

@@ -26,9 +26,7 @@ async def answer(writer: ResponseWriter, call: Call, pool: Pool) -> web.StreamRe
                 assert isinstance(update, Update)
                 transcripts[index].record(update)
                 unfinished -= update.is_terminal
-                if (
-                    framing and writer.stream is None
-                ):  # not before the first update, so that a refusal can set the status
+                if framing and writer.stream is None:  # Opening only now lets a refusal set the status.
                     await writer.open({"Content-Type": framing.content_type, **_STREAM_HEADERS})
                 if framing and (data := framing.encode(call.chunks(index, update, transcripts[index]))):
                     await writer.write(data)

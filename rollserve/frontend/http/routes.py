@@ -74,16 +74,13 @@ class Routes:
     async def _ping(self, request: web.Request) -> web.Response:
         """A model that was registered later cannot fail the check while another serves, or the platform would
         replace a working server."""
-        models = self._registry.models
-        healths = {
-            model.pool.model.label: _STOPPING if self.admission.is_closed else model.pool.health for model in models
-        }
+        models, is_closed = self._registry.models, self.admission.is_closed
+        healths = {model.pool.model.label: _STOPPING if is_closed else model.pool.health for model in models}
         serving = [model for model in models if model.pool.health.status == "Healthy"]
-        is_healthy = all(model in serving for model in models if model.is_from_startup) and bool(
-            serving or not models or self._settings.multi_model
-        )
+        has_started = all(model in serving for model in models if model.is_from_startup)
+        is_healthy = has_started and (serving or not models or self._settings.multi_model)
         body = {name: {key: value for key, value in vars(health).items() if value} for name, health in healths.items()}
-        return json_reply(body, 200 if is_healthy and not self.admission.is_closed else 503)
+        return json_reply(body, 200 if is_healthy and not is_closed else 503)
 
     async def _health(self, request: web.Request) -> web.Response:
         ping = await self._ping(request)
@@ -97,7 +94,7 @@ class Routes:
         with self.admission.admit(request) as admitted:
             payload = await admitted.read()
             pool = self._named_pool(request) or self._registry.find(None, _routing_value(request, "model_version"))
-            return await self._serve_body(request, ResponseWriter(request), payload, pool)
+            return await self._serve_body(ResponseWriter(request), payload, pool)
 
     async def _invoke_endpoint(self, writer_type: type[ResponseWriter], request: web.Request) -> web.StreamResponse:
         """What fails in the container reaches a client of the runtime as a ModelError."""
@@ -105,18 +102,15 @@ class Routes:
         try:
             with self.admission.admit(request) as admitted:
                 payload = await admitted.read()
-                return await self._serve_body(
-                    request, writer, payload, self._named_pool(request) or self._endpoint(request)
-                )
+                return await self._serve_body(writer, payload, self._named_pool(request) or self._endpoint(request))
         except ModelNotFoundError as error:
             return sagemaker.aws_error("ValidationError", 400, str(error))
         except RequestError as error:
             status, body = lmi_error(error, self._settings)
             return sagemaker.model_error(status, msgspec.json.encode(body))
 
-    async def _serve_body(
-        self, request: web.Request, writer: ResponseWriter, payload: Payload, pool: Pool
-    ) -> web.StreamResponse:
+    async def _serve_body(self, writer: ResponseWriter, payload: Payload, pool: Pool) -> web.StreamResponse:
+        request = writer.request
         if pool.abilities.invokes:
             return await relay(writer, invocation_of(request, payload.body, self._settings), pool)
         return await answer(writer, invocations.parse(payload, request.headers.get("Accept"), pool.model), pool)
@@ -136,7 +130,7 @@ class Routes:
                 call = operation.parse(body, pool.model)
                 return await (answer(writer, call, pool) if isinstance(call, Call) else embed(writer, call, pool))
             if pool.model.has_user_code and request.path.startswith("/v1/"):  # In DJL it is an alias of /invocations.
-                return await self._serve_body(request, writer, payload, pool)
+                return await self._serve_body(writer, payload, pool)
             raise InvalidRequestError(
                 f"{pool.model.label} does not generate text in a rolling batch. Send its requests to /invocations."
             )

@@ -13,6 +13,8 @@ from rollserve.frontend.http.writer import ResponseWriter
 _ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
 _VARIANT = {"x-Amzn-Invoked-Production-Variant": "AllTraffic"}
 _STRING_HEADER = 7
+_PART = {":message-type": "event", ":event-type": "PayloadPart", ":content-type": "application/octet-stream"}
+_ERROR = {":message-type": "exception", ":exception-type": "ModelStreamError", ":content-type": "application/json"}
 
 
 def aws_error(kind: str, status: int, message: str, **fields: object) -> web.Response:
@@ -83,18 +85,12 @@ class EventStreamWriter(InvokeWriter):
     async def close(self, data: bytes, *, failure: int | None = None) -> web.StreamResponse:
         if not failure:
             return await ResponseWriter.close(self, _part(data))
-        headers = {
-            ":message-type": "exception",
-            ":exception-type": "ModelStreamError",
-            ":content-type": "application/json",
-        }
         error = {"Message": data.decode(errors="replace").strip(), "ErrorCode": "StreamBroken"}
-        return await ResponseWriter.close(self, event_frame(headers, msgspec.json.encode(error)), failure=failure)
+        return await ResponseWriter.close(self, event_frame(_ERROR, msgspec.json.encode(error)), failure=failure)
 
     def _passed_on(self, headers: dict[str, str]) -> dict[str, str]:
         return super()._passed_on(headers) | {"Content-Type": "application/vnd.amazon.eventstream"}
 
 
 def _part(data: bytes) -> bytes:
-    headers = {":message-type": "event", ":event-type": "PayloadPart", ":content-type": "application/octet-stream"}
-    return event_frame(headers, data) if data else b""
+    return event_frame(_PART, data) if data else b""

@@ -7,7 +7,7 @@ from rollserve.frontend.http.middleware import REQUEST_CONTEXT, UntypedResponse,
 
 class ResponseWriter:
     def __init__(self, request: web.Request) -> None:
-        self._request = request
+        self.request = request
         self.context = request[REQUEST_CONTEXT]
         self.stream: web.StreamResponse | None = None  # once it has been opened
 
@@ -18,7 +18,7 @@ class ResponseWriter:
     async def open(self, headers: dict[str, str], status: int = 200, reason: str | None = None) -> None:
         kind = web.StreamResponse if _has_type(headers) else UntypedStream
         self.stream = kind(status=status, reason=reason, headers=headers)
-        await self.stream.prepare(self._request)
+        await self.stream.prepare(self.request)
 
     async def write(self, data: bytes) -> None:
         assert self.stream is not None
