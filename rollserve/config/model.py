@@ -50,21 +50,21 @@ class ModelSettings(Settings):
         "option.model_id",
         TEXT,
         None,
-        "Hub id, folder, archive or `s3://` URL; unset, the model's own folder",
+        "Hub id, folder, archive or `s3://` URL (default: the model's folder)",
         "option.s3url",
     )
     revision: str | None = _built_in("option.revision", TEXT, None, "Branch, tag or commit on the Hub")
     trust_remote_code: bool = _built_in(
         "option.trust_remote_code", BOOLEAN, False, "Run code that comes with the model"
     )
-    engine: str = setting("engine", _ENGINE, "Python", "All mean the same; JVM engines are not served")
-    entrypoint: str | None = setting("option.entryPoint", _ENTRYPOINT, None, "What a worker loads")
+    engine: str = setting("engine", _ENGINE, "Python", "All values mean Python; JVM engines are not served")
+    entrypoint: str | None = setting("option.entryPoint", _ENTRYPOINT, None, "The handler that workers load")
     handler: str = setting("option.handler", TEXT, "handle", "The function to call in a custom handler")
-    task: str | None = _built_in("option.task", TEXT, None, "Unset, it follows from the model's architecture")
+    task: str | None = _built_in("option.task", TEXT, None, "The task (default: from the architecture)")
     chat_template: str | None = _built_in(
         "option.chat_template", kinds.FREE_TEXT, None, "A Jinja template, or a file with one, in place of the model's"
     )
-    normalize: bool = _built_in("normalize", BOOLEAN, True, "Embeddings have length 1", "option.normalize")
+    normalize: bool = _built_in("normalize", BOOLEAN, True, "Scale embeddings to length 1", "option.normalize")
     reranking: bool = _built_in("reranking", BOOLEAN, False, "Same as `option.task=text-ranking`", "option.reranking")
 
     # The engine
@@ -74,7 +74,7 @@ class ModelSettings(Settings):
     )
     dtype: str = _built_in("option.dtype", _DTYPE, "auto", "Width of the weights; on CPU, arithmetic is always fp32")
     quantize: str | None = _built_in(
-        "option.quantize", _QUANTIZE, None, "On our own engine, `int8` needs the native runner"
+        "option.quantize", _QUANTIZE, None, "Weight quantization; on our own engine, `int8` needs the native runner"
     )
     load_in_8bit: bool = _built_in(
         "option.load_in_8bit", _ONLY_FALSE, False, "bitsandbytes is not supported", "option.load_in_4bit"
@@ -92,19 +92,19 @@ class ModelSettings(Settings):
         "option.max_rolling_batch_prefill_tokens",
         integer(1),
         None,
-        "Prompt tokens in one step; unset, by runner",
+        "Prompt tokens in one step (default: the runner chooses)",
         "option.max_num_tokens",
     )
     max_model_len: int | None = _built_in(
         "option.max_model_len",
         integer(2),
         None,
-        "Prompt plus output, in tokens; unset, all that the model allows",
+        "Most tokens of prompt plus output (default: the model's limit)",
         "option.max_seq_len",
         "option.n_positions",
     )
     kv_cache_mb: float | None = _built_in(
-        "option.kv_cache_mb", positive(), None, "KV cache for each worker; unset, sized from free memory"
+        "option.kv_cache_mb", positive(), None, "MB of KV cache for each worker (default: sized from free memory)"
     )
     gpu_memory_utilization: float = _built_in(
         "option.gpu_memory_utilization", positive(1), 0.9, "Part of a GPU's memory for weights and KV cache"
@@ -119,9 +119,15 @@ class ModelSettings(Settings):
     )
 
     # Vendors' engines
-    max_input_len: int | None = _built_in("option.max_input_len", integer(1), None, "Vendors: the longest prompt")
-    max_output_len: int | None = _built_in("option.max_output_len", integer(1), None, "Vendors: the longest output")
-    max_beam_width: int = _built_in("option.max_beam_width", kinds.Kind("1", integer(1, 1).parse), 1, "No beam search")
+    max_input_len: int | None = _built_in(
+        "option.max_input_len", integer(1), None, "Most prompt tokens on trtllm, neuronx, openvino and vllm"
+    )
+    max_output_len: int | None = _built_in(
+        "option.max_output_len", integer(1), None, "Most output tokens on trtllm, neuronx, openvino and vllm"
+    )
+    max_beam_width: int = _built_in(
+        "option.max_beam_width", kinds.Kind("1", integer(1, 1).parse), 1, "Beam search is not supported"
+    )
     chunked_prefill: bool = _built_in(
         "option.enable_chunked_prefill", BOOLEAN, True, "trtllm: split long prompts", "option.enable_chunked_context"
     )
@@ -140,22 +146,27 @@ class ModelSettings(Settings):
         "trtllm: whether a running request may be paused",
     )
     model_loader: str = _built_in(
-        "option.model_loader", choice("auto", "nxdi", "tnx", aliases={"vllm": "auto"}), "auto", "neuronx: which library"
+        "option.model_loader",
+        choice("auto", "nxdi", "tnx", aliases={"vllm": "auto"}),
+        "auto",
+        "neuronx: library to use",
     )
     buckets: tuple[int, ...] = _built_in(
-        "option.context_length_estimate", _LENGTHS, (), "neuronx: lengths to compile for; unset, powers of two"
+        "option.context_length_estimate", _LENGTHS, (), "neuronx: lengths to compile for (default: powers of two)"
     )
     compiled_graph_path: str | None = _built_in(
         "option.compiled_graph_path", TEXT, None, "neuronx: the compiler's cache, a folder or `s3://` URL"
     )
     optimize_level: int | None = _built_in(
-        "option.neuron_optimize_level", integer(1, 3), None, "neuronx: compiler flag"
+        "option.neuron_optimize_level", integer(1, 3), None, "neuronx: the compiler's `-O` level"
     )
     mixed_accumulation: bool = _built_in(
-        "option.enable_mixed_precision_accumulation", BOOLEAN, False, "neuronx: compiler flag"
+        "option.enable_mixed_precision_accumulation", BOOLEAN, False, "neuronx: pass the compiler flag of this name"
     )
-    saturate_infinity: bool = _built_in("option.enable_saturate_infinity", BOOLEAN, False, "neuronx: compiler flag")
-    fuse_qkv: bool = _built_in("option.fuse_qkv", BOOLEAN, False, "neuronx: one product for queries, keys and values")
+    saturate_infinity: bool = _built_in(
+        "option.enable_saturate_infinity", BOOLEAN, False, "neuronx: pass the compiler flag of this name"
+    )
+    fuse_qkv: bool = _built_in("option.fuse_qkv", BOOLEAN, False, "neuronx: fuse the Q, K and V projections")
     group_query_attention: str | None = _built_in(
         "option.group_query_attention",
         choice("shard-over-heads", "shard-over-batch", "replicated-heads", "all-gather-heads"),
@@ -166,58 +177,67 @@ class ModelSettings(Settings):
     executor: str | None = _built_in(
         "option.distributed_executor_backend", choice("mp", "ray"), None, "vllm: `ray` spans a cluster's machines"
     )
-    enforce_eager: bool = _built_in("option.enforce_eager", BOOLEAN, False, "vllm: no CUDA graphs")
+    enforce_eager: bool = _built_in("option.enforce_eager", BOOLEAN, False, "vllm: turn CUDA graphs off")
 
     # Without a rolling batch
     batch_size: int = setting(
         "batch_size",
         integer(1),
         1,
-        "Requests in one dynamic batch; above 1, no rolling batch",
+        "Requests in one dynamic batch; a value above 1 turns the rolling batch off",
         "max_dynamic_batch_size",
     )
     max_batch_delay_ms: int = setting("max_batch_delay", integer(0), 100, "Milliseconds to wait for a batch to fill")
     async_mode: bool = setting(
-        "option.async_mode", BOOLEAN, False, "Keeps the rolling batch on; `async def` needs no flag"
+        "option.async_mode",
+        BOOLEAN,
+        False,
+        "Ignore `option.rolling_batch=disable`; `async def` handlers work without it",
     )
 
     # Replies
     output_formatter: str | None = _built_in(
-        "option.output_formatter", choice("json", "jsonlines", "sse"), None, "Format of LMI replies; beats `stream`"
+        "option.output_formatter", choice("json", "jsonlines", "sse"), None, "LMI reply format, overriding `stream`"
     )
-    tgi_compat: bool = _built_in("option.tgi_compat", BOOLEAN, False, "TGI's shapes on the LMI routes")
+    tgi_compat: bool = _built_in("option.tgi_compat", BOOLEAN, False, "Reply in TGI's format on the LMI routes")
     enable_streaming: str = _built_in(
         "option.enable_streaming",
         choice("false", "true", "huggingface"),
         "false",
-        "DJL's legacy streams; no rolling batch",
+        "Use DJL's legacy streaming, which turns the rolling batch off",
     )
 
     # Workers
-    min_workers: int = setting("minWorkers", integer(1, 1024), 1, "Workers on each device")
+    min_workers: int = setting("minWorkers", integer(1, 1024), 1, "Fewest workers on each device")
     max_workers: int | None = setting(
-        "maxWorkers", integer(1, 1024), None, "The most on each device; unset, `minWorkers`"
+        "maxWorkers", integer(1, 1024), None, "Most workers on each device (default: `minWorkers`)"
     )
     max_idle_s: float = setting("max_idle_time", positive(), 60.0, "Seconds until an idle extra worker retires")
-    devices: tuple[str, ...] = setting("load_on_devices", kinds.DEVICES, (), "Unset, every GPU, or else the CPU")
-    tensor_parallel_degree: int = setting("option.tensor_parallel_degree", kinds.DEGREE, 1, "GPUs for each worker")
-    pipeline_parallel_degree: int = setting("option.pipeline_parallel_degree", integer(1), 1, "Multiplies the above")
+    devices: tuple[str, ...] = setting("load_on_devices", kinds.DEVICES, (), "Devices (default: every GPU, or the CPU)")
+    tensor_parallel_degree: int = setting(
+        "option.tensor_parallel_degree", kinds.DEGREE, 1, "GPUs for each worker, or for each of its pipeline stages"
+    )
+    pipeline_parallel_degree: int = setting(
+        "option.pipeline_parallel_degree",
+        integer(1),
+        1,
+        "Pipeline stages in each worker; multiplies the GPUs that it needs",
+    )
     job_queue_size: int = setting(
         "job_queue_size", integer(0), 1000, "Requests or sequences that may wait for a worker"
     )
     retry_threshold: int = setting("retry_threshold", integer(0), 10, "Restarts in a row before a worker is given up")
     required_memory_mb: int = setting(
-        "required_memory_mb", integer(0), 0, "Free memory that registering needs, and ..."
+        "required_memory_mb", integer(0), 0, "MB of free memory needed to register the model over HTTP"
     )
-    reserved_memory_mb: int = setting("reserved_memory_mb", integer(0), 500, "... how much more must then be left")
+    reserved_memory_mb: int = setting(
+        "reserved_memory_mb", integer(0), 500, "MB that must be free on top of `required_memory_mb`"
+    )
     loading_timeout_s: float = setting(
         "option.model_loading_timeout", positive(), 1200.0, "Seconds that loading may go without progress"
     )
     predict_timeout_s: float = setting(
-        "option.predict_timeout",
-        positive(),
-        240.0,
-        "Seconds that one step or call may take before the worker is replaced",
+        "option.predict_timeout", positive(), 240.0, "Seconds a step or call may take before its worker is replaced"
     )
     python_executable: str | None = setting("option.pythonExecutable", TEXT, None, "The interpreter that runs workers")
     env: dict[str, str] | None = setting("option.env", kinds.VARIABLES, None, "Added to each worker's environment")
@@ -229,25 +249,25 @@ class ModelSettings(Settings):
 
     @property
     def named_entrypoint(self) -> str | None:
-        """The built-in one that is asked for outright. As in DJL, option.rolling_batch can redirect huggingface."""
+        """The built-in entrypoint that the settings name. As in DJL, option.rolling_batch overrides huggingface."""
         named = self.entrypoint if self.entrypoint in ENTRYPOINTS else None
         return _BY_ROLLING_BATCH.get(self.rolling_batch, named) if named in (None, "huggingface") else named
 
     @property
     def prefers_vllm(self) -> bool:
-        """DJL's ways of asking for vLLM, which our own engine answers where vLLM is not installed."""
+        """Whether the settings ask for vLLM as in DJL. Our own engine serves if vLLM is not installed."""
         entry = self.given.get("entrypoint")
         return self.rolling_batch == "vllm" or bool(entry and entry.value.endswith("vllm_async_service"))
 
     def runs_on_neuron(self, *, has_cores: bool) -> bool:
-        """As in DJL, a tensor degree on a machine with Neuron cores is enough."""
+        """As in DJL, setting a tensor degree on a machine with Neuron cores selects Neuron."""
         if self.named_entrypoint:
             return self.named_entrypoint == "neuronx"
         names_cores = any(name.startswith(NEURON_PREFIX) for name in self.devices)
         return names_cores or (has_cores and not self.devices and "tensor_parallel_degree" in self.given)
 
     def unread_by(self, entrypoint: str) -> list[Entry]:
-        """What was given for other built-in entrypoints than this one."""
+        """The given entries that only other built-in entrypoints read."""
         unread = {field for row in ENTRYPOINTS.values() for field in row.settings} - {*ENTRYPOINTS[entrypoint].settings}
         return [entry for field, entry in self.given.items() if field in unread]
 
@@ -328,7 +348,6 @@ _REFUSED = {"option.enable_lora": "LoRA adapters are not supported. Merge the ad
 
 
 def resolve_model(entries: Iterable[Entry]) -> ModelSettings:
-    """`entries` come strongest first."""
     settings = resolve(ModelSettings, entries, inert=_INERT, refused=_REFUSED)
     if settings.max_workers is not None and settings.max_workers < settings.min_workers:
         raise settings.refusal("max_workers", f"expected at least minWorkers, which is {settings.min_workers}.")
