@@ -22,7 +22,7 @@ def main() -> int:
             print(f"Cannot run {arguments[0]}: {error.strerror}. To start the server, pass `serve`.", file=sys.stderr)
             return 127
     os.environ.setdefault("MODEL_SERVER_HOME", "/opt/djl")
-    signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})  # until they can be handled
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})  # until each process can handle them
     if server := os.fork():
         return _act_as_init(server)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -37,9 +37,9 @@ def defaults(environ: Mapping[str, str]) -> list[Entry]:
 
 
 def _act_as_init(server: int) -> int:
-    """Every orphan in a container becomes the first process's child, and stays a zombie unless that one reaps it.
+    """Reaps the container's orphans, which become children of its first process and would stay zombies.
 
-    The server cannot do so itself, since waiting for any child would take its workers' exit codes from asyncio.
+    The server cannot do this, since waiting for any child would take its workers' exit codes from asyncio.
     """
     while True:
         number = signal.sigwait({*_FORWARDED, signal.SIGCHLD})

@@ -1,4 +1,4 @@
-"""Failures that explain themselves. Each message names the cause and, where there is one, the remedy."""
+"""Errors whose messages name the cause and, if there is one, the remedy."""
 
 from typing import ClassVar
 
@@ -8,11 +8,11 @@ class StartupError(Exception):
 
 
 class OutOfMemoryError(StartupError):
-    """A model did not fit. SageMaker answers this by unloading another."""
+    """A model did not fit in memory. SageMaker then unloads another."""
 
 
 class RequestError(Exception):
-    """One request cannot be answered. `status` is the plain HTTP reading; a dialect may have its own."""
+    """One request cannot be answered. A dialect may replace the HTTP `status` with its own."""
 
     status: ClassVar[int] = 500
 
@@ -24,7 +24,7 @@ class InvalidRequestError(RequestError):
 
 
 class BadRequestError(RequestError):
-    """The request is wrong in what it says to the server, as opposed to the model."""
+    """The request's routing, headers or management fields are wrong, not its input to the model."""
 
     status = 400
 

@@ -1,4 +1,4 @@
-"""What this process may really use: a container's limits count, not only the machine's size."""
+"""The CPUs, memory and devices that this process may use, within a container's limits."""
 
 import json
 import math
@@ -28,7 +28,7 @@ class Host:
 
 
 def usable_cpus(root: Path = ROOT) -> int:
-    """The CPUs this process may run on, capped by its cgroup's quota. Spinning threads waste a fraction of one."""
+    """The CPUs that this process may use. A cgroup's quota is rounded down, since waiting threads spin."""
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for group in _cgroups("cpu", root):
         match _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
@@ -62,7 +62,7 @@ def visible_gpus(environ: Mapping[str, str]) -> tuple[str, ...]:
 
 
 def visible_neuron_cores(environ: Mapping[str, str]) -> tuple[str, ...]:
-    """Those that NEURON_RT_VISIBLE_CORES names; or else all that the driver lists, up to NEURON_RT_NUM_CORES."""
+    """The cores in NEURON_RT_VISIBLE_CORES or, without it, the driver's cores up to NEURON_RT_NUM_CORES."""
     ranges = re.findall(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", environ.get("NEURON_RT_VISIBLE_CORES", ""))
     cores = [core for first, last in ranges for core in range(int(first), int(last or first) + 1)]
     if not cores:

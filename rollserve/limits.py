@@ -1,6 +1,6 @@
-"""The most that a request or an archive may hold. Each is above real use, and is checked before the cost is paid.
+"""Limits on requests and archives. Each is above real use, and is checked before the costly work.
 
-Limits on HTTP itself (body, headers, queue, timeouts) are settings, and a prompt's length is the model's own.
+Limits on HTTP itself (body, headers, queue, timeouts) are settings, and the model limits a prompt's length.
 """
 
 # Bodies
@@ -9,12 +9,12 @@ MAX_JSON_CONTAINERS = 1 << 22  # arrays and objects: each takes 3 bytes to write
 MAX_LINES = 1 << 21  # of JSON Lines or CSV, blank ones too: twice a spreadsheet's rows
 MAX_CSV_CELLS = 1 << 23
 MAX_INPUTS = 1 << 17  # records in a batch, or items in a pipeline's `inputs`
-MAX_EMBEDDING_INPUTS = 2048  # as OpenAI
+MAX_EMBEDDING_INPUTS = 2048  # OpenAI's limit
 
 # Generation
 MAX_CANDIDATES = 128  # n, best_of, num_return_sequences, num_beams
 MAX_SEQUENCES = 8192  # prompts times candidates
-MAX_FAN_OUT_BYTES = 1 << 27  # of all those sequences: each has its own copy of the prompt and the parameters
+MAX_FAN_OUT_BYTES = 1 << 27  # of all sequences, each with its own copy of the prompt and parameters
 MAX_MESSAGES = 16384
 MAX_TOOLS = 128
 MAX_STOPS = 64
@@ -32,7 +32,7 @@ MAX_AUDIO_SECONDS = 3 * 3600
 MAX_AUDIO_SAMPLES = 1 << 30  # over all channels: three hours of stereo at 48 kHz
 MAX_ARRAYS = 4096  # in one .npz or NDList
 MAX_LISTED_ELEMENTS = 1 << 24  # of an array that a pipeline takes as Python lists
-MAX_DECODED_BYTES = 1 << 30  # what all of a request's images, sounds or arrays become
+MAX_DECODED_BYTES = 1 << 30  # all of a request's images, sounds or arrays
 
 # Models
 MAX_ARCHIVE_MEMBERS = 200_000

@@ -18,7 +18,7 @@ MARKER = b"\x1e"
 
 _current_request: ContextVar[str | None] = ContextVar("current_request", default=None)
 _FIELDS = ("worker", "request_id", "route", "status", "seconds")
-_MAX_RECORD_CHARACTERS = 8000  # even if each is escaped, a record stays within the longest line that is relayed whole
+_MAX_RECORD_CHARACTERS = 8000  # Even fully escaped, a record then fits in one relayed line.
 
 
 class WorkerRecord(msgspec.Struct, array_like=True):
@@ -60,7 +60,7 @@ def install(formatter: logging.Formatter) -> None:
 
 @contextmanager
 def about(request_id: str) -> Iterator[None]:
-    """In a worker, tags what this thread or task logs meanwhile."""
+    """Tags what a worker's thread or task logs in this block with the request's id."""
     token = _current_request.set(request_id)
     try:
         yield
@@ -69,7 +69,7 @@ def about(request_id: str) -> Iterator[None]:
 
 
 def read_line(line: bytes) -> Iterator[WorkerRecord]:
-    """What one line of a worker's output holds: something printed, a log record, or the one and then the other."""
+    """Splits a line of a worker's output into printed text and a log record. Either may be absent."""
     printed, marker, encoded = line.rpartition(MARKER)
     try:
         records = [msgspec.json.decode(encoded, type=WorkerRecord)] if marker else []

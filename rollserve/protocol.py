@@ -1,9 +1,9 @@
-"""What the front-end and a worker say to each other over their Unix socket.
+"""The messages between the front-end and a worker, on their Unix socket.
 
 A frame is a big-endian 4-byte length and one MessagePack map, whose "type" names the message. The front-end sends
-Load, then any number of Generate, Invoke and Cancel under ids of its making, and closes the socket to end the worker.
-The worker answers Load with Progress and then Ready or LoadFailed. From then on it paces itself, and sends one Step for
-the whole batch after each step of its work.
+Load, then any number of Generate, Invoke and Cancel with ids that it chooses, and closes the socket to end the worker.
+The worker answers Load with Progress and then Ready or LoadFailed. It then works at its own pace, and sends one Step
+for the whole batch after each step.
 
 There are two kinds of work. Generate is answered with Updates of tokens, which the front-end renders in the caller's
 dialect. Invoke is bytes in and bytes out, and is answered with Replies. Each gets exactly one terminal event.
@@ -25,7 +25,7 @@ FinishReason = Literal["eos_token", "length", "stop_sequence", "abort"]
 
 
 class ProtocolError(Exception):
-    """The other process broke the protocol; the connection is of no more use."""
+    """The other process broke the protocol, so the connection is unusable."""
 
 
 class _Message(msgspec.Struct, tag=True, omit_defaults=True):
@@ -62,7 +62,7 @@ class Grammar(msgspec.Struct, frozen=True):
 
 
 class Generation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """One sequence to generate, in no dialect."""
+    """One sequence to generate, independent of the dialect."""
 
     prompt: str | list[int] | Chat
     sampling: Sampling
@@ -74,11 +74,11 @@ class Generation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     echo: bool = False  # send the prompt's tokens back
     grammar: Grammar | None = None
     only_tokenize: bool = False  # report the prompt's spans, and generate nothing
-    resumed: list[int] | None = None  # the tokens that a worker sent, after its prompt report, before it died
+    resumed: list[int] | None = None  # the tokens sent by a crashed worker, if it had reported the prompt
 
     @property
     def depends_on_text_alone(self) -> bool:
-        """Whether it would go on in the same way if its output so far had been part of its prompt."""
+        """Whether generation would continue the same way if its output so far were part of the prompt."""
         sampling = self.sampling
         is_constrained = self.grammar or (isinstance(self.prompt, Chat) and self.prompt.is_call_forced)
         return not (sampling.temperature or sampling.presence_penalty or sampling.frequency_penalty or is_constrained)
@@ -99,13 +99,13 @@ class Embeddings(msgspec.Struct):
 
 
 class Invocation(msgspec.Struct, frozen=True, omit_defaults=True):
-    """An HTTP request, for a handler that reads it by itself."""
+    """An HTTP request that the handler parses itself."""
 
     body: bytes
     headers: dict[str, str] = {}  # in the client's spelling
     query: list[tuple[str, str]] = []
     request_id: str = ""
-    function: str | None = None  # of a custom handler, in place of the usual one
+    function: str | None = None  # a custom handler's function to call instead of the default
 
     def header(self, name: str) -> str | None:
         return next((value for key, value in self.headers.items() if key.lower() == name.lower()), None)
@@ -134,14 +134,13 @@ class Progress(_Message):
 
 
 class Ready(_Message):
-    capacity: int  # how much work it takes at once
+    capacity: int  # jobs that the worker runs at once
     generates: bool = False
     invokes: bool = False
-    # It begins work in order, and only after it has reported the end of earlier work. So it can be sent more than its
-    # capacity, and if it dies, all but the oldest `capacity` are known not to have begun.
+    # A sequential worker starts jobs in order, each after it has reported earlier ones done. So it can be sent more
+    # than its capacity: if it dies, only the oldest `capacity` jobs can have started.
     is_sequential: bool = False
-    resumes: bool = False  # it can take up any generation exactly where another worker left off
-    # What is known of the model:
+    resumes: bool = False  # whether it can continue another worker's generation exactly
     task: str | None = None
     revision: str | None = None
     max_prompt_tokens: int | None = None
@@ -154,13 +153,13 @@ class LoadFailed(_Message):
 
 
 class Token(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
-    """The texts of a sequence's tokens, joined, are its text."""
+    """Joining the texts of a sequence's tokens gives the sequence's text."""
 
     id: int
     text: str
     logprob: float | None = None
     special: bool = False
-    top: tuple["Token", ...] = ()  # the likeliest tokens in its place
+    top: tuple["Token", ...] = ()  # the likeliest tokens at this position
 
 
 class PromptReport(msgspec.Struct, omit_defaults=True):
@@ -180,7 +179,7 @@ class Update(_Message):
     tokens: list[Token] = []
     prompt: PromptReport | None = None  # in a request's first update
     finish: FinishReason | None = None
-    # Where tools may be called, the text divides into these two:
+    # If tools may be called, the text is split into content and calls.
     content: str | None = None
     calls: list[ToolCall] = []
 
@@ -190,7 +189,7 @@ class Update(_Message):
 
 
 class Reply(_Message):
-    """Some of a response's body. The first also has its status line and headers; a later status marks a failure."""
+    """Part of a response's body. The first part has the status and headers; a later status marks a failure."""
 
     id: int
     body: bytes = b""
@@ -203,7 +202,7 @@ class Reply(_Message):
 class Failure(_Message):
     id: int
     message: str
-    is_invalid: bool = False  # the request's own fault
+    is_invalid: bool = False  # whether the request is at fault
     is_terminal: ClassVar[bool] = True
 
 
@@ -229,7 +228,7 @@ def frame(message: ToWorker | FromWorker) -> bytes:
 
 
 class FrameReader(Generic[M]):
-    """Turns bytes, cut anywhere, into messages."""
+    """Decodes messages from bytes that may be split anywhere."""
 
     def __init__(self, message_type: Any) -> None:
         self._decoder: msgspec.msgpack.Decoder[M] = msgspec.msgpack.Decoder(message_type)

@@ -1,8 +1,7 @@
-"""Ends all that a worker started, even what left its process group, as MPI's ranks do.
+"""Kills every process that a worker started, even one that left its process group, as MPI's ranks do.
 
-Each worker has a tag in its environment, which its descendants inherit. The front-end ends those that bear it when
-the worker ends. If the front-end itself is killed, the guardian does: a shell that waits for its standard input to
-close, and then becomes `python -m rollserve.reaper TAG`.
+A worker's descendants inherit a tag from its environment, and the front-end kills them when the worker ends. In case
+the front-end is killed first, a shell waits for its standard input to close and runs `python -m rollserve.reaper TAG`.
 """
 
 import contextlib
@@ -26,19 +25,19 @@ def new_tag() -> str:
 
 
 def end(tag: str, grace_s: float = 0) -> None:
-    """Kills every process whose tag begins with this."""
+    """Kills every process whose tag starts with `tag`."""
     if grace_s:
         psutil.wait_procs(list(_tagged(tag)), grace_s)
     for process in _tagged(tag):
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            # Workers lead sessions of their own, so their groups hold only their offspring, tagged or not.
+            # A worker leads its own session, so the group holds only its descendants, tagged or not.
             if os.getpgid(process.pid) != os.getpgid(0):
                 os.killpg(os.getpgid(process.pid), signal.SIGKILL)
 
 
 @contextlib.contextmanager
 def guarded() -> Iterator[None]:
-    """Meanwhile, nothing that bears one of this process's tags can outlive it."""
+    """If this process dies within the block, every process that it tagged is killed."""
     reap = [sys.executable, "-P", "-m", "rollserve.reaper", _tag_prefix()]
     command = ["/bin/sh", "-c", 'read -r _; exec "$@"', "reaper", *reap]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as shell:

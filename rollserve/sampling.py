@@ -9,7 +9,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_new_tokens: int
     min_new_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
-    # So many of the prompt's last tokens are output, from a worker that died. Only if Limits.can_resume.
+    # The number of trailing prompt tokens that a crashed worker generated. It needs Limits.can_resume.
     num_resumed: int = 0
 
     temperature: float = 0.0

@@ -1,4 +1,4 @@
-"""Arrays from a request's .npy or .npz. Nothing is unpickled, and no size is believed before it is checked."""
+"""Arrays from a request's .npy or .npz. Nothing is unpickled, and every declared size is checked."""
 
 import io
 import math
@@ -32,7 +32,7 @@ def first_array(data: bytes) -> Any:
 
 
 def as_lists(array: Any) -> Any:
-    """Python's objects take up to a hundred times the room."""
+    """The size is limited because lists take up to a hundred times an array's memory."""
     if num_places(array.shape) * max(1, array.itemsize // 8, len(array.dtype)) > limits.MAX_LISTED_ELEMENTS:
         raise InvalidRequestError(
             f"The array has more elements than the limit of {limits.MAX_LISTED_ELEMENTS}. Split the request."
@@ -41,7 +41,7 @@ def as_lists(array: Any) -> Any:
 
 
 def num_places(shape: Sequence[int]) -> int:
-    """An array of shape (10**12, 0) has no elements, but a loop over it never ends."""
+    """Counts an empty axis as 1, since shape (10**12, 0) has no elements but takes forever to loop over."""
     return math.prod(max(1, size) for size in shape)
 
 
@@ -59,12 +59,13 @@ def check_decoded_size(num_bytes: int) -> None:
 
 def _read_npz(data: bytes) -> list[Any]:
     count_at = data.rindex(_END_OF_ZIP) + 10
-    check_num_arrays(int.from_bytes(data[count_at : count_at + 2], "little"))  # before zipfile lists them all
+    # The member count in the end record is checked first, since zipfile would list every member.
+    check_num_arrays(int.from_bytes(data[count_at : count_at + 2], "little"))
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = archive.infolist()
         check_num_arrays(len(members))
         check_decoded_size(sum(member.file_size for member in members))
-        # zipfile stops at the declared size only with these two, which are all that numpy writes.
+        # zipfile stops at the declared size only with these methods, and numpy writes no others.
         if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in members):
             raise ValueError("unknown compression")
         return [_read_npy(archive.open(member), member.file_size) for member in members]

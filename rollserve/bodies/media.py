@@ -1,6 +1,6 @@
-"""Images and sound from a request's own bytes. Nothing is ever fetched or opened for a client.
+"""Images and sound from a request's own bytes. No URL or path is ever opened for a client.
 
-Both compress a thousandfold and more, so their headers are held to the limits before anything is decoded.
+Both can compress a thousandfold, so their headers are checked against the limits before decoding.
 """
 
 import base64
@@ -22,7 +22,7 @@ _BLOCK_SAMPLES = 1 << 20
 
 
 def prepare(items: list[Any], pipeline: Any) -> list[Any]:
-    """Inputs as a pipeline takes them. Given a string, transformers would read it as a URL or a file's path."""
+    """Decodes a pipeline's inputs, since transformers would open a string as a URL or a path."""
     task = pipeline.task
     if task.endswith(("audio-classification", "speech-recognition")):
         files, rate = list(map(_bytes, items)), pipeline.feature_extractor.sampling_rate
@@ -39,12 +39,12 @@ def prepare(items: list[Any], pipeline: Any) -> list[Any]:
 
 
 def image(data: bytes) -> Any:
-    """Upright, and in RGB."""
+    """Decodes an image to upright RGB."""
     return _pixels(open_image(data))
 
 
 def open_image(data: bytes, formats: tuple[str, ...] | None = _IMAGE_FORMATS) -> Any:
-    """Not yet decoded. With no `formats`, any that Pillow knows."""
+    """Reads only the header. `formats=None` allows any that Pillow knows."""
     from PIL import Image
 
     with _image_errors():
@@ -85,7 +85,7 @@ def _duration_s(data: bytes) -> float:
 
 
 def _samples(data: bytes, sampling_rate: int) -> Any:
-    """Mono, at the given rate. It is mixed and resampled by the block, so only the result is ever whole in memory."""
+    """Mixes to mono and resamples block by block, so that only the result is ever whole in memory."""
     import soxr
 
     with _open_sound(data) as sound:

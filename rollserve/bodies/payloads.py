@@ -1,4 +1,4 @@
-"""Request bodies as clients, editors and spreadsheets really write them."""
+"""Parses request bodies as clients, editors and spreadsheets write them."""
 
 import csv
 import io
@@ -47,7 +47,7 @@ class Payload:
 
     @property
     def media_type(self) -> str:
-        """Without parameters and synonyms. JSON is JSON even when curl or fetch labelled it as something else."""
+        """The canonical type, without parameters. JSON that curl or fetch mislabelled counts as JSON."""
         media_type = (self.content_type or "").partition(";")[0].strip().lower()
         media_type = _SYNONYMS.get(media_type, media_type)
         is_mislabelled = media_type in (TEXT, FORM) and self.body.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
@@ -88,7 +88,7 @@ class Payload:
         return [(number, _parse_json(line.removeprefix("\ufeff"), f"Line {number}")) for number, line in lines]
 
     def csv_inputs(self) -> list[Any]:
-        """The `inputs` column, or a lone `text`; otherwise each row as a dict by the header's names."""
+        """Returns the `inputs` column or a lone `text` column. Without either, each row is a dict."""
         text = self.text()
         _check_num_lines(text)
         _check_num_cells(max(map(text.count, _DELIMITERS)))
@@ -98,8 +98,9 @@ class Payload:
             columns = {"inputs": columns.get("inputs", columns.get("text", 0))}
         records: list[Any] = []
         for number, row in rows:
-            is_empty_text = row == [""] and len(header) == 1  # written as "", so it is no blank line
-            if not ("".join(row).strip() or is_empty_text) or _header(row) == header:  # joined files repeat it
+            is_empty_text = row == [""] and len(header) == 1  # a line of "" is not blank
+            # Blank lines are skipped, and so is a header that concatenated files repeat.
+            if not ("".join(row).strip() or is_empty_text) or _header(row) == header:
                 continue
             if "".join(row[len(header) :]).strip():
                 raise InvalidRequestError(
@@ -109,7 +110,7 @@ class Payload:
             record = {name: row[index] if index < len(row) else "" for name, index in columns.items()}
             records.append(record.get("inputs", record))
             check_num_inputs(len(records))
-            _check_num_cells(len(records) * len(columns))  # short rows are filled out
+            _check_num_cells(len(records) * len(columns))  # Short rows are padded.
         if not records:
             raise InvalidRequestError("The CSV has a header and no rows.")
         return records
@@ -147,7 +148,7 @@ def preferred(accept: str | None, offers: Iterable[str], default: str) -> str:
 
 
 def to_json(value: Any, **options: Any) -> bytes:
-    """With arrays, tensors, dates and images converted."""
+    """Also converts arrays, tensors, dates and images."""
     options.setdefault("separators", (",", ":"))
     text = json.dumps(value, default=_jsonable, ensure_ascii=False, allow_nan=False, **options)
     return text.encode(errors="backslashreplace")
@@ -211,7 +212,7 @@ def _split_table(text: str) -> tuple[list[str], Iterator[tuple[int, list[str]]]]
         for delimiter in _DELIMITERS:
             _, names = next(_rows([line], 0, delimiter=delimiter, skipinitialspace=True), (0, []))
             if set(header := _header(names)) & set(_INPUT_COLUMNS):
-                if len(header) == 1:  # no delimiter to see: a comma in a row is text
+                if len(header) == 1:  # With one column, a comma in a row is text.
                     delimiter = "\0"
                 is_padded = f"{delimiter} " in line
                 return header, _rows(lines, number, delimiter=delimiter, skipinitialspace=is_padded, strict=True)

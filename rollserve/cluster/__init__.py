@@ -1,1 +1,1 @@
-"""Many machines: Ray Serve runs replicas, each of which is one whole server behind a pass-through."""
+"""Serving on many machines: each Ray Serve replica proxies to one whole server."""

@@ -1,4 +1,4 @@
-"""The Ray Serve application's life: connect, deploy, wait, take down."""
+"""Deploys the Ray Serve application, and removes it on exit."""
 
 import contextlib
 import logging
@@ -19,7 +19,7 @@ _NAME = "rollserve"
 # Ray's default of 5 would starve the batch. Each server has its own queue, and refuses in the caller's dialect.
 _MAX_ONGOING_REQUESTS = 100_000
 _SCALE_UP_AFTER_S = 10.0
-_QUIET = {"log_level": "WARNING", "enable_access_log": False}  # the servers' own logs tell the story
+_QUIET = {"log_level": "WARNING", "enable_access_log": False}  # The servers write their own logs.
 
 
 def run(plan: ClusterPlan, scale: Scale, ray_address: str | None) -> None:
@@ -71,7 +71,7 @@ def _deploy(plan: ClusterPlan, scale: Scale, share: Resources) -> None:
             "upscale_delay_s": _SCALE_UP_AFTER_S,
         },
         max_ongoing_requests=_MAX_ONGOING_REQUESTS,
-        max_constructor_retry_count=1,  # what fails to load at the start would only fail again
+        max_constructor_retry_count=1,  # A model that fails to load would only fail again.
         health_check_period_s=2,
         graceful_shutdown_timeout_s=DRAIN_S,
         logging_config=_QUIET,

@@ -11,11 +11,11 @@ Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 _HOP_BY_HOP = {b"connection", b"expect", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
-_ADDED_BY_RAY = {b"date", b"server", b"x-request-id"}  # it gives the request that same id
+_ADDED_BY_RAY = {b"date", b"server", b"x-request-id"}  # Ray gives the request the same id.
 
 
 def connect(socket_path: str) -> aiohttp.ClientSession:
-    """A session that adds nothing, decodes nothing, and remembers nothing of one client for the next."""
+    """The session adds no headers, decompresses nothing and keeps no cookies."""
     return aiohttp.ClientSession(
         "http://localhost",
         connector=aiohttp.UnixConnector(socket_path, limit=0),
@@ -41,7 +41,7 @@ class Passthrough:
                 await send({"type": f"lifespan.{stage}.complete"})
 
     async def _forward(self, scope: Message, receive: Receive, send: Send) -> None:
-        """If the client goes away, Ray cancels this; that closes the connection, and the server cancels the work."""
+        """If the client leaves, Ray cancels this call, the connection closes, and the server cancels the work."""
         target = URL.build(path=scope["raw_path"].decode(), query_string=scope["query_string"].decode(), encoded=True)
         has_body = any(name in (b"content-length", b"transfer-encoding") for name, _ in scope["headers"])
         async with self._session.request(
@@ -62,7 +62,7 @@ class Passthrough:
 def _request_headers(scope: Message) -> list[tuple[str, str]]:
     given = [(name, value) for name, value in scope["headers"] if name not in _HOP_BY_HOP]
     client = scope["client"][0] if scope.get("client") else "unknown"
-    # Without this, the server would take every client for a tool on its own machine, and let it register models.
+    # Without this header, the server would treat every client as local and let it register models.
     forwarded = ("X-Forwarded-For", client)
     return [*((name.decode("latin-1"), value.decode(errors="replace")) for name, value in given), forwarded]
 

@@ -10,7 +10,7 @@ from rollserve.config.environment import MODEL_FALLBACKS
 from rollserve.config.kinds import Address
 from rollserve.errors import StartupError
 
-# The rest, such as PATH, HF_HOME and AWS's keys, describe a machine, and so stay each node's own.
+# Only these variables go to replicas. Others, such as PATH, HF_HOME and AWS's keys, belong to each node.
 _PREFIXES = ("OPTION_", "ARGS_", "SERVING_", "SAGEMAKER_", "HF_MODEL_")
 _NAMES = {
     *(name for name, _ in MODEL_FALLBACKS),
@@ -28,7 +28,7 @@ class ClusterPlan:
     address: Address  # of Ray's proxy on each node
     flags: Flags
     variables: Mapping[str, str] = field(repr=False)  # may hold secrets
-    working_folder: str  # what relative paths start from
+    working_folder: str  # the base of relative paths
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def plan_cluster(flags: Flags, environ: Mapping[str, str]) -> ClusterPlan:
 
 
 def replica_share(scale: Scale, nodes: Sequence[Resources]) -> Resources:
-    """What was asked for; or else equal parts of the smallest node, such that the most replicas would all fit."""
+    """Unless `scale` sets the amounts, divides the smallest node equally so that max_replicas would fit."""
     usable = [node for node in nodes if node.num_cpus]  # a head node often has none
     if scale.num_gpus != 0:
         usable = [node for node in usable if node.num_gpus] or usable

@@ -1,4 +1,4 @@
-"""One replica: the actor that owns a server process, and answers to Ray for its health."""
+"""The Ray actor that owns one server process and reports its health."""
 
 import asyncio
 import contextlib
@@ -28,11 +28,11 @@ _EXIT_GRACE_S = 10.0
 class Replica:
     async def __init__(self, plan: ClusterPlan, num_cpus: int) -> None:  # type: ignore[misc]  # Ray awaits it
         """Returns once the models are loaded, and only then does Ray send requests here."""
-        self._folder = tempfile.mkdtemp(prefix="rollserve-")  # which only this user can enter
+        self._folder = tempfile.mkdtemp(prefix="rollserve-")  # private to this user
         socket_path = str(Path(self._folder, "socket"))
         environ = {**os.environ, **plan.variables, "SERVING_INFERENCE_ADDRESS": f"unix:{socket_path}"}
-        environ.pop("SAGEMAKER_BIND_TO_PORT", None)  # it would beat that address
-        environ.pop("OMP_NUM_THREADS", None)  # Ray's is for the whole replica, and would be taken for each worker's
+        environ.pop("SAGEMAKER_BIND_TO_PORT", None)  # It would override that address.
+        environ.pop("OMP_NUM_THREADS", None)  # Ray sets it per replica, but the server reads it per worker.
         self._process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "rollserve.cluster.replica_server"),
             stdin=asyncio.subprocess.PIPE,
@@ -57,7 +57,7 @@ class Replica:
         return Passthrough(self._session)
 
     async def check_health(self) -> None:
-        """A server that is restarting a worker is left to it: a new replica would take as long to load."""
+        """A server that is restarting a worker passes, since a new replica would take as long to load."""
         is_healthy, failure = await self._ping()
         if failure and not is_healthy:
             raise UnavailableError(failure)
@@ -67,7 +67,7 @@ class Replica:
         await self._stop()
 
     async def _ping(self) -> tuple[bool, str | None]:
-        """Whether the server serves, and why a model has failed for good, if one has."""
+        """Returns whether the server is healthy, and the reason if a model has failed for good."""
         async with self._session.get("/ping") as response:
             models = await response.json()
         failures = (f"{name}: {model['reason']}" for name, model in models.items() if model["status"] == "FAILED")

@@ -1,4 +1,4 @@
-"""A replica's server process. It ends when its standard input does, which is at the latest when the replica dies."""
+"""A replica's server process. It exits when its standard input closes, as it does if the replica dies."""
 
 import os
 import shutil
@@ -33,7 +33,7 @@ def main() -> int:
 
 
 def _end_with_input(socket_folder: str) -> None:
-    os.read(sys.stdin.fileno(), 1)  # not through sys.stdin, whose lock the interpreter needs in order to exit
+    os.read(sys.stdin.fileno(), 1)  # Reading sys.stdin would hold a lock that the interpreter needs to exit.
     shutil.rmtree(socket_folder, ignore_errors=True)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(_EXIT_GRACE_S)

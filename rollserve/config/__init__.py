@@ -1,1 +1,1 @@
-"""From files, variables and flags to typed settings that remember where they came from. Imports no model code."""
+"""Turns files, variables and flags into typed settings that know their source. Imports no model code."""

@@ -1,4 +1,4 @@
-"""The whole configuration, read once: this is where the order of precedence is."""
+"""Reads the whole configuration once, and sets the order of precedence."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ class Flags:
     model_store: str | None = None
     models: Sequence[str] = ()
     config_file: str | None = None
-    defaults: Sequence[Entry] = ()  # server settings weaker than all others
+    defaults: Sequence[Entry] = ()  # server settings of the lowest precedence
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _config_file(flags: Flags, environment: Environment) -> list[Entry]:
 
 
 def _with_host_and_port(server: ServerSettings, flags: Flags, environment: Environment) -> ServerSettings:
-    """These change one half of the address, and beat every other source of it."""
+    """A host or port given on its own overrides that part of the address from any other source."""
     port = Entry("port", flags.port, "--port") if flags.port else environment.entry("SAGEMAKER_BIND_TO_PORT", "port")
     if not flags.host and not port:
         return server
@@ -102,7 +102,7 @@ def _with_host_and_port(server: ServerSettings, flags: Flags, environment: Envir
 
 
 def _model_file(folder: Path) -> tuple[list[Entry], list[str]]:
-    """The folder's entries; or, if it has no such file, a warning for each file that was probably meant as one."""
+    """Returns the entries of serving.properties or, if it is missing, warnings about misnamed files."""
     if (folder / _PROPERTIES).exists():
         return read_properties(folder / _PROPERTIES), []
     near_misses = sorted(path for path in folder.iterdir() if path.name.lower().removesuffix(".txt") == _PROPERTIES)
@@ -110,6 +110,6 @@ def _model_file(folder: Path) -> tuple[list[Entry], list[str]]:
 
 
 def _for_device(entries: list[Entry], device: str) -> list[Entry]:
-    """`gpu.minWorkers` beats `minWorkers` on a GPU and means nothing elsewhere; likewise `cpu.`."""
+    """`gpu.minWorkers` overrides `minWorkers` on a GPU and is ignored elsewhere; likewise `cpu.`."""
     specific = [dataclasses.replace(e, key=e.key[4:]) for e in entries if e.key.lower().startswith(f"{device}.")]
     return [*specific, *(entry for entry in entries if not entry.key.lower().startswith(("cpu.", "gpu.")))]

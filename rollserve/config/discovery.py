@@ -13,7 +13,7 @@ _MODEL_FILES = ("serving.properties", "config.json", "model.py", "code/inference
 
 
 def find_models(server: ServerSettings, environment: Environment, argument: str | None) -> list[ModelSpec]:
-    """`argument` is the MODEL of the command line, which stands for everything else."""
+    """`argument` is the command line's MODEL, which overrides every other source."""
     if argument:
         return [locate(argument, Entry("MODEL", argument, "the command line"))]
     if server.load_models.upper() == "NONE" or server.multi_model:
@@ -39,7 +39,10 @@ def find_models(server: ServerSettings, environment: Environment, argument: str 
 def _with_hub_model(
     specs: list[ModelSpec], model_id: Entry, environment: Environment, *, from_store: bool
 ) -> list[ModelSpec]:
-    """HF_MODEL_ID gives the weights of a store's one model, or of one listed model that has none; else it is added."""
+    """HF_MODEL_ID supplies the weights of a store's only model, or of a single listed model that has none.
+
+    In any other case it is added as a model of its own.
+    """
     options = tuple(environment.hub_model_options())
     lone = specs[0].folder if len(specs) == 1 else None
     found = ModelSpec("") if lone and (lone / model_id.value).is_dir() else locate(model_id.value, model_id)

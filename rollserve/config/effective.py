@@ -15,7 +15,7 @@ class Setting(msgspec.Struct, frozen=True):
 
 
 def effective_settings(settings: Settings) -> list[Setting]:
-    """Those that were given, as they were written but without secrets; then the defaults of all the others."""
+    """Lists the given settings as written, without secrets, and then the defaults of the rest."""
     defaults = [
         Setting(key.name, _as_written(getattr(settings, field)), DEFAULT)
         for field, key in settings.keys().items()

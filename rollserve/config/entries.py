@@ -24,7 +24,7 @@ class Entry:
 
 
 def fold(key: str) -> str:
-    """What two spellings of a key share, such as minWorkers and the MIN_WORKERS of a variable."""
+    """Normalizes a key, so that minWorkers and MIN_WORKERS match."""
     return key.lower().replace("_", "").replace("-", "")
 
 

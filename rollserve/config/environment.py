@@ -1,4 +1,4 @@
-"""Environment variables as entries, in the layers that precedence needs."""
+"""Environment variables as entries, grouped by precedence."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -40,7 +40,7 @@ MODEL_FALLBACKS = (
 
 
 class Environment:
-    """Each method gives entries strongest first. An empty variable counts as unset."""
+    """Each method yields the highest precedence first. An empty variable counts as unset."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._values = {name: value for name in sorted(environ) if (value := clean(environ[name]))}
@@ -53,7 +53,7 @@ class Environment:
             ("SAGEMAKER_MAX_REQUEST_SIZE", "max_request_size"), ("SAGEMAKER_MULTI_MODEL", "multi_model")
         )
         if payload := self.entry("SAGEMAKER_MAX_PAYLOAD_IN_MB"):
-            megabytes = parse(payload, kinds.integer(0, 1024)) or 1024  # to SageMaker, 0 is no limit
+            megabytes = parse(payload, kinds.integer(0, 1024)) or 1024  # SageMaker's 0 means no limit.
             yield Entry("max_request_size", str(megabytes << 20), payload.source)
         yield from self._prefixed("SERVING_")
         yield from self._renamed(
@@ -62,11 +62,11 @@ class Environment:
         )
 
     def model_overrides(self) -> Iterator[Entry]:
-        """What beats serving.properties."""
+        """These override serving.properties."""
         return self._renamed(*SAGEMAKER_MODEL)
 
     def model_options(self) -> Iterator[Entry]:
-        """What serving.properties beats."""
+        """serving.properties overrides these."""
         for entry in self._prefixed("OPTION_"):
             yield entry if entry.key == "engine" else Entry(f"option.{entry.key}", entry.value, entry.source)
         yield from self._prefixed("ARGS_")
@@ -75,7 +75,7 @@ class Environment:
             yield Entry("option.enforce_eager", str(not parse(graphs, kinds.BOOLEAN)).lower(), graphs.source)
 
     def hub_model_options(self) -> Iterator[Entry]:
-        """What goes with HF_MODEL_ID, and with no other model."""
+        """These apply only to the model of HF_MODEL_ID."""
         return self._renamed(("HF_REVISION", "option.revision"), ("HF_MODEL_REVISION", "option.revision"))
 
     def _renamed(self, *pairs: tuple[str, str]) -> Iterator[Entry]:

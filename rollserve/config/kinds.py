@@ -1,4 +1,4 @@
-"""The kinds of value that a setting can take. Each can say what it accepts."""
+"""The kinds of value that a setting can take."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ _PORTS = {"http": 80, "https": 443}
 class Kind(Generic[T]):
     accepts: str
     parse: Callable[[str], T]  # raises ValueError
-    is_free_text: bool = False  # so that " #" in it is no misplaced comment
+    is_free_text: bool = False  # If so, " #" in a value is not refused as a comment.
 
 
 @dataclass(frozen=True)
@@ -118,8 +118,8 @@ def _header_value(text: str) -> str:
 TEXT = Kind("text", str)
 FREE_TEXT = Kind("text", str, is_free_text=True)
 BOOLEAN = Kind("true or false", _boolean)
-DEGREE = Kind("an integer from 1, or max", _degree)  # max is 0
-DEVICES = Kind("* or a list such as 0;1, where -1 is the CPU", _devices)  # * is empty
+DEGREE = Kind("an integer from 1, or max", _degree)  # "max" parses to 0
+DEVICES = Kind("* or a list such as 0;1, where -1 is the CPU", _devices)  # "*" parses to ()
 VARIABLES = Kind("a list such as A=1,B=2", _variables, is_free_text=True)
 ADDRESS = Kind("http://HOST:PORT, https://HOST:PORT or unix:PATH", _address)
 PATTERN = Kind("a regular expression", _pattern, is_free_text=True)

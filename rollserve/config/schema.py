@@ -1,4 +1,4 @@
-"""Turns entries into a dataclass of typed settings, whose fields say how."""
+"""Parses entries into a dataclass of typed settings, as its fields describe."""
 
 import dataclasses
 import difflib
@@ -23,7 +23,7 @@ class Key:
     kind: Kind[Any]
     meaning: str
     aliases: tuple[str, ...]
-    built_in: bool  # only built-in handlers read it, so a custom one may give it any meaning
+    built_in: bool  # Only built-in handlers read the key, so a custom one may give it any meaning.
 
 
 def setting(name: str, kind: Kind[Any], default: T, meaning: str, *aliases: str, built_in: bool = False) -> T:
@@ -36,7 +36,7 @@ class Settings:
     given: dict[str, Entry] = dataclasses.field(default_factory=dict)  # by field: the entry that set it
     extra: tuple[Entry, ...] = ()  # entries for keys that have no field
     notes: tuple[str, ...] = ()  # warnings for the start-up log
-    # What matters only if a built-in handler serves, since a custom one gets such entries untouched:
+    # These two apply only to built-in handlers, since a custom one gets such entries untouched.
     unused_notes: tuple[str, ...] = ()
     problems: tuple[str, ...] = ()
 
@@ -55,8 +55,7 @@ def refusal(entry: Entry, problem: str) -> StartupError:
 def resolve(cls: type[S], entries: Iterable[Entry], *, inert: Iterable[str], refused: Mapping[str, str]) -> S:
     """Of several entries for one key the first wins, and an empty one counts as absent.
 
-    `inert` keys are DJL's and have no effect here. `refused` keys would matter but cannot be honoured, for the reason
-    given, unless they are set to false.
+    `inert` keys are DJL's and have no effect here. `refused` maps each key that may only be false to the reason.
     """
     keys = cls.keys()
     fields = {fold(name): field for field, key in keys.items() for name in (key.name, *key.aliases)}

@@ -20,14 +20,14 @@ _DJL_HUB = "djl://ai.djl.huggingface.pytorch/"
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A model to load: a folder, a Hub id, or settings from the one and weights from the other."""
+    """A model to load: a folder, a Hub id, or a folder's settings with a Hub id's weights."""
 
     name: str
     version: str | None = None
     folder: Path | None = None
     remote: str | None = None  # an archive or a URL, which becomes the folder once it is fetched
-    overrides: tuple[Entry, ...] = ()  # stronger than everything else
-    fallbacks: tuple[Entry, ...] = ()  # weaker than serving.properties and OPTION_*
+    overrides: tuple[Entry, ...] = ()  # the highest precedence
+    fallbacks: tuple[Entry, ...] = ()  # below serving.properties and OPTION_*
 
 
 def parse_specs(entry: Entry) -> list[ModelSpec]:

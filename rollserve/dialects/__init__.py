@@ -1,1 +1,1 @@
-"""Each dialect parses a body into generations, and renders their one stream of updates in its own shapes."""
+"""Each dialect parses a body into generations, and renders their updates in its own format."""

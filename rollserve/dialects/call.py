@@ -1,4 +1,4 @@
-"""What a dialect makes of a request."""
+"""The base class of parsed requests, and the state of their replies."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from rollserve.protocol import FinishReason, Generation, PromptReport, Token, To
 
 @dataclass(frozen=True)
 class Framing:
-    """How a stream sets its JSON chunks apart. Every chunk ends with its delimiter, since proxies cut anywhere."""
+    """How a stream delimits JSON chunks. Each chunk ends with its delimiter, since proxies split anywhere."""
 
     content_type: str
     prefix: bytes
@@ -77,7 +77,7 @@ class Call(ABC):
     def whole(self, transcripts: list[Transcript]) -> object:
         """The reply in one piece, before it is encoded."""
 
-    # Only a call with a framing needs the rest.
+    # Only a streamed call needs the methods below.
 
     def chunks(self, index: int, update: Update, transcript: Transcript) -> Iterable[object]:
         """What to stream for an update, which `transcript` already includes."""
@@ -87,5 +87,5 @@ class Call(ABC):
         return ()
 
     def error_chunk(self, error: RequestError) -> object:
-        """What ends a stream that has begun."""
+        """The last chunk of a stream that fails after it has begun."""
         return lmi_generation_error(error)

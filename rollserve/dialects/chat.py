@@ -112,7 +112,7 @@ def _message(transcript: Transcript) -> object:
 
 
 def _tool_call(call: ToolCall) -> dict[str, object]:
-    """Ids have nine letters and digits, which Mistral's templates insist on when they come back."""
+    """Mistral's templates require ids of nine letters and digits."""
     return {"id": secrets.token_hex(5)[:9], "type": "function", "function": msgspec.structs.asdict(call)}
 
 

@@ -41,7 +41,7 @@ class EmbeddingCall:
         if size := self._request.dimensions:
             if size > len(vector):
                 raise InvalidRequestError(f"dimensions is {size}, and this model's vectors have {len(vector)}.")
-            scale = math.hypot(*vector) / (math.hypot(*vector[:size]) or 1)  # the shorter one is just as long
+            scale = math.hypot(*vector) / (math.hypot(*vector[:size]) or 1)  # keeps the vector's norm
             vector = [value * scale for value in vector[:size]]
         # msgspec writes bytes as base64.
         return struct.pack(f"<{len(vector)}f", *vector) if self._request.encoding_format == "base64" else vector

@@ -1,4 +1,4 @@
-"""Bounds the work that one request multiplies into."""
+"""Limits the number and total size of one request's sequences."""
 
 import itertools
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The ways that clients ask for structured output, as one Grammar."""
+"""Turns each way of asking for structured output into a Grammar."""
 
 from typing import Annotated, Any, Literal
 
@@ -18,7 +18,7 @@ class NamedSchema(msgspec.Struct):
 
 
 class ResponseFormat(msgspec.Struct):
-    """OpenAI's; or, with `value`, TGI's."""
+    """OpenAI's format, or TGI's if it has `value`."""
 
     type: Literal["text", "json_object", "json_schema", "json", "regex"]
     json_schema: NamedSchema | None = None
@@ -26,7 +26,7 @@ class ResponseFormat(msgspec.Struct):
 
 
 class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
-    """vLLM's."""
+    """vLLM's format."""
 
     json: Schema | None = None
     regex: str | None = None

@@ -1,4 +1,4 @@
-"""Generation on DJL's routes, where the body picks the schema; and batch transform, where it holds many requests."""
+"""Generation on DJL's routes. The body picks the schema, and in batch transform it holds many requests."""
 
 import itertools
 from typing import Any
@@ -44,7 +44,7 @@ def _as_object(body: Any) -> dict[str, Any]:
 
 
 class _Batch(Call):
-    """Its records run side by side, and their replies come back whole and in order."""
+    """The records run concurrently, and their replies are returned whole and in order."""
 
     framing = None
 

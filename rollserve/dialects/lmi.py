@@ -89,7 +89,7 @@ def parse(body: dict[str, Any], model: ModelConfig) -> Call:
 
 
 def framing(settings: ModelSettings, *, stream: bool, formatter: str | None = None) -> Framing | None:
-    """A formatter, the request's or else the model's, beats `stream`."""
+    """The request's formatter overrides the model's, and either overrides `stream`."""
     streamed = "sse" if settings.tgi_compat else "jsonlines"
     return _FRAMINGS[formatter or settings.output_formatter or (streamed if stream else "json")]
 
@@ -107,7 +107,8 @@ class LmiCall(Call):
             or self._num_candidates > 1
         )
         self.framing = framing(settings, stream=p.stream, formatter=p.output_formatter)
-        do_sample = p.implies_sampling if p.do_sample is None else p.do_sample  # a sampling parameter is never dropped
+        # Unless do_sample is given, a sampling parameter turns sampling on, so that it is not ignored.
+        do_sample = p.implies_sampling if p.do_sample is None else p.do_sample
         if self._num_candidates > 1 and (not do_sample or p.temperature == 0):
             raise InvalidRequestError("parameters.best_of and n above 1 need sampling. Set do_sample to true.")
         if self.framing and self._num_candidates * len(prompts) > 1:
@@ -135,7 +136,7 @@ class LmiCall(Call):
             for line, token in zip(lines, update.tokens, strict=True):
                 line["top_tokens"] = self._tokens(token.top)
         if update.finish:
-            lines = lines or [{"token": self._token(Token(-1, "", 0.0, special=True))}]  # clients expect one
+            lines = lines or [{"token": self._token(Token(-1, "", 0.0, special=True))}]  # Clients expect a token.
             lines[-1]["generated_text"] = self._text(transcript)
             if self._has_details:
                 lines[-1]["details"] = self._summary(transcript) | self._input_details(transcript)

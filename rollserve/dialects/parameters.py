@@ -1,4 +1,4 @@
-"""The generation parameters that all dialects share, and how any of a dialect's objects is read."""
+"""The generation parameters that all dialects share, and the validation of request objects."""
 
 import difflib
 import logging
@@ -36,7 +36,7 @@ _Bias = Annotated[float, Meta(ge=-100, le=100)]
 _Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
 Stops = _Stop | Annotated[list[_Stop], Meta(max_length=limits.MAX_STOPS)]
 
-# Parameters of other servers that would change the output and that we cannot honour, with the values that would not.
+# Other servers' parameters that we cannot honour, each with the values that leave the output unchanged.
 UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     **dict.fromkeys(("adapter_id", "adapters", "guided_grammar", "max_time", "use_beam_search", "watermark"), ()),
     **dict.fromkeys(("allowed_token_ids", "force_words_ids", "forced_bos_token_id", "forced_eos_token_id"), ()),
@@ -86,7 +86,7 @@ class Parameters(Formats, kw_only=True):
         prompt_logprobs: bool = False,
         num_top_logprobs: int = 0,
     ) -> list[Generation]:
-        """`count` candidates for each prompt, with consecutive seeds. With no `max_new_tokens` they fill the window."""
+        """Makes `count` candidates per prompt, with consecutive seeds. `max_new_tokens=None` fills the window."""
         check_num_sequences(len(prompts) * count)
         if grammar := self.chosen_grammar():
             self.check_ends_freely("a format")
@@ -129,7 +129,7 @@ class Parameters(Formats, kw_only=True):
 
 
 class TextParameters(Parameters):
-    """Those that LMI took over from TGI."""
+    """The parameters that LMI and TGI share."""
 
     do_sample: bool | None = None
     return_full_text: bool = False
@@ -152,7 +152,7 @@ def read(
     unsupported: Mapping[str, tuple[object, ...]] = UNSUPPORTED,
     harmless: tuple[str, ...] = (),
 ) -> S:
-    """Validates an object, in which null means absent. A name that no server we know of uses is logged and skipped."""
+    """Validates an object, in which null means absent. An unknown name is logged and skipped."""
     fields: dict[str, Any] = {}
     spellings: dict[str, str] = {}
     for name, value in given.items():
@@ -171,7 +171,7 @@ def read(
 
 
 def convert(value: Any, shape: type[T], *, path: str, spellings: Mapping[str, str] = {}) -> T:
-    """Lenient where the meaning is plain, as with "true" or 50.0."""
+    """Converts leniently, so "true" is a boolean and 50.0 an integer."""
     try:
         return msgspec.convert(value, shape, strict=False)
     except msgspec.ValidationError as error:

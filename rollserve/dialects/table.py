@@ -71,7 +71,7 @@ DIALECTS = (DJL, OPENAI, TGI)
 
 
 def dialect_of(path: str) -> Dialect:
-    """A route's own dialect beats one that only claims its prefix. Any other path is DJL's."""
+    """An exact route wins over a prefix in `other_paths`. Any other path is DJL's."""
     by_route = (dialect for dialect in DIALECTS if any(operation.path == path for operation in dialect.operations))
     by_prefix = (dialect for dialect in DIALECTS for other in dialect.other_paths if f"{path}/".startswith(f"{other}/"))
     return next(by_route, None) or next(by_prefix, DJL)

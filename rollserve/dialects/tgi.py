@@ -31,7 +31,7 @@ class TgiRequest(msgspec.Struct):
 
 
 def _read_request(body: dict[str, Any]) -> tuple[TgiRequest, TgiParameters]:
-    """The parameters are read apart, since they have aliases and refusals of their own."""
+    """The parameters are read separately, since they have their own aliases and refusals."""
     request = read(body, TgiRequest, harmless=("model", "parameters"))
     given = {} if body.get("parameters") is None else convert(body["parameters"], dict[str, Any], path="parameters")
     return request, read(given, TgiParameters, path="parameters.", aliases={"stop_sequences": "stop"})

@@ -1,4 +1,4 @@
-"""The server's life: open the port, load the models, serve, drain."""
+"""Opens the port, loads the models, serves, and drains on a signal."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ from rollserve.host import Host
 logger = logging.getLogger(__name__)
 
 DRAIN_S = 25.0  # SageMaker and Kubernetes send SIGKILL after 30
-_YOUNG_OBJECTS = 20_000  # more than requests in flight hold, so that most die before a collection sees them
+_YOUNG_OBJECTS = 20_000  # This exceeds what requests in flight hold, so most objects die before a collection.
 _FAILURE_LINGER_S = 1.5  # lets a health check read why loading failed before the port closes
 
 
@@ -43,7 +43,7 @@ async def _serve(deployment: Deployment, host: Host) -> int:
     logs.install(logs.JsonFormatter() if deployment.server.log_format == "json" else logs.TextFormatter())
     logger.info("rollserve %s: %d CPUs, %d GPUs", __version__, host.num_cpus, len(host.gpus))
     log_settings("server", deployment.server)
-    if deployment.server.download_dir:  # for this process and for the workers, which change their folder
+    if deployment.server.download_dir:  # Workers read this too, from another working folder.
         os.environ["SERVING_DOWNLOAD_DIR"] = os.path.abspath(deployment.server.download_dir)  # noqa: ASYNC240, PTH100
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -56,7 +56,7 @@ async def _serve(deployment: Deployment, host: Host) -> int:
         address = await stack.enter_async_context(listening(routes.application(), deployment.server))
         stack.push_async_callback(registry.close)
         models = [registry.add(spec, is_from_startup=True) for spec in deployment.specs]
-        gc.freeze()  # what has been imported stays, and need not be walked between requests
+        gc.freeze()  # Imported objects never die, so collections can skip them.
         gc.set_threshold(_YOUNG_OBJECTS)
         announcing = asyncio.create_task(_announce(models, address, has_key=bool(deployment.server.api_key)))
         stack.callback(announcing.cancel)
@@ -84,7 +84,7 @@ async def _announce(models: list[Model], address: Address, *, has_key: bool) -> 
 
 
 async def _serve_until(stop: asyncio.Event, models: list[Model]) -> bool:
-    """False if one of the models failed to load, which the registry has logged."""
+    """Returns False if a model failed to load, which the registry has logged."""
     stopping = asyncio.create_task(stop.wait())
     try:
         running = {model.task for model in models}

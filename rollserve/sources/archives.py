@@ -1,4 +1,4 @@
-"""Unpacks a model's archive, and nothing outside the folder that is meant for it."""
+"""Unpacks a model's archive, never writing outside the target folder."""
 
 import gzip
 import stat
@@ -16,7 +16,7 @@ _TAR_HEADER_TYPES = (b"x", b"X", b"g", tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE
 
 
 def unpack(archive: Path, target: Path, name: str, report: Report) -> None:
-    """`name` is what the user knows the archive as."""
+    """`name` identifies the archive in error messages."""
     try:
         with archive.open("rb") as file:
             is_zip = file.read(2) == b"PK"
@@ -44,8 +44,6 @@ class _OverLimitError(Exception):
 
 
 class _SizeLimit:
-    """What an archive may still unpack to."""
-
     def __init__(self, archive: Path) -> None:
         self._max_bytes = max(limits.SMALL_ARCHIVE_BYTES, limits.MAX_ARCHIVE_EXPANSION * archive.stat().st_size)
         self._num_bytes = self._num_members = 0
@@ -64,7 +62,7 @@ class _SizeLimit:
 
 class _TarMember(tarfile.TarInfo):
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        """tarfile's hook for subclasses, between reading a header and reading what that announces."""
+        """tarfile calls this hook after reading a header and before reading the data that follows."""
         if self.size < 0:
             raise tarfile.ReadError("a member has a negative size")
         if self.type in _TAR_HEADER_TYPES and self.size > limits.MAX_ARCHIVE_HEADER_BYTES:

@@ -57,7 +57,7 @@ def _root() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
     if os.access(usual if usual.exists() else usual.parent, os.W_OK):
         return usual.absolute()
-    # Code is run from the cache, so in a folder that everyone shares it must be ours alone.
+    # Code is run from the cache, so in the shared temporary folder no other user may own it.
     private = Path(tempfile.gettempdir(), f"rollserve-cache-{os.getuid()}")
     private.mkdir(mode=0o700, exist_ok=True)
     if private.lstat().st_uid != os.getuid():

@@ -1,4 +1,4 @@
-"""From any location of a model to a folder."""
+"""Fetches a model from any location into a folder."""
 
 import tempfile
 import uuid
@@ -31,7 +31,7 @@ def fetch_folder(location: str, report: Report, *, allowed: str | None = None) -
 
 
 def fetch_file(url: str) -> Path:
-    """A small file from the web."""
+    """Downloads a small file into the cache."""
     with web.opened(url, None) as response:
         content = response.read(limits.MAX_SCRIPT_BYTES + 1)
         if len(content) > limits.MAX_SCRIPT_BYTES:

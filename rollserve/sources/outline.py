@@ -1,4 +1,4 @@
-"""A model's folder as it would be once fetched, but for its weights: those have their size and no content."""
+"""A model's folder as it would be once fetched, except that weight files have their size but no data."""
 
 import os
 import struct
@@ -17,8 +17,10 @@ _HEADER_LENGTH = struct.Struct("<Q")  # what a safetensors file begins with
 
 
 def outline_folder(location: str, scratch: Path, report: Report) -> Path | None:
-    """Like fetch_folder. An archive can only be had whole, so for one that is not small it gives None, after making
-    sure that it can be read."""
+    """Like fetch_folder, but returns None for an archive that is large or of unknown size.
+
+    Such an archive cannot be read in part, so only access to it is checked.
+    """
     if location.startswith("s3://") and not is_archive(location):
         return model_root(_outline_prefix(s3.Location(location), scratch, report))
     size = _archive_size(location)

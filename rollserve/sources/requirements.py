@@ -38,7 +38,7 @@ def is_installed(file: Path) -> bool:
 
 
 def _key(file: Path) -> str:
-    """Changes with the interpreter, what it has installed, the requirements, and any packages bundled beside them."""
+    """The key covers the interpreter, its packages, the requirements and any bundled packages."""
     digest = hashlib.sha256()
     bundled = (path for pattern in (*_BUNDLED, "*requirements*.txt") for path in file.parent.rglob(pattern))
     for path in sorted(bundled):
@@ -65,7 +65,7 @@ def _install(file: Path, model_folder: Path, environment: Path, report: Report) 
 
 
 def _run(command: list[str], folder: Path, report: Report) -> str | None:
-    """The end of pip's output, if it fails."""
+    """Returns the end of pip's output if it fails."""
     lines = []
     with subprocess.Popen(
         command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"

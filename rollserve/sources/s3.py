@@ -42,7 +42,7 @@ class Location:
         return Object(self._key, self._key.rpartition("/")[2], head["ETag"], head["ContentLength"])
 
     def as_prefix(self) -> list[Object]:
-        prefix = f"{self._key.rstrip('/')}/".lstrip("/")  # or models/a would bring models/ab along
+        prefix = f"{self._key.rstrip('/')}/".lstrip("/")  # The slash keeps models/a from matching models/ab.
         with self._s3_errors():
             pages = self._client.get_paginator("list_objects_v2").paginate(
                 Bucket=self._bucket, Prefix=prefix, PaginationConfig={"PageSize": _PAGE_SIZE}

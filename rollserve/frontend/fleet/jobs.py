@@ -1,4 +1,4 @@
-"""One HTTP request's work, on its way through a pool."""
+"""A request's jobs, and the handle that delivers their events."""
 
 import asyncio
 import time
@@ -14,23 +14,21 @@ from rollserve.protocol import Generate, Generation, Invocation, Invoke, Ready, 
 
 Work = Generation | Invocation
 
-_REPLY_OVERHEAD_BYTES = 256  # or a stream of tiny chunks would take far more memory than it is charged
+_REPLY_OVERHEAD_BYTES = 256  # Tiny chunks take far more memory than their bytes, so each is charged this too.
 
 
 @dataclass(slots=True)
 class RequestContext:
-    """What holds for a request from the moment that it arrives."""
-
     request_id: str
     arrived_at: float  # by time.monotonic()
     timeout_s: float | None
     max_unread_bytes: int
-    late_status: int | None = None  # of a failure after its stream's own status had gone out
+    late_status: int | None = None  # of a failure after the stream's status was sent
 
 
 @dataclass(slots=True, eq=False)
 class Job:
-    """A whole request, or one sequence of one. It is delivered events until a terminal one, or an error."""
+    """A whole request, or one of its sequences. It receives events until a terminal one or an error."""
 
     id: int
     work: Work
@@ -39,7 +37,7 @@ class Job:
     queued_at: float = field(default_factory=time.monotonic)
     cancel: Callable[["Job"], None] | None = None  # set while a worker has the job
     num_crashes: int = 0  # worker crashes while this job ran
-    token_ids: list[int] | None = None  # that it has been delivered; None before its first update
+    token_ids: list[int] | None = None  # received so far; None before the first update
     updated_at: float = 0.0
 
     def message(self) -> Generate | Invoke:
@@ -89,7 +87,7 @@ class RequestHandle:
         self._give_up()
 
     def put(self, index: int, event: Update | Reply | RequestError) -> None:
-        """A worker never waits for a client. Tokens are bounded by the context window, and a handler's stream here."""
+        """Workers never wait for clients, so unread Replies are limited here. The context window limits tokens."""
         if isinstance(event, Reply):
             if self._unread_bytes > self.context.max_unread_bytes:
                 self._events.clear()
@@ -102,7 +100,7 @@ class RequestHandle:
             self._waiter.set_result(None)
 
     async def next(self) -> tuple[int, Update | Reply]:
-        """An event and the index of its job; or raises a job's error."""
+        """Returns a job's index and its event, or raises a job's error."""
         if not self._events:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
@@ -120,5 +118,5 @@ class RequestHandle:
         self.put(0, DeadlineError(f"{problem} (request_timeout, or X-Request-Timeout). Ask for less, or allow more."))
 
     def _give_up(self) -> None:
-        jobs, self.jobs = self.jobs, []  # or the cycle would keep a large body alive until the next collection
+        jobs, self.jobs = self.jobs, []  # The reference cycle would keep a large body alive until a collection.
         self._withdraw(jobs)

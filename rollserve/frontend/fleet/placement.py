@@ -25,11 +25,10 @@ class Placer:
         self._num_threads = parse(threads, kinds.integer(1, 4096)) if threads else None
 
     def groups(self, settings: ModelSettings) -> list[Devices]:
-        """The places where a model's workers run."""
         return _device_groups(settings, self._host)
 
     def place(self, gpus: Devices, workers: Sequence[Devices]) -> Placement:
-        """One worker's share, given where every worker that may ever run would be, itself included.
+        """Returns one worker's share. `workers` has the devices of every possible worker, including this one.
 
         Cores are divided and never shared, since a waiting thread spins.
         """

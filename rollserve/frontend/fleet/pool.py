@@ -44,7 +44,7 @@ class Pool:
     def __init__(self, model: ModelConfig, groups: Sequence[Devices], place: Callable[[Devices], Placement]) -> None:
         self.created_at = time.time()
         self.has_served = asyncio.Event()
-        self.progress = ProgressLog(model.label)  # of what comes before the first worker
+        self.progress = ProgressLog(model.label)  # of the download, before any worker starts
         self.known_abilities = Ready(capacity=0)
         self.stats = ModelStats()
         self._queue: OrderedDict[int, Job] = OrderedDict()
@@ -55,7 +55,7 @@ class Pool:
         self.configure(model, groups)
 
     def configure(self, model: ModelConfig, groups: Sequence[Devices]) -> None:
-        """Before run(): a remote model's own settings are known only once it has been fetched."""
+        """A remote model is configured again before run(), since its settings are known only once it is fetched."""
         self.model = model
         self.groups = [Group(devices, model.settings.min_workers, model.settings.most_workers) for devices in groups]
 
@@ -71,7 +71,7 @@ class Pool:
 
     @property
     def abilities(self) -> Ready:
-        """Raises UnavailableError unless requests are being taken. During a restart they are, and wait in the queue."""
+        """Raises UnavailableError unless the pool takes requests. During a restart it queues them."""
         if self._failure or not self.has_served.is_set():
             raise self._unavailable()
         return self.known_abilities
@@ -81,7 +81,8 @@ class Pool:
         try:
             async with asyncio.TaskGroup() as tasks:
                 self._add_worker(self.groups[0], tasks, is_essential=True)
-                await self.has_served.wait()  # one download, and one message if the model is broken
+                # The first worker loads alone, so there is one download, and one error if the model is broken.
+                await self.has_served.wait()
                 for group in self.groups:
                     while len(group.supervisors) < group.min_workers:
                         self._add_worker(group, tasks, is_essential=True)
@@ -93,7 +94,7 @@ class Pool:
         self.fail(f"no worker can restart (retry_threshold={self.model.settings.retry_threshold}): {self._last_crash}")
 
     def fail(self, reason: str) -> None:
-        """Refuses what waits, and all that comes."""
+        """Fails the queued jobs, and refuses all later ones."""
         self._failure = reason
         while self._queue:
             self._queue.popitem()[1].deliver(self._unavailable())
@@ -112,7 +113,7 @@ class Pool:
 
     @property
     def kv_fraction(self) -> float:
-        """Of the fullest worker."""
+        """The highest KV cache usage among the workers."""
         return max((worker.kv_fraction for worker in self._workers), default=0.0)
 
     @property
@@ -168,8 +169,8 @@ class Pool:
     def _dispatch(self) -> None:
         """Jobs wait here and not in a worker, so that the first worker with room gets the oldest.
 
-        Jobs from a crash go to a worker one at a time, each until its next token. If one of them was the cause, the
-        worker dies again with it as the only suspect, and it fails alone.
+        Jobs from a crash go to a worker one at a time, each until its next token. So a job that caused the crash is
+        the only suspect when the worker dies again, and fails alone.
         """
         while self._queue:
             job, workers = next(iter(self._queue.values())), self._workers
@@ -182,7 +183,7 @@ class Pool:
             worker.start_job(self._queue.pop(job.id))
 
     def _rescale(self, tasks: asyncio.TaskGroup) -> None:
-        """Brings each group within its bounds, and within them adds a worker for a backlog or retires an idle one."""
+        """Keeps each group within its bounds, adding a worker for a backlog or retiring an idle one."""
         settings = self.model.settings
         is_loading = any(not (s.worker.is_ready or s.has_given_up) for s in self.supervisors)
         wants_more = len(self._queue) > 2 * settings.batch_size and not is_loading
@@ -214,6 +215,6 @@ class Pool:
 
 
 def _may_wait_in(worker: Worker, job: Job) -> bool:
-    """If no other worker could ever get a job, having it at hand spares this one a round trip between calls."""
+    """Queueing small calls in a model's only worker saves it a round trip between calls."""
     is_small = isinstance(job.work, Invocation) and len(job.work.body) <= _LOOKAHEAD_BYTES
     return is_small and worker.is_ready and worker.abilities.is_sequential and worker.room > -_LOOKAHEAD

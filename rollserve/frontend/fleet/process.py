@@ -1,4 +1,4 @@
-"""A worker as an operating-system process: starting it, hearing from it, and ending it."""
+"""Starts, talks to and ends a worker's process."""
 
 import asyncio
 import contextlib
@@ -64,7 +64,7 @@ class WorkerProcess:
         return cls(name, process, *await asyncio.open_unix_connection(sock=ours), output, tag)
 
     def send(self, message: ToWorker) -> None:
-        """All that one turn of the event loop sends goes in one write."""
+        """Messages from one turn of the event loop go out in one write."""
         self._outgoing.append(frame(message))
         if len(self._outgoing) == 1:
             asyncio.get_running_loop().call_soon(self._flush)
@@ -83,7 +83,7 @@ class WorkerProcess:
                     yield message
 
     def hang_up(self) -> None:
-        """Asks it to exit."""
+        """Asks the worker to exit."""
         self._writer.close()
 
     def kill(self, reason: str) -> None:
@@ -140,7 +140,7 @@ def worker_environment(settings: ModelSettings, placement: Placement) -> dict[st
     return {
         "TOKENIZERS_PARALLELISM": "false",
         "PYTHONFAULTHANDLER": "1",
-        "SPT_NOENV": "1",  # or setproctitle, which vLLM and Ray use, would overwrite the tag
+        "SPT_NOENV": "1",  # Stops setproctitle, which vLLM and Ray use, from overwriting the reaper's tag.
         **inherited,
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": str(placement.num_threads),

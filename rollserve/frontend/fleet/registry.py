@@ -44,7 +44,7 @@ class Model:
         return hide_url_secrets(self.spec.remote or str(self.spec.folder or self.pool.model.settings.model_id))
 
     async def loaded(self) -> None:
-        """Waits for its first worker, or raises StartupError."""
+        """Waits for the first worker, or raises StartupError."""
         served = asyncio.ensure_future(self.pool.has_served.wait())
         try:
             await asyncio.wait([served, self.task], return_when=asyncio.FIRST_COMPLETED)
@@ -100,7 +100,7 @@ class Registry:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def select(self, name: str | None, version: str | None = None) -> list[Model]:
-        """The versions of a model, or the one that is named."""
+        """Returns every version of a model, or only the named version."""
         matches = [m for m in self.models if name in (None, m.spec.name) and version in (None, m.spec.version)]
         if not matches:
             wanted = ":".join(filter(None, [name, version]))
@@ -108,7 +108,7 @@ class Registry:
         return matches
 
     def find(self, name: str | None, version: str | None = None) -> Pool:
-        """Without a name, the only model there is. Without a version, each healthy version in turn."""
+        """Without a name, picks the only model. Without a version, rotates among the healthy ones."""
         if name is version is None and len(self.models) == 1:
             return self.models[0].pool
         if name is None and not self.models:
@@ -125,7 +125,7 @@ class Registry:
         return pools[next(self._turns[pools[0].model.name]) % len(pools)]
 
     def find_by_any_name(self, name: str | None) -> Pool:
-        """By name, name:version or Hub id. With one model any value will do, so that clients need no change."""
+        """Matches a name, name:version or Hub id. A lone model matches anything, so clients need no change."""
         if any(name == model.spec.name for model in self.models):
             return self.find(name)
         for pool in (model.pool for model in self.models):

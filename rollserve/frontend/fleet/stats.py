@@ -1,4 +1,4 @@
-"""What the server counts, as plain numbers that cost a request almost nothing. /metrics and /status show them."""
+"""The counts behind /metrics and /status, kept as plain numbers for speed."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -22,7 +22,7 @@ class Durations:
 
 @dataclass
 class RequestStats:
-    """By a route's template and not its path, so that clients cannot add labels."""
+    """The keys are route templates and not paths, so that clients cannot add labels."""
 
     counts: Counter[tuple[str, int]] = field(default_factory=Counter)
     durations: defaultdict[str, Durations] = field(default_factory=lambda: defaultdict(Durations))

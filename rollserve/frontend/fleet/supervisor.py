@@ -57,7 +57,7 @@ class Supervisor:
             self.worker = self._make_worker()
 
     def retire(self) -> None:
-        """The worker finishes what it has, and must be given no more."""
+        """The worker finishes its jobs and exits. The caller must send it no more."""
         logger.info("%s: retiring", self.worker.name)
         self._is_retiring = True
         if self.worker.is_ready:

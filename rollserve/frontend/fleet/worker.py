@@ -1,4 +1,4 @@
-"""The front-end's view of one worker, from its start to its end, and of the jobs that it holds."""
+"""The front-end's view of one worker and its jobs."""
 
 import asyncio
 import logging
@@ -41,7 +41,7 @@ class Worker:
     def __init__(
         self, name: str, model: ModelConfig, placement: protocol.Placement, stats: ModelStats, on_free: OnFree
     ) -> None:
-        """`on_free` is called whenever the worker may have more room than before, with any jobs that it gives back."""
+        """`on_free` is called, with any jobs to requeue, whenever the worker may have gained room."""
         self.name = name
         self.progress = ProgressLog(name)
         self.ready_since: float | None = None
@@ -50,7 +50,7 @@ class Worker:
         self.started_at = time.time()
         self.jobs: dict[int, Job] = {}
         self.pid: int | None = None
-        self.suspect: Job | None = None  # a job from a crash, until it gets past the point where that happened
+        self.suspect: Job | None = None  # a job from a crash, until its next event
         self.has_finished_work = False
         self.kv_fraction = 0.0
         self._num_in_batch: int | None = None
@@ -60,11 +60,11 @@ class Worker:
         self._placement = placement
         self._on_free = on_free
         self._is_ending = False
-        self._cancelled: set[int] = set()  # until the worker confirms, which a hung one never does
+        self._cancelled: set[int] = set()  # ids that the worker has yet to confirm; a hung one never does
         self._last_heard = time.monotonic()
 
     async def run(self) -> str:
-        """Loads and serves until the process ends, and says how it did. Raises StartupError if it never got ready."""
+        """Serves until the process ends, and returns how it ended. Raises StartupError if it never got ready."""
         self._process = await WorkerProcess.start(self.name, self._model.settings, self._placement)
         self.pid = self._process.pid
         watchdog = asyncio.create_task(self._watch())
@@ -128,7 +128,10 @@ class Worker:
         return bool(self.jobs or self._cancelled)
 
     def _give_up_jobs(self, ending: str) -> None:
-        """Gives back what can go on elsewhere, and fails the rest. A suspect takes the whole blame for the crash."""
+        """Requeues the jobs that can resume, and fails the rest.
+
+        If there is a suspect, the crash does not count against other jobs from an earlier crash.
+        """
         jobs, capacity = list(self.jobs.values()), self.abilities.capacity
         self.jobs.clear()
         resumed = []
@@ -197,7 +200,7 @@ class Worker:
             self._on_free(self, [])
 
     async def _watch(self) -> None:
-        """Health is progress: a worker that owes us something and stays silent is hung, however alive it looks."""
+        """Kills a worker that owes events and stays silent, however alive its process looks."""
         settings = self._model.settings
         while True:
             await asyncio.sleep(_WATCH_INTERVAL_S)

@@ -1,4 +1,4 @@
-"""Who may call: the API key, and the web pages that CORS lets in."""
+"""Access control: the API key and CORS."""
 
 import hmac
 
@@ -20,7 +20,7 @@ def check_key(request: web.Request, key: str) -> None:
 
 
 def is_preflight(request: web.Request) -> bool:
-    """A browser asks this way, without credentials, whether it may send a request."""
+    """A preflight is a browser asking, without credentials, whether it may send a request."""
     return request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
 
 

@@ -9,7 +9,7 @@ from rollserve.bodies.payloads import Payload
 from rollserve.config.server import ServerSettings
 from rollserve.errors import BodyTimeoutError, BodyTooLargeError, InvalidRequestError, OverloadedError, UnavailableError
 
-_MIN_BYTES_PER_S = 8192  # or a body that trickles in would never time out
+_MIN_BYTES_PER_S = 8192  # Without a minimum, a trickling body would never time out.
 
 
 class AdmissionControl:
@@ -26,7 +26,7 @@ class AdmissionControl:
 
 
 class AdmittedRequest:
-    """Counts as in flight during its `with` block. Its body counts as it arrives, not by its Content-Length."""
+    """A request is in flight during its `with` block. Its body counts as it arrives, not by Content-Length."""
 
     __slots__ = ("_admission", "_num_bytes", "_request")
 

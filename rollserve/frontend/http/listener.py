@@ -1,4 +1,4 @@
-"""The listening socket and its connections: TLS, the limits on headers, and clients that go quiet."""
+"""The listening socket and its connections: TLS, header limits and stalled clients."""
 
 import asyncio
 import contextlib
@@ -27,10 +27,10 @@ _SWEEP_INTERVAL_S = 1.0
 
 @contextlib.asynccontextmanager
 async def listening(app: web.Application, settings: ServerSettings) -> AsyncIterator[Address]:
-    """Gives the address, with the port that was chosen if 0 was asked for."""
+    """Yields the address, with the real port in place of 0."""
     tls = tls_context(settings)
     _allow_many_connections()
-    logger.addFilter(_is_our_fault)
+    logger.addFilter(_is_server_error)
     runner = web.AppRunner(
         app,
         handler_cancellation=True,
@@ -70,7 +70,7 @@ def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
     if not settings.certificate_file:
         return None
 
-    def refuse_password() -> str:  # or OpenSSL would ask for it on the terminal
+    def refuse_password() -> str:  # OpenSSL would otherwise prompt on the terminal.
         raise OSError("the key is encrypted")
 
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
@@ -92,13 +92,13 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """aiohttp logs malformed HTTP with a traceback that quotes it, keys and all. The client has been told."""
+def _is_server_error(record: logging.LogRecord) -> bool:
+    """Drops aiohttp's tracebacks for malformed HTTP, which may quote keys. The client gets an error anyway."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 async def _drop_stalled_readers(server: web.Server, timeout_s: float) -> None:
-    """Ends each connection that has had the same bytes waiting to go out for too long. That cancels its request."""
+    """Aborts each connection whose write buffer has not moved for too long, which cancels its request."""
     waiting: dict[asyncio.Transport, tuple[int, float]] = {}  # how many bytes, and since when
     while True:
         await asyncio.sleep(_SWEEP_INTERVAL_S)

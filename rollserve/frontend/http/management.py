@@ -165,8 +165,8 @@ class Management:
         return _Fields({**request.query, **body})
 
     def _check_may_change(self, request: web.Request) -> None:
-        """A model is code. With an API key set, the request has shown it already."""
-        # A browser on this machine connects from loopback too, for any page; but it says that it is one.
+        """Loading a model runs code. If there is an API key, the middleware has checked it."""
+        # Any web page in a local browser connects from loopback too, but these headers reveal it.
         is_browser = "Origin" in request.headers or "Sec-Fetch-Site" in request.headers
         if not self._settings.api_key and (is_browser or not (self._settings.multi_model or _is_local(request))):
             raise ForbiddenError(
@@ -199,7 +199,7 @@ def _is_local(request: web.Request) -> bool:
 
 
 def _bounds(fields: _Fields, group: Group) -> tuple[int, int]:
-    """A bound that is not given yields to the one that is."""
+    """Returns the new minimum and maximum. An omitted one changes only if it conflicts with the given one."""
     fewest, most = (fields.value(name, kinds.integer(1, 1024), None) for name in ("min_worker", "max_worker"))
     if fewest and most and most < fewest:
         raise BadRequestError("max_worker must be at least min_worker.")

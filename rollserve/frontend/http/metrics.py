@@ -1,4 +1,4 @@
-"""The counts as Prometheus reads them. They are gathered when asked for, so an unloaded model leaves no series."""
+"""Prometheus metrics. They are gathered at each scrape, so an unloaded model leaves no series."""
 
 import itertools
 from collections.abc import Callable, Iterator

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 REQUEST_CONTEXT = web.RequestKey("context", RequestContext)
 
-_CLIENT_GONE = 499  # nginx's name for it; nobody is sent it
+_CLIENT_GONE = 499  # nginx's status for this; it is recorded but never sent
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 _ERROR_HEADERS: dict[type[errors.RequestError], dict[str, str]] = {
     errors.OverloadedError: {"Retry-After": "1"},
@@ -31,11 +31,11 @@ _ERROR_HEADERS: dict[type[errors.RequestError], dict[str, str]] = {
 
 
 class UntypedResponse(web.Response):
-    """Goes out with no Content-Type, as its handler made it. aiohttp would add one."""
+    """A response that keeps aiohttp from adding a Content-Type that its handler left out."""
 
 
 class UntypedStream(web.StreamResponse):
-    """Likewise."""
+    """A stream without a Content-Type."""
 
 
 def json_reply(body: object, status: int = 200) -> web.Response:
@@ -92,7 +92,7 @@ class Middleware:
                 refusal = errors.MethodNotAllowedError(f"This route takes only {headers['Allow']}.")
             case ConnectionError():
                 return web.Response(status=_CLIENT_GONE)
-            case _ if request.writer.output_size:  # in mid-stream; aiohttp logs it and drops the connection
+            case _ if request.writer.output_size:  # The reply has begun, so aiohttp logs this and disconnects.
                 raise error
             case _:
                 extra = {"request_id": request[REQUEST_CONTEXT].request_id}
@@ -124,7 +124,7 @@ def _request_id(request: web.Request, settings: ServerSettings) -> str:
     given = request.headers.get(settings.request_id_header) or request.headers.get("X-Amzn-SageMaker-Inference-Id")
     if given and _REQUEST_ID.fullmatch(given):
         return given
-    # A version 4 UUID at a tenth of the cost of uuid4(), whose secrecy a request id does not need.
+    # This UUID costs a tenth of uuid4(), and a request id need not be unguessable.
     digits = f"{random.getrandbits(120):030x}"
     return f"{digits[:8]}-{digits[8:12]}-4{digits[12:15]}-8{digits[15:18]}-{digits[18:]}"
 

@@ -1,4 +1,4 @@
-"""Passes a request to a handler that reads it by itself, and its response back."""
+"""Passes an unparsed request to a handler, and its response back."""
 
 import re
 
@@ -15,7 +15,7 @@ from rollserve.frontend.http.writer import ResponseWriter
 from rollserve.protocol import Invocation, Reply
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_OURS = ("connection", "content-length", "keep-alive", "trailer", "transfer-encoding", "upgrade")
+_SET_BY_SERVER = ("connection", "content-length", "keep-alive", "trailer", "transfer-encoding", "upgrade")
 
 
 async def relay(writer: ResponseWriter, invocation: Invocation, pool: Pool) -> web.StreamResponse:
@@ -28,7 +28,7 @@ async def relay(writer: ResponseWriter, invocation: Invocation, pool: Pool) -> w
         headers = {
             name: printable(value)
             for name, value in reply.headers.items()
-            if _HEADER_NAME.fullmatch(name) and name.lower() not in _OURS
+            if _HEADER_NAME.fullmatch(name) and name.lower() not in _SET_BY_SERVER
         }
         if reply.is_terminal:
             return writer.whole(reply.body, headers, reply.status, reason)
@@ -49,14 +49,14 @@ def invocation_of(request: web.Request, body: bytes, settings: ServerSettings) -
         raise BadRequestError(
             "The handler header needs a function's name, and ALLOW_REQUEST_HANDLER_OVERRIDE=true on the server."
         )
-    # The body has been decompressed, and the server's key is not the handler's business.
+    # The body is already decompressed, and the handler must not see the server's key.
     hidden = (b"content-encoding", b"authorization") if settings.api_key else (b"content-encoding",)
     headers = {
         name.decode("latin-1"): value.decode(errors="replace")
         for name, value in request.raw_headers
         if name.lower() not in hidden
     }
-    if accept := request.headers.get("X-Amzn-SageMaker-Accept"):  # what a streaming call to the runtime has for Accept
+    if accept := request.headers.get("X-Amzn-SageMaker-Accept"):  # Streaming calls send this in place of Accept.
         headers["Accept"] = printable(accept)
     query = list(request.query.items()) if request.query_string else []
     return Invocation(body, headers, query, request[REQUEST_CONTEXT].request_id, function)

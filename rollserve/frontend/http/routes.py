@@ -72,8 +72,9 @@ class Routes:
         yield from console.routes()
 
     async def _ping(self, request: web.Request) -> web.Response:
-        """A model that was registered later cannot fail the check while another serves, or the platform would
-        replace a working server."""
+        """A model registered after start-up cannot fail the check while another serves, since the platform would
+        replace a working server.
+        """
         models, is_closed = self._registry.models, self.admission.is_closed
         healths = {model.pool.model.label: _STOPPING if is_closed else model.pool.health for model in models}
         serving = [model for model in models if model.pool.health.status == "Healthy"]
@@ -97,7 +98,7 @@ class Routes:
             return await self._serve_body(ResponseWriter(request), payload, pool)
 
     async def _invoke_endpoint(self, writer_type: type[ResponseWriter], request: web.Request) -> web.StreamResponse:
-        """What fails in the container reaches a client of the runtime as a ModelError."""
+        """As on SageMaker, the container's errors reach the client as a ModelError."""
         writer = writer_type(request)
         try:
             with self.admission.admit(request) as admitted:
@@ -152,7 +153,7 @@ class Routes:
         return json_reply(describe_status(self._registry, self._settings))
 
     def _named_pool(self, request: web.Request) -> Pool | None:
-        if "X-Amzn-SageMaker-Adapter-Identifier" in request.headers:  # or the base model would answer in its place
+        if "X-Amzn-SageMaker-Adapter-Identifier" in request.headers:  # The base model must not answer instead.
             raise InvalidRequestError("LoRA adapters are not supported. Merge the adapter into the model.")
         name = request.match_info.get("model") or _routing_value(request, "model_name")
         if not name:
@@ -160,7 +161,7 @@ class Routes:
         return self._registry.find(name, request.match_info.get("version") or _routing_value(request, "model_version"))
 
     def _endpoint(self, request: web.Request) -> Pool:
-        """The first of these that is a model's name, as given or as a model would be named after it."""
+        """Picks the first of the two headers and the endpoint that names a model, as given or through name_for."""
         headers = (request.headers.get(f"X-Amzn-SageMaker-{name}") for name in ("Target-Model", "Inference-Component"))
         given = [name.removesuffix(".tar.gz") for name in (*headers, request.match_info["endpoint"]) if name]
         loaded = {model.spec.name for model in self._registry.models}
@@ -169,7 +170,7 @@ class Routes:
 
 
 def _routing_value(request: web.Request, name: str) -> str | None:
-    """From the query, else a header, else SageMaker's custom attributes."""
+    """Tries the query, then a header, then SageMaker's custom attributes."""
     value = (request.query.get(name) if request.query_string else None) or request.headers.get(name)
     attributes = request.headers.get("X-Amzn-SageMaker-Custom-Attributes")
     return value or (custom_attributes(attributes).get(name) if attributes else None) or None

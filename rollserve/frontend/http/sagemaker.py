@@ -48,7 +48,7 @@ class InvokeWriter(ResponseWriter):
         return model_error(status, body) if status >= 300 else super().whole(body, self._passed_on(headers))
 
     async def open(self, headers: dict[str, str], status: int = 200, reason: str | None = None) -> None:
-        self.stream = web.StreamResponse(status=status, headers=headers)  # only a note of these; it is never sent
+        self.stream = web.StreamResponse(status=status, headers=headers)  # stores these; it is never sent
         self._body = bytearray()
 
     async def write(self, data: bytes) -> None:
@@ -63,7 +63,7 @@ class InvokeWriter(ResponseWriter):
         return self.whole(bytes(self._body + data), dict(self.stream.headers), self.stream.status)
 
     def _passed_on(self, headers: dict[str, str]) -> dict[str, str]:
-        """The runtime drops every other header."""
+        """Returns the headers that SageMaker passes to its client; it drops all others."""
         given, names = CIMultiDict(headers), {"Content-Type": self._content_type_header, _ATTRIBUTES: _ATTRIBUTES}
         return _VARIANT | {ours: given[theirs] for theirs, ours in names.items() if theirs in given}
 

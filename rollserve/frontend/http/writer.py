@@ -1,4 +1,4 @@
-"""How an answer goes out: as plain HTTP here, or as the SageMaker runtime would wrap it in sagemaker.py."""
+"""Writes a reply as plain HTTP. The subclasses in sagemaker.py wrap it as the SageMaker runtime does."""
 
 from aiohttp import web
 
@@ -25,7 +25,7 @@ class ResponseWriter:
         await self.stream.write(data)
 
     async def close(self, data: bytes, *, failure: int | None = None) -> web.StreamResponse:
-        """With the status of a `failure`, `data` is the error as the stream's own dialect puts it."""
+        """If `failure` gives a status, `data` is the error in the stream's dialect."""
         assert self.stream is not None
         self.context.late_status = failure
         await self.stream.write_eof(data)

@@ -20,7 +20,7 @@ _HEADERS = {
     "Content-Security-Policy": _POLICY,
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
-    "Cache-Control": "no-cache",  # or an upgrade could mix old files with new
+    "Cache-Control": "no-cache",  # A cache could mix old files with new after an upgrade.
 }
 
 

@@ -1,4 +1,4 @@
-// What each model has been doing, as plots of the chosen one.
+// Records every model's activity, and plots the chosen model's.
 
 import { byId } from "./dom.js";
 import { Plot, WINDOW_S } from "./plot.js";
@@ -33,7 +33,7 @@ export class Activity {
   }
 }
 
-/** Counts compare only within one server. After a restart, or behind a load balancer, other workers give it away. */
+/** Counts compare only within one server. Different worker pids reveal a restart or a load balancer. */
 function sampleOf(model, time, earlier) {
   const origin = model.workers.map((worker) => worker.pid).join();
   const tokens = model.generated_tokens;

@@ -20,7 +20,6 @@ export class Chat {
     });
   }
 
-  /** The conversation goes on with this model. */
   select(model) {
     this.#model = model;
   }

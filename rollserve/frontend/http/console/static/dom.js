@@ -10,7 +10,7 @@ export function svgElement(tag, attributes = {}, ...children) {
   return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
-/** Leaves what is unchanged in place, so that a poll does not take away the text that someone is selecting. */
+/** Leaves unchanged children in place, so that a poll does not clear the user's text selection. */
 export function show(parent, children) {
   const current = [...parent.children];
   if (current.length !== children.length || children.some((child, index) => !child.isEqualNode(current[index]))) {

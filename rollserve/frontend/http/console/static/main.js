@@ -60,7 +60,7 @@ function update(latest) {
 
 function draw() {
   const model = status.models.find(({ label }) => label === byId("model").value);
-  const wantsChat = Boolean(model?.generates || model?.status === "PENDING"); // what it does is known once it has loaded
+  const wantsChat = Boolean(model?.generates || model?.status === "PENDING"); // Its task is unknown until it loads.
   if (selection?.label !== model?.label || selection?.wantsChat !== wantsChat) {
     selection = { label: model?.label, wantsChat };
     chat.select(model);
@@ -81,7 +81,7 @@ function openTab(opened) {
 
 function showConnection(text, tone) {
   const connection = byId("connection");
-  if (connection.textContent !== text) connection.textContent = text; // or a screen reader would repeat it
+  if (connection.textContent !== text) connection.textContent = text; // A screen reader repeats every write.
   connection.className = `state ${tone}`;
   main.classList.toggle("stale", tone !== "good");
 }

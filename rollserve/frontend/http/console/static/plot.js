@@ -1,4 +1,4 @@
-// One figure's last two minutes.
+// A plot of one value over the last two minutes.
 
 import { element, svgElement } from "./dom.js";
 
@@ -43,7 +43,7 @@ export class Plot {
   }
 }
 
-/** To 1, 2 or 5 times a power of ten. */
+/** Rounds up to 1, 2 or 5 times a power of ten. */
 function roundedUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return [1, 2, 5, 10].map((step) => step * power).find((bound) => bound >= value);

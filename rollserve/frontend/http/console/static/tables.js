@@ -2,7 +2,7 @@
 
 import { byId, element, show } from "./dom.js";
 
-const TONES = { Healthy: "good", READY: "good", FAILED: "bad" }; // any other state is one of waiting
+const TONES = { Healthy: "good", READY: "good", FAILED: "bad" }; // Other states mean waiting.
 
 export function showModels(models) {
   const none = element("p", { class: "muted" }, "No model is loaded.");
