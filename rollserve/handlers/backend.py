@@ -49,9 +49,8 @@ class Response:
 
     def reply(self, rid: int) -> Reply:
         """With the whole body, unless that is a stream."""
-        return Reply(
-            rid, self.body if isinstance(self.body, bytes) else b"", True, self.status, self.reason, self.headers
-        )
+        body = self.body if isinstance(self.body, bytes) else b""
+        return Reply(rid, body, True, self.status, self.reason, self.headers)
 
 
 Handle = Callable[[list[Invocation]], list[Response]]  # one response for each; it does not raise
@@ -94,6 +93,12 @@ class BackendPlan:
     are_shapes_checked: bool = False  # whether the tensors are known to fit config.json
     memory: MemoryEstimate | None = None
     stored_bytes: int = 0  # the size of the weights, if a vendor's library takes the place of an estimate
+
+
+def as_bytes(body: Any) -> bytes:
+    if isinstance(body, bytes | bytearray):
+        return bytes(body)
+    return body.encode() if isinstance(body, str) else to_json(body)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -3,10 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from rollserve.engine.sampler import Draw, Drawn
+from rollserve.engine.sampler import Draw, Drawn, Floats
 from rollserve.engine.sequence import Chunk, Sequence
 
 
@@ -31,7 +28,7 @@ class Runner(ABC):
         """Reserves the KV cache, without touching it where the device allows."""
 
     @abstractmethod
-    def forward(self, chunks: list[Chunk]) -> NDArray[np.float32]:
+    def forward(self, chunks: list[Chunk]) -> Floats:
         """Computes the chunks and returns the logits they want, in order, valid until the next call.
 
         A chunk may attend to blocks that an earlier chunk of the same call fills.
@@ -49,5 +46,5 @@ class DeviceRunner(Runner):
         """The bytes left for keys and values if a device may be `utilization` full, and `share` of the rest is ours."""
 
     @abstractmethod
-    def forward_and_draw(self, chunks: list[Chunk], draws: list[Draw | None]) -> list[Drawn | NDArray[np.float32]]:
+    def forward_and_draw(self, chunks: list[Chunk], draws: list[Draw | None]) -> list[Drawn | Floats]:
         """Computes the chunks. One that has a draw wants one row of logits, and gets a token; the rest get logits."""

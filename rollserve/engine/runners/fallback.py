@@ -4,14 +4,13 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
 from rollserve.engine.runners import rope
 from rollserve.engine.runners.base import Runner
 from rollserve.engine.runners.pretrained import describe
+from rollserve.engine.sampler import Floats
 from rollserve.engine.sequence import Chunk, Sequence
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -47,7 +46,7 @@ class FallbackRunner(Runner):
         self._states.pop(sequence.rid, None)
 
     @torch.inference_mode()
-    def forward(self, chunks: list[Chunk]) -> NDArray[np.float32]:
+    def forward(self, chunks: list[Chunk]) -> Floats:
         return torch.cat([self._run(chunk) for chunk in chunks]).float().cpu().numpy()
 
     def _run(self, chunk: Chunk) -> torch.Tensor:

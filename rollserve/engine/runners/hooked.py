@@ -2,14 +2,14 @@
 
 import inspect
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 from transformers import AttentionInterface, PretrainedConfig, PreTrainedModel
 
 from rollserve.engine.runners.base import Runner, UnsupportedModelError
 from rollserve.engine.runners.paged_attention import Batch, PagedBatch, PagedCache, paged_attention
 from rollserve.engine.runners.pretrained import describe
+from rollserve.engine.sampler import Floats
 from rollserve.engine.sequence import Chunk, Sequence
 
 _HOOK = "rollserve"
@@ -31,7 +31,7 @@ class TorchRunner(Runner):
         self._cache = PagedCache(num_blocks)
 
     @torch.inference_mode()
-    def forward(self, chunks: list[Chunk]) -> NDArray[np.float32]:
+    def forward(self, chunks: list[Chunk]) -> Floats:
         return self._model.run(self._cache, chunks).float().cpu().numpy()
 
 
@@ -55,11 +55,9 @@ class HookedModel:
         self._needs_window = 0 < (getattr(config, "sliding_window", None) or 0) < max_length
         self._install_hook()
 
-    def __call__(
-        self, batch: Batch, token_ids: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor
-    ) -> torch.Tensor:
+    def __call__(self, batch: Batch, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
         """The logits of `rows` of the packed tokens, which must be one or more."""
-        logits: torch.Tensor = self._model(
+        logits: Tensor = self._model(
             input_ids=token_ids[None],
             position_ids=positions[None],
             use_cache=False,
@@ -70,7 +68,7 @@ class HookedModel:
             raise UnsupportedModelError("the model keeps its sliding window from the attention hook")
         return logits if self._selects_logits else logits[rows]
 
-    def run(self, cache: PagedCache, chunks: list[Chunk]) -> torch.Tensor:
+    def run(self, cache: PagedCache, chunks: list[Chunk]) -> Tensor:
         """The logits that the chunks want, by torch's attention."""
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
         positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
@@ -78,7 +76,7 @@ class HookedModel:
         inputs = (torch.tensor(numbers, device=self.device) for numbers in (token_ids, positions, rows or [0]))
         return self(PagedBatch(cache, chunks, self.device), *inputs)[: len(rows)]
 
-    def agree(self, actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    def agree(self, actual: Tensor, expected: Tensor) -> bool:
         """Whether two sets of logits differ by no more than rounding explains."""
         tolerance = 1e-2 if self._model.dtype == torch.float32 else 1e-1
         return bool((_centred(actual) - _centred(expected)).norm() <= tolerance * _centred(expected).norm())
@@ -124,6 +122,6 @@ def logit_rows(chunks: list[Chunk]) -> list[int]:
     return rows
 
 
-def _centred(logits: torch.Tensor) -> torch.Tensor:
+def _centred(logits: Tensor) -> Tensor:
     """Adding a constant to a row of logits changes nothing, and some models add a large one."""
     return logits.float() - logits.float().mean(dim=-1, keepdim=True)

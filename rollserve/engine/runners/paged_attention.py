@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from rollserve.engine.runners.memory import reserve
@@ -24,7 +25,7 @@ class PagedCache:
 
     def __init__(self, num_blocks: int) -> None:
         self._num_slots = num_blocks * BLOCK_SIZE
-        self.layers: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.layers: list[tuple[Tensor, Tensor]] = []
 
     @property
     def bytes_per_token(self) -> Counter[torch.device]:
@@ -33,17 +34,17 @@ class PagedCache:
             sizes[keys.device] += keys[0].nbytes + values[0].nbytes
         return sizes
 
-    def write(self, layer: int, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> None:
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         if layer == len(self.layers):
             self.layers.append((self._reserve_like(keys), self._reserve_like(values)))
         for stored, new in zip(self.layers[layer], (keys, values), strict=True):
             stored.index_copy_(0, slots.to(new.device), new)
 
-    def read(self, layer: int, slots: torch.Tensor) -> list[torch.Tensor]:
+    def read(self, layer: int, slots: Tensor) -> list[Tensor]:
         """Keys and values as [KV head, token, size]."""
         return [stored.index_select(0, slots.to(stored.device)).transpose(0, 1) for stored in self.layers[layer]]
 
-    def _reserve_like(self, rows: torch.Tensor) -> torch.Tensor:
+    def _reserve_like(self, rows: Tensor) -> Tensor:
         shape = (self._num_slots, *rows.shape[1:])
         if rows.device.type != "cpu":
             return rows.new_empty(shape)
@@ -57,9 +58,7 @@ class Variant:
     scale: float
     window: int | None = None  # a query sees so many keys, its own included
     softcap: float | None = None
-    sinks: torch.Tensor | None = (
-        None  # a learned score for each head: it takes a share of the softmax, and has no value
-    )
+    sinks: Tensor | None = None  # for each head, a learned score that joins the softmax and has no value
 
 
 class Batch(ABC):
@@ -70,9 +69,7 @@ class Batch(ABC):
         self.was_told_window = False
 
     @abstractmethod
-    def attend(
-        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, variant: Variant
-    ) -> torch.Tensor:
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, variant: Variant) -> Tensor:
         """Stores the new keys and values, then attends. All four tensors are [token, head, size]."""
 
 
@@ -80,7 +77,7 @@ class Batch(ABC):
 class _Span:
     rows: slice  # of the packed batch
     start: int
-    slots: torch.Tensor  # of every token up to the chunk's end
+    slots: Tensor  # of every token up to the chunk's end
 
 
 class PagedBatch(Batch):
@@ -98,9 +95,7 @@ class PagedBatch(Batch):
             row += chunk.end - chunk.start
         self._new_slots = torch.cat([span.slots[span.start :] for span in self._spans])
 
-    def attend(
-        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, variant: Variant
-    ) -> torch.Tensor:
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, variant: Variant) -> Tensor:
         self._cache.write(layer, self._new_slots, keys, values)
         outputs = []
         for span in self._spans:
@@ -113,17 +108,17 @@ class PagedBatch(Batch):
 
 def paged_attention(
     module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
     *,
     paged_batch: Batch,
     scaling: float | None = None,
     softcap: float | None = None,
-    s_aux: torch.Tensor | None = None,
+    s_aux: Tensor | None = None,
     **options: Any,
-) -> tuple[torch.Tensor, None]:
+) -> tuple[Tensor, None]:
     """Takes [1, head, token, size] and returns [1, token, head, size]."""
     layer = paged_batch.num_layers_done
     paged_batch.num_layers_done += 1
@@ -134,7 +129,7 @@ def paged_attention(
     return paged_batch.attend(layer, queries, keys, values, variant).unsqueeze(0), None
 
 
-def _visibility(start: int, end: int, window: int | None, device: torch.device) -> torch.Tensor | None:
+def _visibility(start: int, end: int, window: int | None, device: torch.device) -> Tensor | None:
     """[query, key] for queries `start` to `end`; None when a lone query sees every key."""
     if end - start == 1:
         return None
@@ -142,9 +137,7 @@ def _visibility(start: int, end: int, window: int | None, device: torch.device) 
     return (distance >= 0) & (distance < (window or end))
 
 
-def _attend(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor | None, variant: Variant
-) -> torch.Tensor:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, variant: Variant) -> Tensor:
     """The heads that share a KV head become extra query rows, so keys and values are never repeated."""
     scale, softcap, sinks = variant.scale, variant.softcap, variant.sinks
     num_heads, num_tokens, _ = queries.shape

@@ -116,9 +116,8 @@ class Embedder(_Encoder):
 
 class Reranker(_Encoder):
     def __call__(self, inputs: Any, *, sigmoid: bool = True) -> list[list[float]]:
-        scores = self._map(
-            list(map(_pair, inputs if isinstance(inputs, list) else [inputs])), lambda e: self.model(**e).logits
-        )
+        pairs = list(map(_pair, inputs if isinstance(inputs, list) else [inputs]))
+        scores = self._map(pairs, lambda encoded: self.model(**encoded).logits)
         return (scores.sigmoid() if sigmoid else scores).tolist()
 
 

@@ -1,10 +1,10 @@
 """Loads a task's pipeline, and gives it one way of being called: a list of inputs in, one result for each out."""
 
-import functools
 import logging
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +31,8 @@ _PROCESSORS = {
     "processor": "AutoProcessor",
     "feature_extractor": "AutoFeatureExtractor",
 }
-_PADDING_IS_HARMLESS = (
-    "text-classification",
-    "token-classification",
-    "fill-mask",
-    "zero-shot-classification",
-    "image-classification",
-    *GENERATION,
-)
+_CLASSIFICATION = ("text-classification", "token-classification", "zero-shot-classification", "image-classification")
+_PADDING_IS_HARMLESS = (*_CLASSIFICATION, *GENERATION, "fill-mask")
 # These would have transformers download or run code, or start processes, at a client's word.
 _FORBIDDEN = ("custom_generate", "trust_remote_code", "assistant_model", "generation_config", "num_workers")
 _MULTIPLIERS = ("num_return_sequences", "num_beams")
@@ -70,27 +64,21 @@ class PipelinePlan:
         )
         pipeline = self.assemble(model)
         logger.info("%s, in dynamic batches of up to %d", self.task, settings.batch_size)
-        return PipelineBackend(self.task, pipeline, functools.partial(_predict, self.task, pipeline))
+        return PipelineBackend(self.task, pipeline, partial(_predict, self.task, pipeline))
 
 
 def plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> PipelinePlan:
     """Loads every part of the pipeline but the model."""
-    settings, plan = (
-        context.model.settings,
-        functools.partial(PipelinePlan, task=task, config=model.config, context=context),
-    )
+    settings = context.model.settings
+    plan = partial(PipelinePlan, task=task, config=model.config, context=context)
     if "int8" in (settings.quantize, settings.dtype):
-        field = "quantize" if settings.quantize == "int8" else "dtype"
-        raise settings.refusal(
-            field, "int8 needs the native runner, which serves rolling-batch generation. Remove this."
-        )
+        problem = "int8 needs the native runner, which serves rolling-batch generation. Remove this."
+        raise settings.refusal("quantize" if settings.quantize == "int8" else "dtype", problem)
     if task in (EMBEDDING, RERANKING):
         parts = {"tokenizer": model.tokenizer, "max_length": stated_length(model.folder)}
         if task == RERANKING:
-            return plan(transformers.AutoModelForSequenceClassification, (), functools.partial(Reranker, **parts))
-        embedder = functools.partial(
-            Embedder, **parts, modules=read_modules(model.folder), normalize=settings.normalize
-        )
+            return plan(transformers.AutoModelForSequenceClassification, (), partial(Reranker, **parts))
+        embedder = partial(Embedder, **parts, modules=read_modules(model.folder), normalize=settings.normalize)
         return plan(transformers.AutoModel, ("pooler.", "decoder."), embedder)
     restored.register()
     try:
@@ -101,36 +89,30 @@ def plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> Pipelin
     context.notes.begin("runner")
     auto_class = _auto_class(task, model.config)
     context.notes.begin("model")
-    parts = _processors(pkgutil.resolve_name(kind) if isinstance(kind, str) else kind, task, model, context)
+    trust = settings.trust_remote_code
+    parts = _processors(pkgutil.resolve_name(kind) if isinstance(kind, str) else kind, task, model, trust)
 
     def assemble(loaded: Any) -> Any:
         device = {} if len(context.placement.gpus) > 1 else {"device": loaded.device}
-        return transformers.pipeline(task, loaded, trust_remote_code=settings.trust_remote_code, **parts, **device)
+        return transformers.pipeline(task, loaded, trust_remote_code=trust, **parts, **device)
 
     return plan(auto_class, ("pooler.", "masked_spec_embed"), assemble)
 
 
 def _auto_class(task: str, config: PretrainedConfig) -> Any:
-    candidates = PIPELINE_REGISTRY.check_task(task)[1]["pt"]
-    suited = [
-        kind
-        for kind in candidates
-        if type(config) in kind._model_mapping or kind.__name__ in getattr(config, "auto_map", {})
-    ]
-    if not suited:
-        raise StartupError(f"transformers has no {task} model of type {config.model_type}. Check option.task.")
-    return suited[0]
+    for kind in PIPELINE_REGISTRY.check_task(task)[1]["pt"]:
+        if type(config) in kind._model_mapping or kind.__name__ in getattr(config, "auto_map", {}):
+            return kind
+    raise StartupError(f"transformers has no {task} model of type {config.model_type}. Check option.task.")
 
 
-def _processors(kind: Any, task: str, model: Checkpoint, context: LoadContext) -> dict[str, Any]:
+def _processors(kind: Any, task: str, model: Checkpoint, trust: bool) -> dict[str, Any]:
     """The tokenizer and the processors that this class of pipeline requires."""
     parts: dict[str, Any] = {}
     for name, loader in _PROCESSORS.items():
         if getattr(kind, f"_load_{name}"):
             try:
-                parts[name] = getattr(transformers, loader).from_pretrained(
-                    model.folder, trust_remote_code=context.model.settings.trust_remote_code
-                )
+                parts[name] = getattr(transformers, loader).from_pretrained(model.folder, trust_remote_code=trust)
             except (OSError, ValueError, ImportError) as error:
                 raise StartupError(
                     f"{task} needs the model's {name.replace('_', ' ')}, which cannot be loaded: {error} "
@@ -158,9 +140,8 @@ def _predict(task: str, pipeline: Any, inputs: list[Any], parameters: dict[str, 
             return [_generate_alone(pipeline, item, dict(options)) for item in inputs]
 
     can_pad = pipeline.tokenizer is None or pipeline.tokenizer.pad_token is not None
-    is_batched = (task in _PADDING_IS_HARMLESS and can_pad) or (
-        task == SPEECH and pipeline.model.config.is_encoder_decoder
-    )
+    is_seq2seq_speech = task == SPEECH and pipeline.model.config.is_encoder_decoder
+    is_batched = (task in _PADDING_IS_HARMLESS and can_pad) or is_seq2seq_speech
     try:
         results = pipeline(inputs, **options, **({"batch_size": min(len(inputs), _BATCH)} if is_batched else {}))
     except (RuntimeError, IndexError):

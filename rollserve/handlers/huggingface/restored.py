@@ -13,11 +13,9 @@ _BATCH = 16
 
 def register() -> None:
     """Lets transformers.pipeline() make them, for us and for users' scripts. Those that it still has are left alone."""
-    restored = {
+    restored: dict[str, Any] = {
         "question-answering": (QuestionAnswering, AutoModelForQuestionAnswering),
-        "text2text-generation": (TextToText, AutoModelForSeq2SeqLM),
-        "summarization": (TextToText, AutoModelForSeq2SeqLM),
-        "translation": (TextToText, AutoModelForSeq2SeqLM),
+        **dict.fromkeys(("text2text-generation", "summarization", "translation"), (TextToText, AutoModelForSeq2SeqLM)),
     }
     tasks = PIPELINE_REGISTRY.supported_tasks
     for task, (pipeline, model) in restored.items():
@@ -75,17 +73,14 @@ class TextToText(_WholePipeline):
             find_id = getattr(self.tokenizer, "get_lang_id", self.tokenizer.convert_tokens_to_ids)
             options["forced_bos_token_id"] = find_id(target)
 
-        key = {"summarization": "summary_text", "translation": "translation_text"}.get(
-            self.task.split("_")[0], "generated_text"
-        )
+        keys = {"summarization": "summary_text", "translation": "translation_text"}
+        key = keys.get(self.task.split("_")[0], "generated_text")
         results = []
         for first in range(0, len(texts), size):
             batch = [prefix + text for text in texts[first : first + size]]
             encoded = self.tokenizer(batch, padding=True, truncation=truncation, return_tensors="pt").to(self.device)
-            output = self.model.generate(encoded["input_ids"], attention_mask=encoded["attention_mask"], **options)
-            decoded = self.tokenizer.batch_decode(
-                output, skip_special_tokens=True, clean_up_tokenization_spaces=clean_up
-            )
+            ids = self.model.generate(encoded["input_ids"], attention_mask=encoded["attention_mask"], **options)
+            decoded = self.tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=clean_up)
             results += [{key: text} for text in decoded]
         each = len(results) // len(texts)
         if each == 1 or isinstance(inputs, str):
@@ -134,9 +129,7 @@ class QuestionAnswering(_WholePipeline):
             owner, encoding = owners[index], windows.encodings[index]
             # The first token stands for "no answer": it shares in the softmax, and is then set aside.
             outside = torch.tensor([side != 1 for side in [1, *encoding.sequence_ids[1:]]])
-            starts, ends = (
-                logits.masked_fill(outside, -torch.inf).softmax(-1) for logits in (start_logits, end_logits)
-            )
+            starts, ends = (row.masked_fill(outside, -torch.inf).softmax(-1) for row in (start_logits, end_logits))
             no_answer[owner] = min(no_answer[owner], float(starts[0] * ends[0]))
             starts[0] = ends[0] = 0
             scores = (starts[:, None] * ends).triu().tril(max_answer_len - 1).flatten()
@@ -152,10 +145,9 @@ class QuestionAnswering(_WholePipeline):
 
     def _logits(self, windows: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         for first in range(0, len(windows["input_ids"]), _BATCH):
+            batch = {name: rows[first : first + _BATCH].to(self.device) for name, rows in windows.items()}
             with torch.inference_mode():
-                output = self.model(
-                    **{name: rows[first : first + _BATCH].to(self.device) for name, rows in windows.items()}
-                )
+                output = self.model(**batch)
             yield from zip(output.start_logits.float().cpu(), output.end_logits.float().cpu(), strict=True)
 
 

@@ -71,6 +71,5 @@ class CompiledModel(ABC):
             compile_to(str(target))
 
         flags = os.environ.get("NEURON_CC_FLAGS", "")
-        return str(
-            cached("neuron", f"{self.library.label} {_COMPILER.label} {flags} {shape} {fingerprint(folder)}", fill)
-        )
+        key = f"{self.library.label} {_COMPILER.label} {flags} {shape} {fingerprint(folder)}"
+        return str(cached("neuron", key, fill))

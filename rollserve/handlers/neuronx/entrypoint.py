@@ -20,7 +20,8 @@ from rollserve.host import NEURON_PREFIX
 
 logger = logging.getLogger(__name__)
 
-_LOADERS: dict[str, type[CompiledModel]] = {"nxdi": NxdiModel, "tnx": TnxModel}  # in order of preference
+_Loader = type[CompiledModel]
+_LOADERS: dict[str, _Loader] = {"nxdi": NxdiModel, "tnx": TnxModel}  # in order of preference
 _DEFAULT_WINDOW = 2048  # every slot holds a whole window, so the model's own is rarely affordable
 _SMALLEST_BUCKET = 128
 
@@ -31,9 +32,8 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
     loaders = _installed_loaders(settings)
     settings.require_quantize_in("int8")
     if settings.pipeline_parallel_degree > 1:
-        raise settings.refusal(
-            "pipeline_parallel_degree", "Neuron splits a model by option.tensor_parallel_degree alone."
-        )
+        problem = "Neuron splits a model by option.tensor_parallel_degree alone."
+        raise settings.refusal("pipeline_parallel_degree", problem)
     loader = _choose_loader(loaders, model, settings)
     check_decoder(model, settings, "neuronx")
     num_cores = sum(name.startswith(NEURON_PREFIX) for name in context.placement.gpus)
@@ -62,7 +62,7 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
     return vendor_plan(model, load)
 
 
-def _installed_loaders(settings: ModelSettings) -> list[type[CompiledModel]]:
+def _installed_loaders(settings: ModelSettings) -> list[_Loader]:
     loaders, problems = [], []
     for name, loader in _LOADERS.items():
         if settings.model_loader in ("auto", name):
@@ -76,9 +76,7 @@ def _installed_loaders(settings: ModelSettings) -> list[type[CompiledModel]]:
     return loaders
 
 
-def _choose_loader(
-    loaders: list[type[CompiledModel]], model: Checkpoint, settings: ModelSettings
-) -> type[CompiledModel]:
+def _choose_loader(loaders: list[_Loader], model: Checkpoint, settings: ModelSettings) -> _Loader:
     """From config.json as written, since these libraries pin a transformers that may not know the type either."""
     model_type = str(model.raw_config.get("model_type"))
     able = [loader for loader in loaders if model_type in loader.model_types()]
@@ -99,9 +97,8 @@ def _choose_loader(
     }
     field = next(filter(needs_tnx.get, needs_tnx), None)
     if field and TnxModel not in able:
-        raise settings.refusal(
-            field, f"this needs transformers-neuronx, and {able[0].library.label} serves. Remove it."
-        )
+        label = able[0].library.label
+        raise settings.refusal(field, f"this needs transformers-neuronx, and {label} serves. Remove it.")
     return TnxModel if field else able[0]
 
 
@@ -134,6 +131,5 @@ def _configure_compiler(model: ModelConfig) -> None:
     if added := [flag for flag, is_wanted in flags.items() if is_wanted and flag not in present]:
         os.environ["NEURON_CC_FLAGS"] = " ".join([*present, *added])
     if path := settings.compiled_graph_path:
-        os.environ["NEURON_COMPILE_CACHE_URL"] = (
-            path if "://" in path else str(Path(model.folder or ".", path).resolve())
-        )
+        url = path if "://" in path else str(Path(model.folder or ".", path).resolve())
+        os.environ["NEURON_COMPILE_CACHE_URL"] = url

@@ -1,6 +1,6 @@
 """NxD Inference, the successor of transformers-neuronx."""
 
-import dataclasses
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,9 +20,7 @@ class NxdiModel(CompiledModel):
     prefills_lone_token = True  # one position 0 would turn a whole decode into a prefill
 
     def __init__(self, folder: Path, config: PretrainedConfig, shape: Shape, context: LoadContext) -> None:
-        adapter = dataclasses.replace(
-            self.library, module=f"{_PACKAGE}.utils.hf_adapter", probe="load_pretrained_config"
-        )
+        adapter = replace(self.library, module=f"{_PACKAGE}.utils.hf_adapter", probe="load_pretrained_config")
         model_class = self.library.load().MODEL_TYPES[config.model_type]["causal-lm"]
         neuron_config = model_class.get_neuron_config_cls()(
             tp_degree=shape.num_cores,

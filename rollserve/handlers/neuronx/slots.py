@@ -1,13 +1,12 @@
 """Our rolling batch on a device that keeps one whole KV slot for each sequence."""
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from rollserve.engine.blocks import BlockPool
 from rollserve.engine.interface import Constraint, Limits
 from rollserve.engine.rolling import RollingBatchEngine
 from rollserve.engine.runners.base import Runner
+from rollserve.engine.sampler import Floats
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.sequence import Chunk, Sequence, blocks_for
 from rollserve.handlers.neuronx.compiled import CompiledModel, Row, Shape
@@ -29,18 +28,15 @@ class SlotRunner(Runner):
         """The slots were allocated with the model."""
 
     @torch.inference_mode()
-    def forward(self, chunks: list[Chunk]) -> NDArray[np.float32]:
+    def forward(self, chunks: list[Chunk]) -> Floats:
         """A decode corrupts the slots that it leaves out. So there is only one, with every running sequence (the
         scheduler advances them all at each step), and it comes before the prefills that fill new slots."""
         for chunk in chunks:
             if chunk.start == 0:
                 self._slots[chunk.sequence] = self._free.pop()
         by_slot = {self._slots[chunk.sequence]: chunk for chunk in chunks}
-        rows = [
-            Row(slot, chunk.token_ids[0], chunk.start)
-            for slot, chunk in sorted(by_slot.items())
-            if self._decodes(chunk)
-        ]
+        decoding = [(slot, chunk) for slot, chunk in sorted(by_slot.items()) if self._decodes(chunk)]
+        rows = [Row(slot, chunk.token_ids[0], chunk.start) for slot, chunk in decoding]
         logits = dict(zip((row.slot for row in rows), self._model.decode(rows), strict=True)) if rows else {}
         for slot, chunk in by_slot.items():
             if slot not in logits:

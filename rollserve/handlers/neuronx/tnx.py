@@ -59,7 +59,6 @@ class TnxModel(CompiledModel):
         return self._call([[row.token] for row in rows], [[row.position] for row in rows], [row.slot for row in rows])
 
     def _call(self, token_ids: list[list[int]], positions: list[list[int]], slots: list[int]) -> torch.Tensor:
-        logits: torch.Tensor = self._model(
-            torch.tensor(token_ids), cache_ids=torch.tensor(positions), start_ids=torch.tensor(slots)
-        )
+        ids = torch.tensor(token_ids)
+        logits: torch.Tensor = self._model(ids, cache_ids=torch.tensor(positions), start_ids=torch.tensor(slots))
         return logits

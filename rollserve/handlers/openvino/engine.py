@@ -31,9 +31,8 @@ class OpenVinoEngine:
     def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
         refuse_unsupported("openvino", sampling, constraint, *_UNSUPPORTED, *_MISAPPLIED)
         ids = self._runtime.Tensor(np.array([prompt_ids], np.int64))
-        self._requests[rid] = _Request(
-            self._pipeline.add_request(next(self._ids), ids, self._config(sampling)), sampling
-        )
+        handle = self._pipeline.add_request(next(self._ids), ids, self._config(sampling))
+        self._requests[rid] = _Request(handle, sampling)
 
     def abort(self, rid: int) -> None:
         if request := self._requests.pop(rid, None):

@@ -39,9 +39,8 @@ def _load(model: Checkpoint, limits: Limits, context: LoadContext) -> Generation
 
     scheduler = genai.SchedulerConfig()
     scheduler.max_num_seqs = settings.max_sequences
-    scheduler.max_num_batched_tokens = max(
-        settings.max_prefill_tokens or scheduler.max_num_batched_tokens, settings.max_sequences
-    )
+    step_tokens = settings.max_prefill_tokens or scheduler.max_num_batched_tokens
+    scheduler.max_num_batched_tokens = max(step_tokens, settings.max_sequences)
     scheduler.cache_size = int(settings.kv_cache_mb or 0) // _MB_PER_GB  # 0 grows on demand
     scheduler.enable_prefix_caching = settings.prefix_caching
 
@@ -60,9 +59,8 @@ def _load(model: Checkpoint, limits: Limits, context: LoadContext) -> Generation
 def _check_settings(settings: ModelSettings) -> None:
     settings.require_quantize_in("int8", "int4")
     if (settings.kv_cache_mb or 0) % _MB_PER_GB:
-        raise settings.refusal(
-            "kv_cache_mb", "OpenVINO sizes its cache in whole GB. Give a multiple of 1024, or leave it out."
-        )
+        problem = "OpenVINO sizes its cache in whole GB. Give a multiple of 1024, or leave it out."
+        raise settings.refusal("kv_cache_mb", problem)
     devices = _RUNTIME.load().Core().available_devices
     if not any(settings.openvino_device.upper() in (name, name.partition(".")[0]) for name in devices):
         raise settings.refusal("openvino_device", f"expected one that OpenVINO finds here: {', '.join(devices)}.")

@@ -18,11 +18,9 @@ _TOOLKIT = "sagemaker_huggingface_inference_toolkit"
 
 
 def decode(content: str | bytes, content_type: str | None = JSON) -> Any:
-    payload = (
-        Payload(content.encode(), Payload(b"", content_type).media_type)
-        if isinstance(content, str)
-        else Payload(bytes(content), content_type)
-    )
+    if isinstance(content, str):
+        content, content_type = content.encode(), Payload(b"", content_type).media_type
+    payload = Payload(bytes(content), content_type)
     media_type = payload.media_type
     if media_type == JSON:
         return payload.json()
@@ -31,10 +29,7 @@ def decode(content: str | bytes, content_type: str | None = JSON) -> Any:
     if media_type.startswith("audio/"):
         return {"inputs": payload.body}
 
-    from rollserve.bodies import (
-        arrays,
-        media,  # they import numpy
-    )
+    from rollserve.bodies import arrays, media  # late, since both import numpy
 
     if media_type.startswith("image/"):
         return {"inputs": media.image(payload.body)}
@@ -57,9 +52,8 @@ def encode(content: Any, content_type: str | None = JSON) -> str | bytes:
     elif media_type in IMAGE_FORMATS:
         content.save(output, IMAGE_FORMATS[media_type])
     else:
-        raise InvalidRequestError(
-            f"Accept {media_type[:100]!r} is not supported. Ask for one of: {', '.join(WRITABLE)}."
-        )
+        offers = ", ".join(WRITABLE)
+        raise InvalidRequestError(f"Accept {media_type[:100]!r} is not supported. Ask for one of: {offers}.")
     return output.getvalue()
 
 
@@ -68,16 +62,10 @@ def offer_as_toolkit() -> None:
     if _TOOLKIT in sys.modules or find_spec(_TOOLKIT):
         return
     package = sys.modules[_TOOLKIT] = ModuleType(_TOOLKIT)
+    types = {"JSON": JSON, "CSV": CSV, "NPY": NPY, "OCTET_STREAM": "application/octet-stream", "ANY": "*/*"}
     contents: dict[str, dict[str, object]] = {
         "decoder_encoder": {"decode": decode, "encode": encode, "decode_json": decode, "encode_json": encode},
-        "content_types": {
-            "JSON": JSON,
-            "CSV": CSV,
-            "NPY": NPY,
-            "OCTET_STREAM": "application/octet-stream",
-            "ANY": "*/*",
-            "UTF8_TYPES": [JSON, CSV],
-        },
+        "content_types": {**types, "UTF8_TYPES": [JSON, CSV]},
     }
     for name, members in contents.items():
         module = sys.modules[f"{_TOOLKIT}.{name}"] = ModuleType(f"{_TOOLKIT}.{name}")

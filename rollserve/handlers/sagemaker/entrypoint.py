@@ -10,15 +10,8 @@ from typing import Any, cast
 from rollserve.bodies import payloads
 from rollserve.bodies.payloads import CSV, JSON, JSON_LINES, Payload
 from rollserve.errors import RequestError
-from rollserve.handlers import user_code
-from rollserve.handlers.backend import (
-    BackendPlan,
-    HandlerBackend,
-    LoadContext,
-    PipelineBackend,
-    Response,
-    is_out_of_memory,
-)
+from rollserve.handlers import backend, user_code
+from rollserve.handlers.backend import BackendPlan, HandlerBackend, LoadContext, PipelineBackend, Response, as_bytes
 from rollserve.handlers.sagemaker import codecs
 from rollserve.handlers.sagemaker.context import Context
 from rollserve.handlers.sagemaker.hooks import Hook, find_hooks
@@ -69,7 +62,7 @@ class _Handler:
             result, content_type = self._transform(invocation)
             if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], str):
                 result, content_type = result  # as SageMaker's other toolkits allow
-            response.body = _as_body(result)
+            response.body = as_bytes(result)
         except Exception as error:
             return _refusal(error)
         response.headers = {"Content-Type": content_type} | response.headers
@@ -82,7 +75,7 @@ class _Handler:
         payload = Payload(invocation.body, content_type)
         if payload.media_type == JSON_LINES and not self._hooks.keys() & {"input_fn", "transform_fn"}:
             results = (self._output(self._predict(record), JSON) for _, record in payload.json_lines())
-            return b"".join(_as_body(result).replace(b"\n", b"") + b"\n" for result in results), JSON_LINES
+            return b"".join(as_bytes(result).replace(b"\n", b"") + b"\n" for result in results), JSON_LINES
         data = payload.text() if content_type in (JSON, CSV) else payload.body
         if transform_fn := self._hooks.get("transform_fn"):
             return transform_fn(self._context, self._model, data, content_type, accept), accept
@@ -121,17 +114,11 @@ def _locate_weights(context: LoadContext) -> Callable[[], Path]:
     return source.fetch_weights
 
 
-def _as_body(result: Any) -> bytes:
-    if isinstance(result, bytes | bytearray):
-        return bytes(result)
-    return result.encode() if isinstance(result, str) else payloads.to_json(result)
-
-
 def _refusal(error: Exception) -> Response:
     """The toolkit's clients expect a 400 with the exception's text, whatever went wrong."""
     if not isinstance(error, RequestError):
         logger.error("a hook failed", exc_info=error)
-    status = 507 if is_out_of_memory(error) else error.status if isinstance(error, RequestError) else 400
+    status = 507 if backend.is_out_of_memory(error) else error.status if isinstance(error, RequestError) else 400
     text = f"{type(error).__name__}: {error}" if isinstance(error, KeyError) or not str(error) else str(error)
     body = {"code": status, "type": "InternalServerException", "message": text}
     return Response(payloads.to_json(body), status, headers={"Content-Type": JSON})

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -17,20 +16,11 @@ PARAMETERS = {
 }
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
-
-@dataclass(frozen=True)
-class Hook:
-    function: Callable[..., Any]
-    context_as: str | None  # "position", "keyword", or None if it takes no context
-
-    def __call__(self, context: object, *arguments: Any) -> Any:
-        if self.context_as == "keyword":
-            return self.function(*arguments, context=context)
-        return self.function(*arguments, context) if self.context_as else self.function(*arguments)
+Hook = Callable[..., Any]  # takes the context, and then the hook's usual arguments
 
 
 def find_hooks(module: ModuleType) -> dict[str, Hook]:
-    hooks = {name: _judge(name, getattr(module, name), module) for name in PARAMETERS if hasattr(module, name)}
+    hooks = {name: _adapt(name, getattr(module, name), module) for name in PARAMETERS if hasattr(module, name)}
     if not hooks:
         own = [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         found = f" It defines {', '.join(own)}." if own else ""
@@ -43,13 +33,13 @@ def find_hooks(module: ModuleType) -> dict[str, Hook]:
     return hooks
 
 
-def _judge(name: str, function: Any, module: ModuleType) -> Hook:
+def _adapt(name: str, function: Any, module: ModuleType) -> Hook:
     """From its own signature alone. A decorator's counts, unless it passes on whatever it is given."""
     usual = PARAMETERS[name]
     try:
         signature = inspect.signature(inspect.unwrap(function, stop=_has_own_parameters), follow_wrapped=False)
     except ValueError:  # a built-in, whose signature is unknown
-        return Hook(function, None)
+        return lambda _, *arguments: function(*arguments)
     except TypeError:
         raise StartupError(f"{name} in {module.__file__} is not a function.") from None
 
@@ -62,13 +52,13 @@ def _judge(name: str, function: Any, module: ModuleType) -> Hook:
 
     positional = [parameter for parameter in signature.parameters.values() if parameter.kind in _POSITIONAL]
     if "context" in signature.parameters and accepts(*usual, context=""):
-        return Hook(function, "keyword")
+        return lambda context, *arguments: function(*arguments, context=context)
     # As in the toolkit, one more parameter is the context, whatever its name; but not if it has a use of its own.
     is_for_context = len(positional) == len(usual) + 1 and positional[-1].default in (None, inspect.Parameter.empty)
     if is_for_context and accepts(*usual, ""):
-        return Hook(function, "position")
+        return lambda context, *arguments: function(*arguments, context)
     if accepts(*usual):
-        return Hook(function, None)
+        return lambda _, *arguments: function(*arguments)
     form = ", ".join(usual)
     raise StartupError(
         f"{name}{signature} in {module.__file__} cannot be called. "

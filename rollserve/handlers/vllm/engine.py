@@ -64,14 +64,12 @@ class VllmEngine:
 
 
 def _delta(rid: int, sampling: Sampling, output: Any) -> Delta:
-    completion = output.outputs[0]
+    completion, num_top = output.outputs[0], sampling.num_top_logprobs
     delta = Delta(rid, list(completion.token_ids), num_cached_tokens=output.num_cached_tokens or 0)
     if completion.logprobs:
-        delta.scores = _scores(completion.token_ids, completion.logprobs, sampling.num_top_logprobs)
+        delta.scores = _scores(completion.token_ids, completion.logprobs, num_top)
     if output.prompt_logprobs:
-        delta.prompt_scores = _scores(
-            output.prompt_token_ids[1:], output.prompt_logprobs[1:], sampling.num_top_logprobs
-        )
+        delta.prompt_scores = _scores(output.prompt_token_ids[1:], output.prompt_logprobs[1:], num_top)
     if completion.finish_reason == "stop":
         delta.finish = "eos"
     elif completion.finish_reason == "length":

@@ -70,7 +70,6 @@ def _degrees(settings: ModelSettings, num_gpus: int) -> tuple[int, int]:
         return (num_gpus // stages, stages) if num_gpus else (1, 1)
     _RAY.load()
     if not (settings.tensor_parallel_degree or num_gpus):
-        raise settings.refusal(
-            "tensor_parallel_degree", "max means this machine's GPUs, and it has none. Give a number."
-        )
+        problem = "max means this machine's GPUs, and it has none. Give a number."
+        raise settings.refusal("tensor_parallel_degree", problem)
     return settings.tensor_parallel_degree or num_gpus, stages

@@ -3,12 +3,13 @@
 import email.parser
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 from urllib.parse import parse_qsl
 
 from rollserve.bodies.payloads import FORM, JSON, Payload, to_json
 from rollserve.errors import StartupError
-from rollserve.handlers.backend import LoadContext, Response
+from rollserve.handlers.backend import LoadContext, Response, as_bytes
 from rollserve.protocol import Event, Failure, Invocation, Reply, custom_attributes
 from rollserve.worker.djl.api.inputs import Input, batch_prefix
 from rollserve.worker.djl.api.outputs import Output, binary_decode
@@ -48,7 +49,7 @@ def input_with(properties: Mapping[str, Any]) -> Input:
 
 def check_warm_up(result: Any) -> None:
     if isinstance(result, Output) and int(result.code) >= 300:
-        said = " ".join(_body(result.content.keys, result.content.values).decode(errors="replace").split())
+        said = " ".join(_body(result).decode(errors="replace").split())
         raise StartupError(f"The handler answered its warm-up call with {result.code}: {said or result.message}")
     if result is not None and not isinstance(result, Output):
         raise StartupError(
@@ -87,7 +88,7 @@ def to_response(result: Any) -> Response:
         return Response(status=204)
     if not isinstance(result, Output):
         return Response.error(f"The handler returned a {type(result).__name__}. It must return an Output or None.")
-    body = _body(result.content.keys, result.content.values) if result.stream_content is None else _chunks(result)
+    body = _body(result) if result.stream_content is None else _chunks(result)
     status = int(result.code)
     reason = "" if result.message == "OK" else str(result.message)
     return Response(body, status, reason, _headers(result, 0), result.finalizer)
@@ -97,9 +98,7 @@ def split_batch(result: Any, count: int) -> list[Response]:
     """The status is shared. An item goes to the request that its key names, or else to the one at its position."""
     shared = to_response(result)
     if shared.status >= 300 or result is None:
-        return [Response(shared.body, shared.status, shared.reason, shared.headers) for _ in range(count - 1)] + [
-            shared
-        ]
+        return [replace(shared, finalize=None) for _ in range(count - 1)] + [shared]
     named = [_BATCH_KEY.fullmatch(str(key)) for key in result.content.keys]
     owners = [int(match[1]) for match in named if match] if all(named) else list(range(len(named)))
     if sorted(owners) != list(range(count)):
@@ -128,12 +127,6 @@ def step_event(rid: int, response: Response, has_started: bool) -> Event | None:
     return Reply(rid, data, is_last, headers={} if has_started else response.headers) if data or is_last else None
 
 
-def as_bytes(chunk: Any) -> bytes:
-    if isinstance(chunk, bytes | bytearray):
-        return bytes(chunk)
-    return chunk.encode() if isinstance(chunk, str) else to_json(chunk)
-
-
 def _items(invocation: Invocation) -> Iterable[tuple[str, bytes]]:
     """The body; or, of a form, its fields."""
     payload = Payload(invocation.body, invocation.header("Content-Type"))
@@ -150,7 +143,8 @@ def _items(invocation: Invocation) -> Iterable[tuple[str, bytes]]:
     return fields or [("data", invocation.body)]
 
 
-def _body(keys: list[Any], values: list[Any]) -> bytes:
+def _body(output: Output) -> bytes:
+    keys, values = output.content.keys, output.content.values
     return as_bytes(values[keys.index("data") if "data" in keys else 0]) if values else b""
 
 

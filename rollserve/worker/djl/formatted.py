@@ -16,7 +16,7 @@ from rollserve.dialects.call import Call
 from rollserve.dialects.completions import CompletionCall
 from rollserve.engine.interface import Usage
 from rollserve.errors import InvalidRequestError
-from rollserve.handlers.backend import Backend, GenerationBackend, Handle, LoadContext, Response
+from rollserve.handlers.backend import Backend, GenerationBackend, Handle, LoadContext, Response, as_bytes
 from rollserve.logs import about
 from rollserve.protocol import EMBED, Event, Failure, Generate, Invocation, Invoke, Reply, Token, Update
 from rollserve.worker.djl import calls
@@ -34,9 +34,8 @@ logger = logging.getLogger("rollserve.djl")
 def formatted_service(backend: Backend, formatters: Formatters, context: LoadContext) -> Service:
     if isinstance(backend, GenerationBackend):
         return FormattedGeneration(backend, formatters, context)
-    return BatchService(
-        formatted_handle(backend, formatters, context), context.model.settings, getattr(backend, "task", None)
-    )
+    handle = formatted_handle(backend, formatters, context)
+    return BatchService(handle, context.model.settings, getattr(backend, "task", None))
 
 
 def _keywords(context: LoadContext, tokenizer: Any, model_config: Any, *, is_rolling: bool) -> dict[str, Any]:
@@ -60,9 +59,8 @@ def _output_for(
     if given is None:
         fields = body if isinstance(body, dict) else {"inputs": body}
         parameters = dict(fields.get("parameters") or {}) | {"stream": fields.get("stream", False)}
-        given = TextInput(
-            input_text=fields.get("inputs", fields.get("prompt", fields.get("messages"))), parameters=parameters
-        )
+        prompt = fields.get("inputs", fields.get("prompt", fields.get("messages")))
+        given = TextInput(input_text=prompt, parameters=parameters)
     given.request_id, given.client_request_id = rid, request.get_property("requestId")
     given.tgi_compat, given.parameters = keywords["configs"].tgi_compat, given.parameters or {}
     if isinstance(given, TextInput):
@@ -156,11 +154,9 @@ class FormattedGeneration(Service):
             output = _output_for(rid, request, body, given, self._keywords)
             return call, TokenWriter(formatter, output, len(call.generations))
         if formatter and type(call) is lmi.LmiCall:  # such a formatter expects OpenAI's shapes, whatever was sent
-            shaped = CompletionCall(
-                {"prompt": "", "n": len(call.generations), "stream": bool(call.framing)}, self._model
-            )
-            shaped.generations = call.generations
-            call = shaped
+            generations = call.generations
+            call = CompletionCall({"prompt": "", "n": len(generations), "stream": bool(call.framing)}, self._model)
+            call.generations = generations
         return call, DialectWriter(call, formatter)
 
     def _translate(self, events: list[Event]) -> list[Event]:
@@ -179,11 +175,8 @@ class FormattedGeneration(Service):
                 logger.error("the output formatter failed", exc_info=error)
                 event = Failure(event.id, f"The output formatter failed: {type(error).__name__}: {error}")
             else:
-                result = (
-                    Reply(exchange.rid, body, writer.is_finished, headers=writer.headers)
-                    if body or writer.is_finished
-                    else None
-                )
+                if body or writer.is_finished:
+                    result = Reply(exchange.rid, body, writer.is_finished, headers=writer.headers)
         if isinstance(event, Failure) or writer.is_finished:
             self.cancel(exchange.rid)
         return msgspec.structs.replace(event, id=exchange.rid) if isinstance(event, Failure) else result
@@ -206,9 +199,8 @@ def formatted_handle(backend: Backend, formatters: Formatters, context: LoadCont
                 body, given = formatters.input.read(request, **keywords)
                 body = {name: value for name, value in body.items() if value is not None}
                 headers = {name: value for name, value in invocation.headers.items() if name.lower() != "content-type"}
-                invocation = msgspec.structs.replace(
-                    invocation, body=to_json(body), headers=headers | {"Content-Type": JSON}
-                )
+                headers["Content-Type"] = JSON
+                invocation = msgspec.structs.replace(invocation, body=to_json(body), headers=headers)
             elif (payload := Payload(invocation.body, invocation.header("Content-Type"))).media_type == JSON:
                 body = payload.json()
             return invocation, _output_for(next(ids), request, body, given, keywords)
@@ -218,9 +210,12 @@ def formatted_handle(backend: Backend, formatters: Formatters, context: LoadCont
     def write(response: Response, output: TextGenerationOutput) -> Response:
         if not formatters.output or response.status >= 300:
             return response
-        chunks = _reformatted(response, formatters.output, output)
         try:
-            response.body = b"".join(chunks) if isinstance(response.body, bytes) else chunks
+            if isinstance(response.body, bytes):
+                is_json = response.headers.get("Content-Type") == JSON
+                response.body = _format_whole(response.body, is_json, formatters.output, output)
+            else:
+                response.body = _format_stream(response.body, formatters.output, output)
         except Exception as error:
             return Response.for_exception(error)
         if formatters.output.style != "response":
@@ -235,28 +230,22 @@ def formatted_handle(backend: Backend, formatters: Formatters, context: LoadCont
     return formatted
 
 
-def _reformatted(response: Response, formatter: OutputFormatter, output: TextGenerationOutput) -> Iterator[bytes]:
-    """To a formatter of tokens, each piece of a stream is one token. So is a whole reply's text, or else its JSON."""
-    body, is_json = response.body, response.headers.get("Content-Type") == JSON
+def _format_whole(body: bytes, is_json: bool, formatter: OutputFormatter, output: TextGenerationOutput) -> bytes:
+    """A token formatter gets one token: the generated text, or the whole body if it has none."""
+    result = json.loads(body, object_hook=Record) if is_json else body.decode(errors="replace")
+    if formatter.style == "response":
+        return as_bytes(formatter(result))
+    lone = result[0] if isinstance(result, list) and len(result) == 1 else None
+    text = lone.get("generated_text") if isinstance(lone, dict) else None
+    token = Token(-1, text if isinstance(text, str) else body.decode(errors="replace"))
+    return TokenWriter(formatter, output).write(0, Update(0, [token], finish="eos_token"))
+
+
+def _format_stream(body: Iterator[bytes], formatter: OutputFormatter, output: TextGenerationOutput) -> Iterator[bytes]:
+    if formatter.style == "response":
+        yield from (as_bytes(formatter(chunk.decode()) or "") for chunk in body)
+        return
     writer = TokenWriter(formatter, output)
-
-    def whole(body: bytes) -> Iterator[bytes]:
-        result = json.loads(body, object_hook=Record) if is_json else body.decode(errors="replace")
-        if formatter.style == "response":
-            yield calls.as_bytes(formatter(result))
-            return
-        lone = result[0] if isinstance(result, list) and len(result) == 1 else None
-        text = lone.get("generated_text") if isinstance(lone, dict) else None
-        token = Token(-1, text if isinstance(text, str) else body.decode(errors="replace"))
-        yield writer.write(0, Update(0, [token], finish="eos_token"))
-
-    def streamed(chunks: Iterator[bytes]) -> Iterator[bytes]:
-        for chunk in chunks:
-            if formatter.style == "response":
-                yield calls.as_bytes(formatter(chunk.decode()) or "")
-            else:
-                yield writer.write(0, Update(0, [Token(-1, json.loads(chunk)["outputs"][0])]))
-        if formatter.style != "response":
-            yield writer.write(0, Update(0, finish="eos_token"))
-
-    return whole(body) if isinstance(body, bytes) else streamed(body)
+    for chunk in body:
+        yield writer.write(0, Update(0, [Token(-1, json.loads(chunk)["outputs"][0])]))
+    yield writer.write(0, Update(0, finish="eos_token"))

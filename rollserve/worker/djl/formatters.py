@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, ModuleType
@@ -20,16 +21,9 @@ Function = Callable[..., Any]
 # "output": f(request_output). "token": f(token, first, last, details, text[, id]), before 0.29. "response": f(reply).
 OutputStyle = Literal["output", "token", "response"]
 
-_INPUT_NAMES = {
-    "TextInput",
-    "decode",
-    "get_as_json",
-    "get_as_string",
-    "get_as_bytes",
-    "get_data",
-    "get_property",
-    "get_content",
-}
+_GETTERS = {"get_as_json", "get_as_string", "get_as_bytes", "get_data", "get_property", "get_content"}
+_INPUT_NAMES = {"TextInput", "decode", *_GETTERS}
+_OUTPUT_TYPES = re.compile("RequestOutput|TextGenerationOutput")
 _OUTPUT_NAMES = {"sequences", "best_sequence_index", "finished", "get_tokens_as_dict"}
 
 
@@ -75,9 +69,8 @@ class InputFormatter:
         if isinstance(result, dict):
             return result, None
         if not isinstance(result, TextInput):
-            raise InvalidRequestError(
-                f"The input formatter returned a {type(result).__name__}, not a TextInput or a dict."
-            )
+            kind = type(result).__name__
+            raise InvalidRequestError(f"The input formatter returned a {kind}, not a TextInput or a dict.")
         parameters = {name: value for name, value in (result.parameters or {}).items() if not callable(value)}
         return {"inputs": result.input_text, "parameters": parameters, "adapters": result.adapters}, result
 
@@ -101,9 +94,7 @@ class OutputFormatter:
                 f"The output formatter {_shown(function)} cannot be called. Write it as "
                 "f(request_output: TextGenerationOutput) or f(token, is_first, is_last, details, generated_text)."
             )
-        elif any(name in _first_annotation(function) for name in ("RequestOutput", "TextGenerationOutput")) or (
-            _names(function) & _OUTPUT_NAMES
-        ):
+        elif _OUTPUT_TYPES.search(_first_annotation(function)) or _names(function) & _OUTPUT_NAMES:
             style = "output"
         return cls(function, style, _stray_self(function), min(count, 6) if style == "token" else 1)
 
@@ -122,9 +113,8 @@ class Formatters:
         for role, function in (("input", reader), ("output", writer)):
             if function:
                 logger.info("%s formatter %s", role, _shown(function))
-        return cls(
-            InputFormatter.of(reader, settings) if reader else None, OutputFormatter.of(writer) if writer else None
-        )
+        input_formatter = InputFormatter.of(reader, settings) if reader else None
+        return cls(input_formatter, OutputFormatter.of(writer) if writer else None)
 
     def __bool__(self) -> bool:
         return bool(self.input or self.output)

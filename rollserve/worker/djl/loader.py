@@ -135,9 +135,8 @@ def _custom_service(module: ModuleType, handle: Callable[..., Any], context: Loa
     context.report("loading in the handler's warm-up call")
     calls.check_warm_up(call(calls.input_with(calls.warm_up_properties(context))))
     is_rolling = wrapped.worker_state.is_rolling or (settings.allows_rolling_batch and _encodes_steps(module))
-    logger.info(
-        "%s %s from %s", "rolling-batch handler" if is_rolling else "handler", settings.handler, module.__file__
-    )
+    kind = "rolling-batch handler" if is_rolling else "handler"
+    logger.info("%s %s from %s", kind, settings.handler, module.__file__)
     return RollingService(call, context) if is_rolling else BatchService(PlainHandler(call, context).handle, settings)
 
 
@@ -145,9 +144,8 @@ def _encodes_steps(module: ModuleType) -> bool:
     """Whether the handler drives a rolling batch. The setting cannot say: DJL turned that on and off by the model's
     architecture, differently in each release. But only such a handler has a use for Output.binary_encode()."""
     folder = os.path.dirname(module.__file__ or "") + os.sep  # noqa: PTH120
-    files = {
-        str(vars(loaded).get("__file__")) for loaded in (module, *sys.modules.values()) if inspect.ismodule(loaded)
-    }
+    modules = filter(inspect.ismodule, (module, *sys.modules.values()))
+    files = {str(vars(loaded).get("__file__")) for loaded in modules}
     own = [file for file in files if file.startswith(folder) and "-packages" not in file.removeprefix(folder)]
     own = [file for file in own if file.endswith(".py") and not file.startswith(_OUR_FOLDER)]
     return any(b"binary_encode" in Path(file).read_bytes() for file in own)

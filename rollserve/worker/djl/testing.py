@@ -26,9 +26,8 @@ from rollserve.worker.djl.wrapped import WrappedEntrypoint
 decode_encoded_output_binary = binary_decode
 
 
-def _request(output: Output, content_type: str) -> Input:
-    request = Input()
-    request.properties = {"device_id": "-1", "content-type": content_type}
+def _request(output: Output, content_type: str = "application/octet-stream") -> Input:
+    request = calls.input_with({"device_id": "-1", "content-type": content_type})
     request.content = output.content
     return request
 
@@ -51,7 +50,7 @@ def create_npz_request(np_list: Any, key: str | None = None) -> Input:
 
 def create_request(input_files: Iterable[str], parameters: Iterable[str] | None) -> Input:
     """Each file is `[key=]path`, and each parameter `name=value`."""
-    request = _request(Output(), "application/octet-stream")
+    request = _request(Output())
     for item in input_files:
         key, _, path = item.rpartition("=")
         request.content.add(key or "data", bytearray(Path(path).read_bytes()))
@@ -72,22 +71,16 @@ def create_concurrent_batch_request(
     return calls.batch_of(parts, {"device_id": "-1", **(serving_properties or {})})
 
 
-def _readable(outputs: Output) -> Input:
-    request = Input()
-    request.content = outputs.content
-    return request
-
-
 def extract_output_as_bytes(outputs: Output, key: str | None = None) -> Any:
-    return _readable(outputs).get_as_bytes(key)
+    return _request(outputs).get_as_bytes(key)
 
 
 def extract_output_as_string(outputs: Output, key: str | None = None) -> str:
-    return _readable(outputs).get_as_string(key)
+    return _request(outputs).get_as_string(key)
 
 
 def extract_output_as_numpy(outputs: Output, key: str | None = None) -> list[Any]:
-    return _readable(outputs).get_as_numpy(key)
+    return _request(outputs).get_as_numpy(key)
 
 
 extract_output_as_npz = extract_output_as_numpy
@@ -145,9 +138,7 @@ class TestHandler:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m djl_python.test_model", description="Sends one request to a handler."
-    )
+    parser = argparse.ArgumentParser("python -m djl_python.test_model", description="Sends one request to a handler.")
     parser.add_argument("--model-dir", default=".")
     parser.add_argument("--entry-point", help="a .py file in that folder, or a module (default: model.py)")
     parser.add_argument("--handler", help="the function to call (default: handle)")

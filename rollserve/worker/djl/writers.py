@@ -9,9 +9,9 @@ import msgspec
 
 from rollserve import protocol
 from rollserve.dialects.call import Call, Transcript
+from rollserve.handlers.backend import as_bytes
 from rollserve.protocol import Update
 from rollserve.worker.djl.api.request_io import Sequence, TextGenerationOutput, Token
-from rollserve.worker.djl.calls import as_bytes
 from rollserve.worker.djl.formatters import OutputFormatter
 
 
@@ -67,14 +67,11 @@ class DialectWriter(Writer):
                 return b""
             if not formatter:
                 return call.body(self.transcripts)
-            return as_bytes(
-                formatter(json.loads(msgspec.json.encode(call.whole(self.transcripts)), object_hook=Record))
-            )
-        objects = [
-            *call.chunks(index, update, self.transcripts[index]),
-            *(call.last_chunks(self.transcripts) if self.is_finished else ()),
-        ]
-        chunks = [*(framing.encode([item]) for item in objects), *([framing.terminator] if self.is_finished else [])]
+            reply = json.loads(msgspec.json.encode(call.whole(self.transcripts)), object_hook=Record)
+            return as_bytes(formatter(reply))
+        chunks = [framing.encode([item]) for item in call.chunks(index, update, self.transcripts[index])]
+        if self.is_finished:
+            chunks += [*(framing.encode([item]) for item in call.last_chunks(self.transcripts)), framing.terminator]
         if formatter:
             chunks = [as_bytes(formatter(chunk.decode()) or "") for chunk in chunks if chunk]
         return b"".join(chunk if chunk.endswith(b"\n") else chunk + b"\n" for chunk in chunks if chunk)
@@ -132,9 +129,8 @@ class TokenWriter(Writer):
             }
         prompt = output.input.input_text if parameters.get("return_full_text") else ""
         text = f"{prompt}{self._text}" if output.finished else ""
-        return self._formatter(
-            sequence.tokens[-1], len(sequence.tokens) == 1, output.finished, details, text, output.request_id
-        )
+        is_first = len(sequence.tokens) == 1
+        return self._formatter(sequence.tokens[-1], is_first, output.finished, details, text, output.request_id)
 
     def _append(self, sequence: Sequence, token: protocol.Token) -> None:
         sequence.tokens.append(self._token(token))

@@ -65,11 +65,8 @@ class BatchService(Service):
                 pass
             except Exception as error:
                 failure = Response.for_exception(error)
-                reply = (
-                    failure.reply(rid)
-                    if is_first
-                    else Reply(rid, f"{error}\n".encode(errors="replace"), status=failure.status)
-                )
+                line = f"{error}\n".encode(errors="replace")
+                reply = failure.reply(rid) if is_first else Reply(rid, line, status=failure.status)
         if reply.is_terminal and response.finalize:
             self._finalizers.append(response.finalize)
         return reply

@@ -88,9 +88,8 @@ class Predictions:
             raise InvalidRequestError("With option.enable_streaming, send one JSON object in each request.")
         model, tokenizer = self._backend.pipeline.model, self._backend.pipeline.tokenizer
         steps = stream_texts(model, tokenizer, queries[0].inputs, generation_options(queries[0].parameters, tokenizer))
-        return Response(
-            (payloads.to_json({"outputs": texts}) + b"\n" for texts in steps), headers={"Content-Type": JSON_LINES}
-        )
+        lines = (payloads.to_json({"outputs": texts}) + b"\n" for texts in steps)
+        return Response(lines, headers={"Content-Type": JSON_LINES})
 
 
 def _queries(payload: Payload) -> list[_Query]:
@@ -140,10 +139,8 @@ def _pairs(query: Any, texts: list[Any]) -> list[dict[str, Any]]:
 def _render(queries: list[_Query], invocation: Invocation) -> Response:
     try:
         replies = list(map(_reply, queries))
-        is_lines = queries[0].line is not None
-        media_type = (
-            JSON_LINES if is_lines else payloads.preferred(invocation.header("Accept"), (JSON, JSON_LINES, CSV), JSON)
-        )
+        is_lines, accept = queries[0].line is not None, invocation.header("Accept")
+        media_type = JSON_LINES if is_lines else payloads.preferred(accept, (JSON, JSON_LINES, CSV), JSON)
         rows = replies if is_lines or not isinstance(replies[0], list) else replies[0]
         if media_type == JSON_LINES:
             body = b"".join(payloads.to_json(row) + b"\n" for row in rows)

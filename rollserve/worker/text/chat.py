@@ -62,9 +62,8 @@ def _render(chat: Chat, tokenizer: Any) -> RenderedChat:
         return RenderedChat(text, parser=_parser(chat, convention))
     if not is_declared:
         text = apply(_with_declarations(messages, chat.functions, convention), None)
-    return RenderedChat(
-        text + convention.lead_in, tools.forcing_grammar(chat.functions, convention), _parser(chat, convention)
-    )
+    grammar = tools.forcing_grammar(chat.functions, convention)
+    return RenderedChat(text + convention.lead_in, grammar, _parser(chat, convention))
 
 
 def _parser(chat: Chat, convention: Convention) -> CallParser:

@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from rollserve.engine.interface import Limits
 from rollserve.errors import GenerationError, InvalidRequestError
 from rollserve.handlers.backend import GenerationBackend
 from rollserve.protocol import Generation
@@ -14,8 +13,8 @@ from rollserve.sampling import Sampling
 
 class Prompts:
     def __init__(self, backend: GenerationBackend, longest_token: int) -> None:
-        self._tokenizer: Any = backend.tokenizer
-        self._limits: Limits = backend.engine.limits
+        self._tokenizer = backend.tokenizer
+        self._limits = backend.engine.limits
         self.eos_token_ids = frozenset(i for i in backend.eos_token_ids if 0 <= i < self._limits.vocab_size)
         self._longest_token = longest_token
 

@@ -1,6 +1,7 @@
 """Launches the attention kernels for a step."""
 
 import torch
+from torch import Tensor
 
 from rollserve.engine.runners.cuda.step import Step
 from rollserve.engine.runners.paged_attention import Batch, PagedCache, Variant
@@ -23,9 +24,7 @@ class KernelBatch(Batch):
         self._step = step
         self._num_programs = num_processors * _PROGRAMS_PER_PROCESSOR
 
-    def attend(
-        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, variant: Variant
-    ) -> torch.Tensor:
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, variant: Variant) -> Tensor:
         # Imported late: torch's attention serves where Triton is not installed.
         from rollserve.engine.runners.cuda import kernels
 

@@ -16,9 +16,8 @@ _MAX_SIZE = 512  # beyond this the arithmetic hides the launches
 def batch_sizes(max_sequences: int) -> list[int]:
     """The sizes that get a graph. Decoding is bound by reading the weights, so a few rows of padding cost little."""
     largest = min(max_sequences, _MAX_SIZE)
-    return [size for size in (1, 2, 4, 8, *range(16, 128, 16), *range(128, _MAX_SIZE, 32)) if size < largest] + [
-        largest
-    ]
+    sizes = (1, 2, 4, 8, *range(16, 128, 16), *range(128, _MAX_SIZE, 32))
+    return [size for size in sizes if size < largest] + [largest]
 
 
 class DecodeGraphs:

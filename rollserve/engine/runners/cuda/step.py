@@ -23,9 +23,8 @@ class Step:
         self.numbers = numbers
         self.offsets = offsets
         self.longest_chunk = longest_chunk
-        self.token_ids, self.positions, self.slots, self.logit_rows, decodes, prefills, self.tables = (
-            numbers.tensor_split(offsets)
-        )
+        sections = numbers.tensor_split(offsets)
+        self.token_ids, self.positions, self.slots, self.logit_rows, decodes, prefills, self.tables = sections
         self.decode_spans = decodes.view(-1, SPAN_FIELDS)  # the chunks of one token
         self.prefill_spans = prefills.view(-1, SPAN_FIELDS)
 

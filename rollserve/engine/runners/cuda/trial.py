@@ -1,8 +1,7 @@
 """Compares the kernels with torch's attention at start-up, on this device and for each of this model's layers."""
 
-from dataclasses import replace
-
 import torch
+from torch import Tensor
 
 from rollserve.engine.runners.cuda.attention import KernelBatch
 from rollserve.engine.runners.cuda.step import Step
@@ -37,19 +36,11 @@ class _Comparison(Batch):
         super().__init__()
         self._batches = tested, reference
 
-    def attend(
-        self, layer: int, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, variant: Variant
-    ) -> torch.Tensor:
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, variant: Variant) -> Tensor:
         generator = torch.Generator(queries.device).manual_seed(layer + len(queries))
-        queries, keys, values = (
-            torch.empty_like(like).normal_(generator=generator) for like in (queries, keys, values)
-        )
-        variant = replace(
-            variant,
-            scale=queries.shape[-1] ** -0.5,
-            window=variant.window and _WINDOW,
-            softcap=variant.softcap and _SOFTCAP,
-        )
+        queries, keys, values = (torch.empty_like(t).normal_(generator=generator) for t in (queries, keys, values))
+        window, softcap = variant.window and _WINDOW, variant.softcap and _SOFTCAP
+        variant = Variant(queries.shape[-1] ** -0.5, window, softcap, variant.sinks)
         actual, expected = (batch.attend(layer, queries, keys, values, variant) for batch in self._batches)
         errors = (actual.float() - expected.float()).flatten(1).norm(dim=1) / expected.float().flatten(1).norm(dim=1)
         if not (error := errors.max().item()) <= max(4 * torch.finfo(queries.dtype).eps, 2e-3):

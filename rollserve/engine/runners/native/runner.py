@@ -51,7 +51,7 @@ class NativeRunner(Runner):
 
         stored = read_weights(folder, vars(config))
         architecture = check_native(config, stored)
-        weights = WeightLoader(folder, stored.tensors or {}, architecture, narrow_to).load(report)
+        weights = WeightLoader(folder, stored, architecture, narrow_to).load(report)
         instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self._decoder = _kernels.Decoder(
             vocab_size=architecture.vocab_size,
@@ -94,11 +94,6 @@ class NativeRunner(Runner):
             num_logits += chunk.num_logits
         if num_logits > len(self._logits):
             self._logits = np.empty((num_logits, self.vocab_size), np.float32)
-        self._decoder.forward(
-            np.array(descriptors, np.int32),
-            np.array(token_ids, np.int32),
-            np.array(block_tables, np.int32),
-            self._cache,
-            self._logits,
-        )
+        inputs = np.array(descriptors, np.int32), np.array(token_ids, np.int32), np.array(block_tables, np.int32)
+        self._decoder.forward(*inputs, self._cache, self._logits)
         return self._logits[:num_logits]

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from safetensors import safe_open
 
 from rollserve.engine.runners.base import UnsupportedModelError
 from rollserve.engine.runners.memory import Arena
 from rollserve.engine.runners.native.architecture import Architecture
 from rollserve.engine.runners.native.packing import Matrix, interleave_gate, pack
-from rollserve.engine.weights import TensorHeader
+from rollserve.engine.sampler import Floats
+from rollserve.engine.weights import TensorHeader, Weights
 
 _EMBEDDING = "model.embed_tokens"
 _HEAD = "lm_head"
@@ -23,12 +22,12 @@ _HEAD = "lm_head"
 class Layer(NamedTuple):
     """In the order that csrc/module.c reads."""
 
-    attention_norm: NDArray[np.float32]
+    attention_norm: Floats
     qkv: Matrix
-    query_norm: NDArray[np.float32] | None
-    key_norm: NDArray[np.float32] | None
+    query_norm: Floats | None
+    key_norm: Floats | None
     attention_output: Matrix
-    mlp_norm: NDArray[np.float32]
+    mlp_norm: Floats
     gate_up: Matrix
     down: Matrix
     window: int
@@ -38,7 +37,7 @@ class Layer(NamedTuple):
 class PackedWeights:
     embedding: Matrix
     layers: list[Layer]
-    final_norm: NDArray[np.float32]
+    final_norm: Floats
     head: Matrix
 
 
@@ -62,12 +61,8 @@ def check_tensors(architecture: Architecture, tensors: Mapping[str, TensorHeader
 
 
 def _expected_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
-    hidden, inner, queries, keys = (
-        a.hidden_size,
-        a.intermediate_size,
-        a.num_heads * a.head_dim,
-        a.num_kv_heads * a.head_dim,
-    )
+    hidden, inner = a.hidden_size, a.intermediate_size
+    queries, keys = a.num_heads * a.head_dim, a.num_kv_heads * a.head_dim
     # Each projection's outputs, inputs and whether it has a bias.
     linears = {"self_attn.o_proj": (hidden, queries, a.output_bias), "mlp.down_proj": (hidden, inner, a.mlp_bias)}
     if a.family.fused:
@@ -92,14 +87,10 @@ class WeightLoader:
     """Packs a checkpoint that check_tensors() has accepted."""
 
     def __init__(
-        self,
-        folder: Path,
-        tensors: Mapping[str, TensorHeader],
-        architecture: Architecture,
-        narrow_to: torch.dtype | None,
+        self, folder: Path, stored: Weights, architecture: Architecture, narrow_to: torch.dtype | None
     ) -> None:
         """Matrices that are wider than `narrow_to` are converted to it; the rest keep the checkpoint's own format."""
-        self._folder, self._tensors = folder, tensors
+        self._folder, self._tensors = folder, stored.tensors or {}
         self._architecture = architecture
         self._narrow_to = narrow_to
         self._arena = Arena()
@@ -154,7 +145,7 @@ class WeightLoader:
         bias = self._read(f"{name}.bias") if f"{name}.bias" in self._tensors else None
         return _Linear(self._read(f"{name}.weight"), bias)
 
-    def _norm(self, name: str) -> NDArray[np.float32]:
+    def _norm(self, name: str) -> Floats:
         return (self._read(f"{name}.weight").float() + self._architecture.family.norm_offset).numpy()
 
     def _read(self, name: str) -> torch.Tensor:
