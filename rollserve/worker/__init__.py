@@ -1,1 +1,1 @@
-"""The worker process: loads an entrypoint, and turns text into tokens and back for whichever engine it gave."""
+"""The worker process: it loads one model and serves the front-end's requests."""

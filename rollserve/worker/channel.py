@@ -22,7 +22,7 @@ class Channel:
     """Reads on a thread of its own, so that the worker ends with the front-end even while it loads or hangs."""
 
     def __init__(self, connection: socket.socket) -> None:
-        connection.set_inheritable(False)  # or a child of ours would keep it open after we die
+        connection.set_inheritable(False)  # A child would keep the socket open after this worker dies.
         self._connection = connection
         self._sending = threading.Lock()
         self._loads: queue.SimpleQueue[Load] = queue.SimpleQueue()
@@ -37,7 +37,7 @@ class Channel:
         self._receiver = receiver
 
     def send(self, message: FromWorker) -> None:
-        with self._sending, contextlib.suppress(ConnectionError):  # the reading thread deals with that
+        with self._sending, contextlib.suppress(ConnectionError):  # The reading thread handles a disconnect.
             self._connection.sendall(frame(message))
 
     def _read(self) -> None:

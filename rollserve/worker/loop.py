@@ -1,4 +1,4 @@
-"""The one serving loop: take in what has arrived, let the service do a step, send one frame."""
+"""The serving loop: it takes in new requests, steps the service, and sends one frame."""
 
 import contextlib
 import ctypes
@@ -13,7 +13,7 @@ from rollserve.protocol import Cancel, Event, Generate, Invoke, Ready, Request, 
 
 
 class Service(ABC):
-    """A way of doing a worker's requests. Only prepare() is called from another thread than the loop's."""
+    """Serves a worker's requests. Only prepare() is called outside the loop's thread."""
 
     ready: Ready
 
@@ -21,7 +21,7 @@ class Service(ABC):
         """Warms up, before any request. Raises StartupError if the model does not work."""
 
     def prepare(self, request: Generate | Invoke) -> Any:
-        """Work that need not hold up the loop. Its result is given to add()."""
+        """Does the work that need not block the loop. add() gets the result."""
         return request
 
     @abstractmethod
@@ -29,11 +29,11 @@ class Service(ABC):
 
     @abstractmethod
     def cancel(self, rid: int) -> list[Event]:
-        """The request still gets its terminal event, now or later. Unknown ids are fine."""
+        """The request still gets its terminal event, now or later. An unknown id is ignored."""
 
     @abstractmethod
     def poll_timeout_s(self) -> float | None:
-        """How long to wait for more requests before the next step; None if there is nothing to step."""
+        """Returns how long to wait for more requests before the next step, or None if there is nothing to step."""
 
     @abstractmethod
     def step(self) -> list[Event]: ...
@@ -42,22 +42,22 @@ class Service(ABC):
         return None
 
     def close(self) -> None:  # noqa: B027
-        """After the last step."""
+        """Runs after the last step."""
 
 
 class Loop:
     def __init__(self, service: Service, send: Callable[[Step], None]) -> None:
-        self.send = send  # from any thread
+        self.send = send  # thread-safe
         self._service = service
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         service.start(self)
         gc.collect()
-        gc.freeze()  # or each full collection would walk all of torch and transformers in mid-stream
-        with contextlib.suppress(AttributeError):  # only glibc has it
-            ctypes.CDLL(None).malloc_trim(0)  # gives back what loading used for working copies
+        gc.freeze()  # A full collection would otherwise walk all of torch and transformers in mid-stream.
+        with contextlib.suppress(AttributeError):  # Only glibc has malloc_trim.
+            ctypes.CDLL(None).malloc_trim(0)  # This returns the memory of loading's temporary copies.
 
     def receive(self, request: Request | None) -> None:
-        """From any thread. None ends the loop."""
+        """Any thread may call this. None ends the loop."""
         self._inbox.put(self._service.prepare(request) if isinstance(request, Generate | Invoke) else request)
 
     def run(self) -> None:
@@ -66,7 +66,7 @@ class Loop:
             try:
                 item = self._inbox.get(timeout=service.poll_timeout_s())
             except queue.Empty:
-                self.send(Step(service.step(), service.usage()))  # even if empty, since it shows progress
+                self.send(Step(service.step(), service.usage()))  # Even an empty step shows progress.
                 continue
             if item is None:
                 return

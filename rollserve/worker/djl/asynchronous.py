@@ -1,4 +1,4 @@
-"""The service for `async def handle`: each request is a task on an event loop of the handler's own."""
+"""The service for `async def handle`: each request is a task on the handler's event loop."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from rollserve.worker.loop import Loop, Service
 
 
 class _Declined(Invoke):
-    """A request that the handler answered with None, on its way to the fallback."""
+    """A request that goes to the fallback because the handler returned None."""
 
 
 @dataclass
@@ -28,7 +28,7 @@ class _Running:
 
 
 class AsyncService(Service):
-    """`fallback` is the built-in service behind the handler, if there is one. It runs on the worker's own loop."""
+    """`fallback` is the built-in service behind the handler. It runs on the worker's loop."""
 
     def __init__(self, call: Callable[[Input], Any], context: LoadContext, fallback: Service | None = None) -> None:
         self.ready = Ready(context.model.settings.max_sequences, invokes=True)
@@ -56,7 +56,7 @@ class AsyncService(Service):
         return []
 
     def cancel(self, rid: int) -> list[Event]:
-        self._events.call_soon_threadsafe(self._abandon, rid)
+        self._events.call_soon_threadsafe(self._cancel_task, rid)
         return self._fallback.cancel(rid) if self._fallback else []
 
     def poll_timeout_s(self) -> float | None:
@@ -67,11 +67,11 @@ class AsyncService(Service):
 
     def _begin(self, rid: int, invocation: Invocation) -> None:
         running = self._running[rid] = _Running(invocation)
-        with about(invocation.request_id):  # the task takes a copy of the context
+        with about(invocation.request_id):  # The task copies this logging context.
             running.task = self._events.create_task(self._serve(rid, running))
-        running.task.add_done_callback(lambda _: self._send(Reply(rid)))  # if nothing else has ended it
+        running.task.add_done_callback(lambda _: self._send(Reply(rid)))  # This ends a request that is still open.
 
-    def _abandon(self, rid: int) -> None:
+    def _cancel_task(self, rid: int) -> None:
         if (running := self._running.get(rid)) and running.task:
             running.task.cancel()
 
@@ -101,7 +101,7 @@ class AsyncService(Service):
         event: Event | None
         try:
             event = calls.step_event(rid, response, running.has_started)
-        except ValueError:  # a plain body, which does no harm
+        except ValueError:  # The body is not from binary_encode(), so it is sent as it is.
             body = response.body if isinstance(response.body, bytes) else b"".join(response.body)
             event = Reply(rid, body, is_whole, response.status, response.reason, response.headers)
         if event:

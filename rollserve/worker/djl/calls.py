@@ -1,4 +1,4 @@
-"""Between rollserve's invocations and responses, and DJL's Inputs and Outputs."""
+"""Converts Invocations and Responses to and from DJL's Inputs and Outputs."""
 
 import email.parser
 import re
@@ -20,21 +20,21 @@ _BATCH_KEY = re.compile(r"batch_(\d+)[._](.*)")
 
 
 def base_properties(context: LoadContext) -> dict[str, Any]:
-    """What every call has."""
+    """Returns the properties that every call to a handler has."""
     model = context.model
-    device_id = "0" if context.placement.gpus else "-1"  # a worker sees only its own GPUs
+    device_id = "0" if context.placement.gpus else "-1"  # A worker sees only its own GPUs.
     return {"model_dir": model.folder or ".", "handler": model.settings.handler, "device_id": device_id}
 
 
 def warm_up_properties(context: LoadContext) -> dict[str, Any]:
-    """Every model key, as it was written and without its `option.`."""
+    """Returns every model key as the user wrote it, without `option.`."""
     settings = context.model.settings
     names = {field: key.name for field, key in settings.keys().items()}
     pairs = [(entry.key, entry.value) for entry in (*settings.extra, *settings.given.values())]
-    pairs += [(names[field], entry.value) for field, entry in settings.given.items()]  # and as DJL spells it
+    pairs += [(names[field], entry.value) for field, entry in settings.given.items()]  # DJL's spellings are added.
     properties = {re.sub("(?i)^option\\.", "", key): value for key, value in pairs}
     if settings.model_id:
-        properties["model_id"] = settings.model_id  # by now a local folder, if it was on S3
+        properties["model_id"] = settings.model_id  # An S3 URL is a local folder by now.
     if "tensor_parallel_degree" in settings.given and settings.tensor_parallel_degree == 0:
         properties["tensor_parallel_degree"] = str(max(1, len(context.placement.gpus)))
     return properties | base_properties(context)
@@ -95,7 +95,7 @@ def to_response(result: Any) -> Response:
 
 
 def split_batch(result: Any, count: int) -> list[Response]:
-    """The status is shared. An item goes to the request that its key names, or else to the one at its position."""
+    """All requests share one status. Items are matched to requests by key, or by position if a key has no index."""
     shared = to_response(result)
     if shared.status >= 300 or result is None:
         return [replace(shared, finalize=None) for _ in range(count - 1)] + [shared]
@@ -114,7 +114,7 @@ def split_batch(result: Any, count: int) -> list[Response]:
 
 
 def step_event(rid: int, response: Response, has_started: bool) -> Event | None:
-    """One step of a rolling or async handler: an Output whose item was made by binary_encode(). Raises ValueError."""
+    """Decodes a rolling or async handler's step. Raises ValueError unless binary_encode() made the body."""
     if response.status >= 300:
         assert isinstance(response.body, bytes)
         return Failure(rid, response.body.decode(errors="replace")) if has_started else response.reply(rid)
@@ -128,7 +128,7 @@ def step_event(rid: int, response: Response, has_started: bool) -> Event | None:
 
 
 def _items(invocation: Invocation) -> Iterable[tuple[str, bytes]]:
-    """The body; or, of a form, its fields."""
+    """Returns a form's fields, or any other body as `data`."""
     payload = Payload(invocation.body, invocation.header("Content-Type"))
     fields: list[tuple[str, bytes]] = []
     if payload.media_type == FORM and re.match(rb"[^\s=\[]+=", payload.body):
@@ -149,7 +149,7 @@ def _body(output: Output) -> bytes:
 
 
 def _headers(output: Output, index: int) -> dict[str, str]:
-    """The shared properties, and those named batch_<index>_Name. Text that is not Unicode is replaced."""
+    """Merges the shared properties with those named batch_<index>_Name, and replaces invalid Unicode."""
     shared, own = {}, {}
     for key, value in output.properties.items():
         name, text = (str(part).encode(errors="replace").decode() for part in (key, value))

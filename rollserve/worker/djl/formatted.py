@@ -39,7 +39,7 @@ def formatted_service(backend: Backend, formatters: Formatters, context: LoadCon
 
 
 def _keywords(context: LoadContext, tokenizer: Any, model_config: Any, *, is_rolling: bool) -> dict[str, Any]:
-    """What DJL offers an input formatter."""
+    """The keywords that DJL passes to an input formatter."""
     settings = context.model.settings
     typed = {"output_formatter": settings.output_formatter, "tgi_compat": settings.tgi_compat}
     return {
@@ -69,17 +69,17 @@ def _output_for(
 
 
 @dataclass
-class _Exchange:
+class _Request:
     rid: int
     writer: Writer
     generation_ids: list[int] = field(default_factory=list)
 
 
 class FormattedGeneration(Service):
-    """An Invoke becomes generations under negative ids of our own. A Generate, from an OpenAI route, passes through."""
+    """An Invoke becomes generations with negative ids. A Generate, from an OpenAI route, passes through."""
 
     def __init__(self, backend: GenerationBackend, formatters: Formatters, context: LoadContext) -> None:
-        from rollserve.worker.services.generation import GenerationService  # late: plain handlers need nothing of it
+        from rollserve.worker.services.generation import GenerationService  # Plain handlers skip this import.
 
         self._inner = GenerationService(backend, context.model.settings.max_sequences)
         self.ready = msgspec.structs.replace(self._inner.ready, invokes=True)
@@ -87,8 +87,8 @@ class FormattedGeneration(Service):
         self._model = context.model
         self._keywords = _keywords(context, backend.tokenizer, backend.config, is_rolling=True)
         self._ids = itertools.count(-1, -1)
-        self._exchanges: dict[int, _Exchange] = {}
-        self._owners: dict[int, tuple[_Exchange, int]] = {}  # by generation, with its index in the call
+        self._requests: dict[int, _Request] = {}
+        self._owners: dict[int, tuple[_Request, int]] = {}  # generation id -> (request, index in the call)
 
     def start(self, loop: Loop | None = None) -> None:
         self._inner.start(loop)
@@ -109,11 +109,11 @@ class FormattedGeneration(Service):
             return [Failure(rid, str(error), is_invalid=True)]
         except Exception as error:
             return [Response.for_exception(error).reply(rid)]
-        exchange = self._exchanges[rid] = _Exchange(rid, writer)
+        owner = self._requests[rid] = _Request(rid, writer)
         events: list[Event] = []
         for index, generation in enumerate(call.generations):
-            exchange.generation_ids.append(generation_id := next(self._ids))
-            self._owners[generation_id] = exchange, index
+            owner.generation_ids.append(generation_id := next(self._ids))
+            self._owners[generation_id] = owner, index
             if isinstance(writer, TokenWriter):
                 sampling = msgspec.structs.replace(generation.sampling, logprobs=True)
                 generation = msgspec.structs.replace(generation, sampling=sampling)
@@ -121,9 +121,9 @@ class FormattedGeneration(Service):
         return self._translate(events)
 
     def cancel(self, rid: int) -> list[Event]:
-        if (exchange := self._exchanges.pop(rid, None)) is None:
+        if (owner := self._requests.pop(rid, None)) is None:
             return self._inner.cancel(rid)
-        for generation_id in exchange.generation_ids:
+        for generation_id in owner.generation_ids:
             del self._owners[generation_id]
             self._inner.cancel(generation_id)
         return [Reply(rid)]
@@ -153,7 +153,7 @@ class FormattedGeneration(Service):
         if formatter and formatter.style != "response":
             output = _output_for(rid, request, body, given, self._keywords)
             return call, TokenWriter(formatter, output, len(call.generations))
-        if formatter and type(call) is lmi.LmiCall:  # such a formatter expects OpenAI's shapes, whatever was sent
+        if formatter and type(call) is lmi.LmiCall:  # A response formatter always expects OpenAI's shapes.
             generations = call.generations
             call = CompletionCall({"prompt": "", "n": len(generations), "stream": bool(call.framing)}, self._model)
             call.generations = generations
@@ -164,10 +164,10 @@ class FormattedGeneration(Service):
         return [event for event in translated if event]
 
     def _reply(self, event: Event) -> Event | None:
-        if event.id not in self._owners:  # a sibling has failed
+        if event.id not in self._owners:  # Another generation of the request has failed.
             return None
-        exchange, index = self._owners[event.id]
-        writer, result = exchange.writer, None
+        owner, index = self._owners[event.id]
+        writer, result = owner.writer, None
         if isinstance(event, Update):
             try:
                 body = writer.write(index, event)
@@ -176,14 +176,14 @@ class FormattedGeneration(Service):
                 event = Failure(event.id, f"The output formatter failed: {type(error).__name__}: {error}")
             else:
                 if body or writer.is_finished:
-                    result = Reply(exchange.rid, body, writer.is_finished, headers=writer.headers)
+                    result = Reply(owner.rid, body, writer.is_finished, headers=writer.headers)
         if isinstance(event, Failure) or writer.is_finished:
-            self.cancel(exchange.rid)
-        return msgspec.structs.replace(event, id=exchange.rid) if isinstance(event, Failure) else result
+            self.cancel(owner.rid)
+        return msgspec.structs.replace(event, id=owner.rid) if isinstance(event, Failure) else result
 
 
 def formatted_handle(backend: Backend, formatters: Formatters, context: LoadContext) -> Handle:
-    """For back-ends that answer in one call."""
+    """Applies the formatters to a back-end that answers in one call."""
     handle = handle_for(backend, context.model)
     if not formatters:
         return handle
@@ -231,7 +231,7 @@ def formatted_handle(backend: Backend, formatters: Formatters, context: LoadCont
 
 
 def _format_whole(body: bytes, is_json: bool, formatter: OutputFormatter, output: TextGenerationOutput) -> bytes:
-    """A token formatter gets one token: the generated text, or the whole body if it has none."""
+    """A token formatter gets one token: the generated text, or the whole body if there is no such text."""
     result = json.loads(body, object_hook=Record) if is_json else body.decode(errors="replace")
     if formatter.style == "response":
         return as_bytes(formatter(result))
@@ -242,6 +242,7 @@ def _format_whole(body: bytes, is_json: bool, formatter: OutputFormatter, output
 
 
 def _format_stream(body: Iterator[bytes], formatter: OutputFormatter, output: TextGenerationOutput) -> Iterator[bytes]:
+    """A token formatter gets each chunk of the stream as one token."""
     if formatter.style == "response":
         yield from (as_bytes(formatter(chunk.decode()) or "") for chunk in body)
         return

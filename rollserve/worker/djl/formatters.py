@@ -18,9 +18,11 @@ logger = logging.getLogger("rollserve.djl")
 
 Function = Callable[..., Any]
 
-# "output": f(request_output). "token": f(token, first, last, details, text[, id]), before 0.29. "response": f(reply).
+# An "output" formatter is f(request_output), and a "response" formatter is f(reply). A "token" formatter, the style
+# before DJL 0.29, is f(token, first, last, details, text[, id]).
 OutputStyle = Literal["output", "token", "response"]
 
+# A formatter's code shows its style by using one of these names.
 _GETTERS = {"get_as_json", "get_as_string", "get_as_bytes", "get_data", "get_property", "get_content"}
 _INPUT_NAMES = {"TextInput", "decode", *_GETTERS}
 _OUTPUT_TYPES = re.compile("RequestOutput|TextGenerationOutput")
@@ -28,23 +30,23 @@ _OUTPUT_NAMES = {"sequences", "best_sequence_index", "finished", "get_tokens_as_
 
 
 def marked(module: ModuleType | None, role: str) -> Function | None:
-    """The function of the module that carries a decorator's mark."""
+    """Finds the function that is decorated with `role`."""
     functions = (value for value in vars(module).values() if inspect.isroutine(value)) if module else ()
     return next((function for function in functions if getattr(function, f"is_{role}", False)), None)
 
 
 def call_with(function: Function, *arguments: Any, **offered: Any) -> Any:
-    """Fills a stray `self`, and passes only the keywords that the function takes."""
+    """Passes None for a `self` parameter, and only the keywords that the function takes."""
     parameters = inspect.signature(function).parameters
     if not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
         offered = {name: value for name, value in offered.items() if name in parameters}
-    return function(*_stray_self(function), *arguments, **offered)
+    return function(*_dummy_self(function), *arguments, **offered)
 
 
 @dataclass(frozen=True)
 class InputFormatter:
     function: Function
-    takes_dict: bool  # the async style: from the parsed body to another
+    takes_dict: bool  # DJL's async style, which maps a dict to a dict
 
     @classmethod
     def of(cls, function: Function, settings: ModelSettings) -> "InputFormatter":
@@ -59,7 +61,7 @@ class InputFormatter:
         return cls(function, takes_dict=settings.async_mode or "dict" in annotation.lower() or not annotation)
 
     def read(self, request: Input, **offered: Any) -> tuple[Any, RequestInput | None]:
-        """The body to serve in the request's place, and the TextInput that it came from, if it did."""
+        """Returns the body to serve, and the formatter's TextInput if it returned one."""
         given = decode(request, request.get_property("Content-Type")) if self.takes_dict else request
         try:
             result = call_with(self.function, given, **offered)
@@ -79,12 +81,12 @@ class InputFormatter:
 class OutputFormatter:
     function: Function
     style: OutputStyle
-    leading: tuple[None, ...]
+    dummy_self: tuple[None, ...]
     num_arguments: int
 
     @classmethod
     def of(cls, function: Function) -> "OutputFormatter":
-        """DJL goes by the annotation alone. Without one, we go by the parameters and by what the function touches."""
+        """DJL infers the style from the annotation alone. We also use the parameters and the names in the code."""
         style: OutputStyle = "response"
         count = len(_positional(function))
         if count >= 5 and len(_required(function)) <= 6:
@@ -96,10 +98,10 @@ class OutputFormatter:
             )
         elif _OUTPUT_TYPES.search(_first_annotation(function)) or _names(function) & _OUTPUT_NAMES:
             style = "output"
-        return cls(function, style, _stray_self(function), min(count, 6) if style == "token" else 1)
+        return cls(function, style, _dummy_self(function), min(count, 6) if style == "token" else 1)
 
     def __call__(self, *arguments: Any) -> Any:
-        return self.function(*self.leading, *arguments[: self.num_arguments])
+        return self.function(*self.dummy_self, *arguments[: self.num_arguments])
 
 
 @dataclass(frozen=True)
@@ -120,13 +122,13 @@ class Formatters:
         return bool(self.input or self.output)
 
 
-def _stray_self(function: Function) -> tuple[None, ...]:
+def _dummy_self(function: Function) -> tuple[None, ...]:
     """DJL's own examples declare `self` on plain functions."""
     return (None,) if next(iter(inspect.signature(function).parameters), None) == "self" else ()
 
 
 def _positional(function: Function) -> list[inspect.Parameter]:
-    parameters = list(inspect.signature(function).parameters.values())[len(_stray_self(function)) :]
+    parameters = list(inspect.signature(function).parameters.values())[len(_dummy_self(function)) :]
     return [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
@@ -140,7 +142,7 @@ def _first_annotation(function: Function) -> str:
 
 
 def _names(function: Function) -> set[str]:
-    """The globals and attributes that its code mentions."""
+    """The globals and attributes that the function uses."""
     pending = [getattr(inspect.unwrap(function), "__code__", None)]
     names: set[str] = set()
     while pending:

@@ -38,7 +38,7 @@ _NO_PICKLES = "rollserve unpickles nothing. Load the model in an @init_handler i
 
 @dataclass(frozen=True)
 class UserCode:
-    """What a model's code turned out to be. It has been imported, and none of its functions has been called."""
+    """A model's imported code. None of its functions has been called yet."""
 
     module: ModuleType
     role: Literal["backend", "tabular", "handler", "hooks", "formatters"]
@@ -47,7 +47,7 @@ class UserCode:
 
     @property
     def loads_model(self) -> bool:
-        """Otherwise a built-in entrypoint loads the model."""
+        """If false, a built-in entrypoint loads the model."""
         return self.role in ("backend", "tabular", "handler")
 
 
@@ -57,7 +57,7 @@ def find_code(context: LoadContext) -> UserCode | None:
     if (is_built_in or not settings.entrypoint) and not (folder and Path(folder, "model.py").is_file()):
         return None
     module = import_handler(context)
-    if hasattr(module, "load_backend"):  # It is written against rollserve's internal interface.
+    if hasattr(module, "load_backend"):  # The module uses rollserve's internal interface.
         return UserCode(module, "backend", f"load_backend from {module.__file__}")
     if marked(module, "init_handler"):
         return UserCode(module, "tabular", f"@init_handler from {module.__file__}")
@@ -101,7 +101,7 @@ def load_service(code: UserCode, backend: Backend | None, context: LoadContext) 
 
 
 def import_handler(context: LoadContext) -> ModuleType:
-    """The entrypoint, if it is the user's own; otherwise model.py."""
+    """Imports the user's own entrypoint, or model.py if none is set."""
     settings, folder = context.model.settings, Path(context.model.folder or ".").resolve()
     name = "model.py" if settings.entrypoint in (None, *ENTRYPOINTS, *_TABULAR) else str(settings.entrypoint)
     context.report(f"importing {name.partition('?')[0]}")
@@ -118,7 +118,7 @@ def import_handler(context: LoadContext) -> ModuleType:
         try:
             module = importlib.import_module(name)
         except ModuleNotFoundError as error:
-            if not f"{name}.".startswith(f"{error.name}."):  # something that it imports is missing
+            if not f"{name}.".startswith(f"{error.name}."):  # One of the module's own imports is missing.
                 raise
             expected = f"a module, a .py file, or one of {', '.join(ENTRYPOINTS)}"
             raise settings.refusal("entrypoint", f"there is no such module. Expected {expected}.") from None
@@ -141,8 +141,8 @@ def _custom_service(module: ModuleType, handle: Callable[..., Any], context: Loa
 
 
 def _encodes_steps(module: ModuleType) -> bool:
-    """Whether the handler drives a rolling batch. The setting cannot say: DJL turned that on and off by the model's
-    architecture, differently in each release. But only such a handler has a use for Output.binary_encode()."""
+    """Detects a rolling-batch handler by its use of Output.binary_encode(). The setting is unreliable, because DJL
+    overrode it by model architecture, differently in each release."""
     folder = os.path.dirname(module.__file__ or "") + os.sep  # noqa: PTH120
     modules = filter(inspect.ismodule, (module, *sys.modules.values()))
     files = {str(vars(loaded).get("__file__")) for loaded in modules}
@@ -152,7 +152,7 @@ def _encodes_steps(module: ModuleType) -> bool:
 
 
 def _caller(module: ModuleType, handle: Callable[..., Any], usual_name: str) -> Callable[[Input], Any]:
-    """Calls `handle`, or the other function of the module that a request names."""
+    """Calls `handle`, unless the request names another function of the module."""
 
     def call(request: Input) -> Any:
         name = request.function_name or usual_name

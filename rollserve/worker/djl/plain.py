@@ -18,7 +18,7 @@ from rollserve.worker.djl.formatters import call_with, marked
 
 
 class _Responses(list[Response]):
-    """What a `handle` of our own gives for a batch, in place of an Output, whose one status all would share."""
+    """tabular_handle's result for a batch. An Output would give every request the same status."""
 
 
 class PlainHandler:
@@ -41,7 +41,7 @@ class PlainHandler:
 
 
 def tabular_handle(module: ModuleType, context: LoadContext) -> Callable[[Input], Output | _Responses | None]:
-    """A `handle` made of the decorated functions that DJL's sklearn and xgboost handlers take."""
+    """Builds a `handle` from the decorated functions that DJL's sklearn and xgboost handlers take."""
     initialize, read, predict, write = (
         marked(module, role) for role in ("init_handler", "input_formatter", "prediction_handler", "output_formatter")
     )

@@ -26,7 +26,7 @@ class _Live:
 
 class RollingService(Service):
     """The handler knows requests only by their position, so a cancelled one stays in the batch until it finishes.
-    It gets the property `cancelled`, on which the built-in services finish it at once."""
+    Its `cancelled` property tells the built-in services to finish it at once."""
 
     def __init__(self, call: Callable[[Input], Any], context: LoadContext) -> None:
         self.ready = Ready(context.model.settings.max_sequences, invokes=True)

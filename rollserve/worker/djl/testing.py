@@ -131,7 +131,7 @@ class TestHandler:
 
     def _call(self, inputs: Input) -> Any:
         name = inputs.function_name = self.serving_properties["handler"]
-        if not hasattr(self._module, name):  # it has only formatters
+        if not hasattr(self._module, name):  # The module has only formatters.
             setattr(self._module, name, WrappedEntrypoint().handle)
         result = getattr(self._module, name)(inputs)
         return asyncio.run(result) if inspect.iscoroutine(result) else result

@@ -23,11 +23,11 @@ from rollserve.worker.djl.formatters import Formatters
 
 @dataclass
 class WorkerState:
-    """DJL's service classes take no arguments, so what they and the worker must know of each other goes here."""
+    """DJL's service classes take no arguments, so they share this state with the worker."""
 
     context: LoadContext | None = None
     module: ModuleType | None = None
-    is_rolling: bool = False  # a service has loaded a rolling batch, so `handle` must be called once a step
+    is_rolling: bool = False  # A service has loaded a rolling batch, so `handle` is called at each step.
 
 
 worker_state = WorkerState()
@@ -40,7 +40,7 @@ class WrappedEntrypoint:
         self.initialized = False
         self.tokenizer: Any = None
         self.model_config: Any = None
-        self.model: Any = None  # with hf_pipeline, only without a rolling batch
+        self.model: Any = None  # This and hf_pipeline stay None with a rolling batch.
         self.hf_pipeline: Any = None
         self.rolling_batch: FormattedGeneration | None = None
         self._handle: Handle | None = None
@@ -66,7 +66,7 @@ class WrappedEntrypoint:
         self.initialized = True
 
     def inference(self, inputs: Input) -> Output:
-        """Under a rolling batch this is one step, unless `inputs` is a lone request, which is served to its end."""
+        """With a rolling batch, this runs one step, or serves an unbatched request to its end."""
         if self._handle:
             return _answer(self._handle, inputs)
         if not self.rolling_batch:
@@ -130,7 +130,7 @@ neuronx_handle = TransformersNeuronXService().handle
 
 
 def _merge_events(events: list[Event]) -> tuple[dict[str, Any], dict[str, str]]:
-    """One request's events as the fields of binary_encode(), and its headers."""
+    """Merges one request's events into binary_encode()'s fields and the headers."""
     replies = [event for event in events if isinstance(event, Reply)]
     step: dict[str, Any] = {"data": b"".join(reply.body for reply in replies).decode(), "last": False}
     if events and events[-1].is_terminal:
@@ -151,7 +151,7 @@ def _answer(handle: Handle, inputs: Input) -> Output:
         for index, response in enumerate(responses):
             body = response.body if isinstance(response.body, bytes) else b"".join(response.body)
             output.add(body, "data", index if inputs.is_batch() else None)
-    # A batch has one status, so there a failure shows only in its own item.
+    # A batch has one status, so a failure shows only in its own item.
     output.code = min(response.status for response in responses)
     output.properties.update(responses[0].headers)
     return output

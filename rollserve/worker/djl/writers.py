@@ -52,7 +52,7 @@ class Writer(ABC):
 
 
 class DialectWriter(Writer):
-    """`formatter`, in the response style, gets the whole reply as an object, or each chunk of a stream as text."""
+    """A response-style `formatter` gets the whole reply as an object, or each chunk of a stream as text."""
 
     def __init__(self, call: Call, formatter: OutputFormatter | None = None) -> None:
         super().__init__(len(call.generations))
@@ -78,8 +78,8 @@ class DialectWriter(Writer):
 
 
 class TokenWriter(Writer):
-    """Calls a rolling-batch formatter once for each token, since most of them read just one. With several sequences
-    the best is known only at the end, so the calls wait until then."""
+    """Calls a rolling-batch formatter once for each token, since most formatters read just one. With several
+    sequences, the calls wait for the end, when the best one is known."""
 
     def __init__(self, formatter: OutputFormatter, output: TextGenerationOutput, num_sequences: int = 1) -> None:
         super().__init__(num_sequences)

@@ -15,14 +15,14 @@ logger = logging.getLogger(__name__)
 
 
 class BatchService(Service):
-    """One call at a time. A streamed response is read to its end before the next call, a chunk a step."""
+    """Makes one call at a time. A streamed response is read to its end, one chunk per step, before the next call."""
 
     def __init__(self, handle: Handle, settings: ModelSettings, task: str | None = None) -> None:
         self.ready = Ready(settings.batch_size, invokes=True, is_sequential=True, task=task)
         self._handle = handle
         self._batch_size = settings.batch_size
         self._delay_s = settings.max_batch_delay_ms / 1000
-        self._waiting: OrderedDict[int, tuple[Invoke, float]] = OrderedDict()  # with when each must go
+        self._waiting: OrderedDict[int, tuple[Invoke, float]] = OrderedDict()  # each with its deadline
         self._streams: dict[int, Response] = {}
         self._finalizers: deque[Callable[[], object]] = deque()
 
@@ -41,7 +41,7 @@ class BatchService(Service):
         return max(0, next(iter(self._waiting.values()))[1] - time.monotonic()) if self._waiting else None
 
     def step(self) -> list[Event]:
-        if self._finalizers:  # in a step of its own, so that the reply has gone
+        if self._finalizers:  # A finalizer gets its own step, so that the reply is sent first.
             try:
                 self._finalizers.popleft()()
             except Exception:

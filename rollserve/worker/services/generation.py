@@ -20,7 +20,7 @@ from rollserve.worker.text.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 _COMPILE_POLL_S = 0.002
-_WARM_UP_ID = 0  # the front-end counts from 1
+_WARM_UP_ID = 0  # The front-end's ids start at 1.
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Prepared:
     prompt_ids: list[int]
     sampling: Sampling
     output: Output
-    constraint: Future[Matcher] | None  # compiled on a thread of its own, so that neither steps nor arrivals wait
+    constraint: Future[Matcher] | None  # A grammar compiles on its own thread, so steps and arrivals never wait.
 
 
 class GenerationService(Service):
@@ -53,10 +53,10 @@ class GenerationService(Service):
         self._grammars = Grammars(backend.tokenizer, limits.vocab_size, self._prompts.eos_token_ids)
         self._compiler = ThreadPoolExecutor(1, "grammar")
         self._compiling: dict[int, Prepared] = {}
-        self._running: dict[int, Prepared] = {}  # what the engine has
+        self._running: dict[int, Prepared] = {}  # requests in the engine
 
     def start(self, loop: Loop | None) -> None:
-        """Takes one request all the way, so that a worker which says it is ready has produced text."""
+        """Serves one request, so that a worker reports ready only after it has produced text."""
         generation = Generation(prompt="Hello", sampling=Sampling(max_new_tokens=2), truncate=1, ignore_eos=True)
         events = self.add(self.prepare(Generate(_WARM_UP_ID, generation)))
         while self._running:

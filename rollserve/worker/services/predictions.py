@@ -18,7 +18,7 @@ from rollserve.protocol import EMBED, Embeddings, Invocation
 logger = logging.getLogger(__name__)
 
 _BINARY = ("image/", "audio/", "application/octet-stream")
-_BESIDE_INPUTS = ("normalize", "sigmoid")  # parameters that clients also put at the top level
+_TOP_LEVEL_PARAMETERS = ("normalize", "sigmoid")  # Clients also put these beside `inputs`.
 
 
 @dataclass
@@ -27,7 +27,7 @@ class _Query:
 
     inputs: list[Any]
     parameters: dict[str, Any] = field(default_factory=dict)
-    is_bare: bool = False  # its reply is its one result, not a list
+    is_bare: bool = False  # The reply is the single result, not a list.
     line: int | None = None
     results: list[Any] | Exception = field(default_factory=list)
 
@@ -53,7 +53,7 @@ class Predictions:
         ]
 
     def _parse(self, invocation: Invocation) -> list[_Query] | Response:
-        """A response, if the request needs no place in the batch."""
+        """Returns a Response for a request that is refused or streamed."""
         try:
             if invocation.function == EMBED:
                 return [_Query(list(map(self._backend.pipeline.as_text, Payload(invocation.body).json())))]
@@ -113,7 +113,7 @@ def _query(record: Any, line: int | None = None) -> _Query:
     where = f"Line {line}: " if line else ""
     if not isinstance(given, dict):
         raise InvalidRequestError(f"{where}parameters must be an object.")
-    given = {name: fields.pop(name) for name in _BESIDE_INPUTS if name in fields} | given
+    given = {name: fields.pop(name) for name in _TOP_LEVEL_PARAMETERS if name in fields} | given
     inputs = fields.get("inputs", fields)
     if isinstance(inputs, dict) and "query" in inputs and isinstance(inputs.get("texts"), list):
         inputs = _pairs(inputs["query"], inputs["texts"])

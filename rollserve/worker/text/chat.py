@@ -1,4 +1,4 @@
-"""From messages and tools to the text of a prompt, and to how its reply must be constrained and read."""
+"""Renders messages and tools as a prompt, and picks the reply's grammar and parser."""
 
 import hashlib
 import json
@@ -30,7 +30,7 @@ def render_chat(chat: Chat, tokenizer: Any) -> RenderedChat:
         return _render(chat, tokenizer)
     except InvalidRequestError:
         raise
-    except Exception as error:  # a template is a program, and says no in any way it likes
+    except Exception as error:  # A template may raise any exception.
         raise InvalidRequestError(f"The model's chat template rejects these messages: {error}") from error
 
 
@@ -44,7 +44,7 @@ def _render(chat: Chat, tokenizer: Any) -> RenderedChat:
         options = {"chat_template": template, "tools": declared, "add_generation_prompt": True, "tokenize": False}
         return str(tokenizer.apply_chat_template(messages, **options, **chat.template_options))
 
-    # Some templates write only the declarations, and would drop earlier calls without a word.
+    # Some templates write only the tool declarations, and silently drop earlier calls.
     messages = _with_short_ids(chat.messages) if convention is tools.MISTRAL else chat.messages
     messages = messages if "tool_calls" in template else _as_plain_turns(messages)
     if not declared:
@@ -63,19 +63,19 @@ def _render(chat: Chat, tokenizer: Any) -> RenderedChat:
     if not is_declared:
         text = apply(_with_declarations(messages, chat.functions, convention), None)
     grammar = tools.forcing_grammar(chat.functions, convention)
-    return RenderedChat(text + convention.lead_in, grammar, _parser(chat, convention))
+    return RenderedChat(text + convention.forced_prefix, grammar, _parser(chat, convention))
 
 
 def _parser(chat: Chat, convention: Convention) -> CallParser:
     names = frozenset(function["name"] for function in chat.functions)
-    most = None if chat.allows_parallel_calls and not chat.is_call_forced else 1
-    return CallParser(convention, names, is_forced=chat.is_call_forced, max_calls=most)
+    max_calls = None if chat.allows_parallel_calls and not chat.is_call_forced else 1
+    return CallParser(convention, names, is_forced=chat.is_call_forced, max_calls=max_calls)
 
 
 def _with_declarations(
     messages: list[dict[str, Any]], functions: list[dict[str, Any]], convention: Convention
 ) -> list[dict[str, Any]]:
-    """In the last user turn, since every template has a place for that."""
+    """Lists the functions in the last user turn, which every template renders."""
     listing = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
     form = f'{{"name": ..., "{convention.arguments_key}": ...}}'
     last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
@@ -94,7 +94,7 @@ def _as_plain_turns(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
             message = {"role": role, "content": "\n".join(filter(None, [content, *lines]))}
         elif role == "tool":
             message = {"role": "user", "content": f"The function returned: {content}\nNow answer in words."}
-        if follows_result and message["role"] == "user":  # many templates want the roles to alternate
+        if follows_result and message["role"] == "user":  # Many templates need the roles to alternate.
             turns[-1].append(message)
         else:
             turns.append([message])

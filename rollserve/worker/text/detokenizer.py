@@ -5,12 +5,12 @@ from os.path import commonprefix
 
 from rollserve.worker.text.vocabulary import Vocabulary
 
-_CONTEXT_TOKENS = 4  # enough to hold the longest UTF-8 character, one byte to a token
+_CONTEXT_TOKENS = 4  # Four byte tokens hold the longest UTF-8 character.
 
 
 class Detokenizer:
-    """A token's text depends on those before it, so new tokens are decoded behind a few old ones, whose text is then
-    taken off the front.
+    """A token's text depends on those before it, so new tokens are decoded after a few old ones, whose text is then
+    removed.
 
     Text is released only once no later token can change it. Two things can: more bytes may complete a character that
     now decodes as U+FFFD, and one bad byte turns a whole run of SentencePiece byte tokens into U+FFFD.
@@ -23,15 +23,15 @@ class Detokenizer:
         self._vocabulary = vocabulary
         self._skipped = vocabulary.special_ids if skipped is None else skipped
         self._pending: list[int] = []
-        self._set_context(list(filter(self._counts, prompt_ids)))
+        self._set_context(list(filter(self._has_text, prompt_ids)))
 
     @property
     def is_holding(self) -> bool:
         return bool(self._pending)
 
     def push(self, token: int) -> str:
-        """The text that this token makes final, which may be none."""
-        if not self._counts(token):
+        """Returns the text, if any, that this token makes final."""
+        if not self._has_text(token):
             return ""
         self._pending.append(token)
         if token in self._vocabulary.byte_ids:
@@ -40,7 +40,7 @@ class Detokenizer:
         return "" if text.endswith("\ufffd") else self._release(text)
 
     def peek(self) -> str:
-        """The held text, as it would be if nothing followed."""
+        """Returns the held text, as it would be if nothing followed."""
         text = self._vocabulary.decode(self._context + self._pending)
         if text.startswith(self._context_text):
             return text[len(self._context_text) :]
@@ -50,7 +50,7 @@ class Detokenizer:
     def flush(self) -> str:
         return self._release(self.peek()) if self._pending else ""
 
-    def _counts(self, token: int) -> bool:
+    def _has_text(self, token: int) -> bool:
         return self._vocabulary.has_text(token) and token not in self._skipped
 
     def _release(self, text: str) -> str:
@@ -60,7 +60,7 @@ class Detokenizer:
 
     def _set_context(self, tokens: list[int]) -> None:
         start = max(0, len(tokens) - _CONTEXT_TOKENS)
-        while start > 0 and tokens[start] in self._vocabulary.byte_ids:  # half a run would decode as a bad one
+        while start > 0 and tokens[start] in self._vocabulary.byte_ids:  # Half a byte run would decode as U+FFFD.
             start -= 1
         self._context = tokens[start:]
         self._context_text = self._vocabulary.decode(self._context)

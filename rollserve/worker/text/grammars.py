@@ -19,13 +19,13 @@ logger = logging.getLogger(__name__)
 
 # Free whitespace lets a model pad for ever, and a lenient compiler would skip what it cannot enforce.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# llguidance recurses along $refs, and a long chain overflows an ordinary stack. The longest that fits in
+# llguidance recurses along $refs, and a long chain overflows an ordinary stack. The longest chain within
 # MAX_GRAMMAR_LENGTH takes under 64 MB.
 _STACK_BYTES = 256 << 20
 
 
 def json_rule(schema: Any) -> str:
-    """The right-hand side of a Lark rule for one JSON value. The schema stays a root, so its $refs hold."""
+    """Returns the right-hand side of a Lark rule for one JSON value. The schema stays a root, so its $refs hold."""
     patterns: set[str] = set()
     for node in _objects(schema):
         if isinstance(node.get("properties"), dict) and len(node["properties"]) > limits.MAX_SCHEMA_PROPERTIES:
@@ -73,7 +73,7 @@ class Grammars:
             logger.info("structured output is not available with this tokenizer: %s", str(error)[:100])
 
     def compile(self, grammar: Grammar) -> Matcher:
-        """Slow, and mostly without the GIL."""
+        """This is slow, but mostly releases the GIL."""
         if self._tokenizer is None:
             raise InvalidRequestError(
                 "This model's tokenizer cannot be held to a grammar, which needs one that can spell every byte. "
@@ -86,7 +86,7 @@ class Grammars:
             finally:
                 threading.stack_size(usual)
         matcher = compiled.result()
-        matcher.compute_bitmask()  # the first is the dearest
+        matcher.compute_bitmask()  # The first mask is the slowest, so it is computed here.
         if matcher.is_error():
             raise InvalidRequestError(f"The {grammar.kind} grammar cannot be enforced: {_reason(matcher)}.")
         return Matcher(matcher, self._vocab_size, self._eos_token_ids)
@@ -122,7 +122,7 @@ def _check_pattern_length(length: int) -> None:
 
 
 def _reason(matcher: llguidance.LLMatcher) -> str:
-    """Without llguidance's quotation of our wrapper around the user's grammar."""
+    """Returns llguidance's error without the lines that quote our wrapper grammar."""
     lines = (line.strip() for line in matcher.get_error().partition("<state>")[0].splitlines())
     kept = [line for line in lines if line.strip("^ ") and " | " not in line[:8]]
     return " ".join(kept).split("): ", 1)[-1][:500].rstrip(".")

@@ -18,7 +18,7 @@ _FINISH_REASONS: dict[str | None, FinishReason] = {"eos": "eos_token", "length":
 class Output:
     """Holds whole tokens back while their text may still change, or may turn out to begin a stop string.
 
-    So each token is sent once, with its own final text, and clients that skip special tokens lose nothing.
+    Each token is therefore sent once, with its own final text, and clients that skip special tokens lose nothing.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Output:
         if not self._has_started and (token_ids or delta.finish):
             self._has_started = True
             update.prompt = self._report_prompt(delta)
-            if self._generation.sampling.max_new_tokens == 0:  # the step was only to score the prompt
+            if self._generation.sampling.max_new_tokens == 0:  # The step only scored the prompt.
                 return Update(self._rid, prompt=update.prompt, finish="length")
         for token_id, score in zip(token_ids, itertools.chain(delta.scores, itertools.repeat(None)), strict=False):
             self._push(token_id, score)
@@ -61,7 +61,7 @@ class Output:
             if delta.finish:
                 _attach(self._detokenizer.flush(), self._held)
                 update.finish = _FINISH_REASONS[delta.finish]
-        update.tokens = self._held if update.finish else self._take_settled()
+        update.tokens = self._held if update.finish else self._take_final()
         if self._parser:
             text = "".join(token.text for token in update.tokens)
             update.content, update.calls = self._parser.feed(text, is_last=update.is_terminal)
@@ -92,15 +92,15 @@ class Output:
             remaining -= len(token.text)
         return True
 
-    def _take_settled(self) -> list[Token]:
+    def _take_final(self) -> list[Token]:
         count = self._num_decoded
         if self._generation.stop:
             texts = [token.text for token in self._held[:count]]
             safe = safe_length("".join(texts), self._generation.stop)
             count = sum(end <= safe for end in itertools.accumulate(map(len, texts)))
-        settled, self._held = self._held[:count], self._held[count:]
+        final, self._held = self._held[:count], self._held[count:]
         self._num_decoded -= count
-        return settled
+        return final
 
     def _report_prompt(self, delta: Delta) -> PromptReport:
         report = PromptReport(len(self._prompt_ids), delta.num_cached_tokens)

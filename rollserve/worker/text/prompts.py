@@ -1,4 +1,4 @@
-"""From a request's prompt to token ids, checked against what the engine can take."""
+"""Tokenizes a prompt, and checks it against the engine's limits."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -19,7 +19,7 @@ class Prompts:
         self._longest_token = longest_token
 
     def token_ids(self, prompt: str | list[int], truncate: int | None, *, is_chat: bool) -> list[int]:
-        """A chat's template has written its own special tokens."""
+        """A chat gets no special tokens: its template wrote them."""
         ids = list(self._encode(prompt, truncate, not is_chat)["input_ids"]) if isinstance(prompt, str) else prompt
         ids = ids[-truncate:] if truncate else ids
         if not ids:
@@ -30,7 +30,7 @@ class Prompts:
         return ids
 
     def sampling(self, generation: Generation, num_prompt_tokens: int) -> Sampling:
-        """The request's sampling with its length and its end-of-text ids made explicit."""
+        """Fits max_new_tokens to the window, and adds the end-of-text ids."""
         sampling, limits = generation.sampling, self._limits
         self._check_ids("logit_bias", sampling.logit_bias)
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
@@ -42,7 +42,7 @@ class Prompts:
         )
 
     def resumed(self, prompt_ids: list[int], sampling: Sampling, sent: list[int] | None) -> tuple[list[int], Sampling]:
-        """What to give the engine so that it goes on after the tokens that were sent."""
+        """Returns the prompt and sampling that continue after the `sent` tokens."""
         if not sent:
             return prompt_ids, sampling
         if self._limits.can_resume:

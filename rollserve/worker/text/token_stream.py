@@ -10,7 +10,7 @@ import torch
 from rollserve.worker.text.detokenizer import Detokenizer
 from rollserve.worker.text.vocabulary import Vocabulary
 
-_vocabularies: dict[int, tuple[Any, Vocabulary]] = {}  # by a tokenizer's id; holding it keeps the id its own
+_vocabularies: dict[int, tuple[Any, Vocabulary]] = {}  # Holding each tokenizer keeps its id() from being reused.
 
 
 class _Streamer:
@@ -28,7 +28,7 @@ class _Streamer:
 
 
 def stream_texts(model: Any, tokenizer: Any, prompts: list[str], options: dict[str, Any]) -> Iterator[list[str]]:
-    """For each step, one piece of text for each prompt. Closing the iterator stops the generation."""
+    """Each step yields a piece of text per prompt. Closing the iterator stops the generation."""
     if id(tokenizer) not in _vocabularies:
         _vocabularies[id(tokenizer)] = tokenizer, Vocabulary(tokenizer)
     vocabulary = _vocabularies[id(tokenizer)][1]
@@ -55,7 +55,7 @@ def stream_texts(model: Any, tokenizer: Any, prompts: list[str], options: dict[s
                 raise step
             if detokenizers:
                 yield [detokenizer.push(token) for detokenizer, token in zip(detokenizers, step, strict=True)]
-            else:  # the first step is the prompts
+            else:  # The first step holds the prompts.
                 detokenizers = [Detokenizer(vocabulary, prompt_ids) for prompt_ids in step]
         if any(rest := [detokenizer.flush() for detokenizer in detokenizers]):
             yield rest

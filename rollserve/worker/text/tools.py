@@ -1,4 +1,4 @@
-"""Tool calls in the ways that models write them: finding the way, forcing a call, and reading calls out of text."""
+"""Detects a model's tool-call convention, forces calls, and parses calls out of text."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from rollserve.worker.text.stops import safe_length
 @dataclass(frozen=True)
 class Convention:
     marker: str  # what begins a call
-    lead_in: str  # put after the prompt when a call is forced, so that the JSON comes where the model expects it
+    forced_prefix: str  # This ends a forced call's prompt, so the JSON comes where the model expects it.
     closer: str = ""  # what may follow a call
     arguments_key: str = "arguments"
     is_marker_optional: bool = False
@@ -23,16 +23,16 @@ class Convention:
 HERMES = Convention("<tool_call>", "<tool_call>\n", "</tool_call>")
 LLAMA3 = Convention("<|python_tag|>", "", ";", "parameters", is_marker_optional=True)
 MISTRAL = Convention("[TOOL_CALLS]", "[TOOL_CALLS] [")
-PLAIN = Convention("", "")  # for a model with none of these, whose calls can only be forced
+PLAIN = Convention("", "")  # Any other model can make only forced calls.
 
 _NAME_THEN_ARGUMENTS = re.compile(r"([\w-]+)(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?(?=\{)")  # Mistral's newer form
-_NAME_THEN_MARKERS = re.compile(r"[\w-]+(?:\[CALL_ID\]|(?:\[CALL_ID\]\w+)?\[ARGS\])")  # its arguments are yet to come
+_NAME_THEN_MARKERS = re.compile(r"[\w-]+(?:\[CALL_ID\]|(?:\[CALL_ID\]\w+)?\[ARGS\])")  # that form, before the arguments
 _STRUCTURE = re.compile(r'[][{}"\\]')
-_VISIBLE = ("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+_MARKERS = ("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 
 
 def convention_of(template: str) -> Convention:
-    """From the text of a chat template, which writes earlier calls the way that the model was trained to."""
+    """A chat template writes earlier calls in the convention that the model was trained on."""
     if "<tool_call>" in template and "<function=" not in template and "<arg_key>" not in template:
         return HERMES
     if "[TOOL_CALLS]" in template:
@@ -41,12 +41,12 @@ def convention_of(template: str) -> Convention:
 
 
 def marker_ids(tokenizer: Any) -> frozenset[int]:
-    """The markers that are special tokens here, and so would be skipped before the parser saw them."""
-    return frozenset(i for i, token in tokenizer.added_tokens_decoder.items() if token.content in _VISIBLE)
+    """Finds the markers that are special tokens, which would be skipped before the parser saw them."""
+    return frozenset(i for i, token in tokenizer.added_tokens_decoder.items() if token.content in _MARKERS)
 
 
 def forcing_grammar(functions: list[dict[str, Any]], convention: Convention) -> Grammar:
-    """One call of one of these functions, with arguments that fit its schema."""
+    """Allows one call to any of the functions, with arguments that fit its schema."""
     calls, rules = [], []
     for index, function in enumerate(functions):
         opening = f'{{"name": {json.dumps(function["name"])}, "{convention.arguments_key}": '
@@ -57,7 +57,7 @@ def forcing_grammar(functions: list[dict[str, Any]], convention: Convention) -> 
 
 
 class _Brackets:
-    """Finds where a JSON array or object ends, in text that arrives in pieces, without looking at any twice."""
+    """Finds where a JSON array or object ends, in text that arrives in pieces, and reads each piece once."""
 
     def __init__(self) -> None:
         self.greatest_depth = 0
@@ -86,9 +86,9 @@ class _Brackets:
 
 
 class CallParser:
-    """Splits text that arrives in pieces into content and calls. How it is cut makes no difference.
+    """Splits text that arrives in pieces into content and calls. Where the pieces are cut makes no difference.
 
-    A call is given once it is complete. What looked like one and was not is given back as content.
+    A call is returned once it is complete. Text that only looked like a call is returned as content.
     """
 
     def __init__(
@@ -100,8 +100,8 @@ class CallParser:
         self._num_calls = 0
         self._held: list[str] = []  # read, but not yet known to be content or a call
         self._brackets = _Brackets()
-        self._opening: str | None = "" if is_forced else None  # of the call being read: its marker, and blanks before
-        self._is_at_start = True  # of the reply, or just after a call
+        self._opening: str | None = "" if is_forced else None  # the current call's marker and the blanks before it
+        self._is_at_start = True  # true at the reply's start and just after a call
 
     @property
     def is_done(self) -> bool:
@@ -135,7 +135,7 @@ class CallParser:
         return "".join(held) + text
 
     def _read_text(self, text: str, is_last: bool) -> tuple[str, str]:
-        """The content up to the next call, and the rest. Blanks around calls are no part of the content."""
+        """Returns the content up to the next call, and the rest. Blanks around calls are dropped."""
         convention = self._convention
         if self._is_at_start:
             closer = convention.closer if self._num_calls else ""
@@ -156,7 +156,7 @@ class CallParser:
         return content, text[end:]
 
     def _read_calls(self, text: str) -> list[ToolCall]:
-        """As many as may still be made; or none, unless all of the text is calls."""
+        """Returns the calls, up to max_calls in all, or none if any item is not a call."""
         named = _NAME_THEN_ARGUMENTS.match(text) if self._convention is MISTRAL else None
         try:
             value = json.loads(text[named.end() :] if named else text, strict=False)

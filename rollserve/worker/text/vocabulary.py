@@ -36,7 +36,7 @@ class Vocabulary:
         return token < len(self._exists) and bool(self._exists[token])
 
     def spell(self, token: int) -> str:
-        """One token's text as it would be in mid-sentence, with its leading space."""
+        """Decodes one token as in mid-sentence, with its leading space."""
         if not self.has_text(token):
             return ""
         return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))

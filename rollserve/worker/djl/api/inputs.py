@@ -62,7 +62,7 @@ class Input:
         return list(parts.values())
 
     def get_as_bytes(self, key: str | None = None) -> Any:
-        """Without a key, the item `data`, or else the first."""
+        """The key defaults to `data`, and then to the first item."""
         if self.is_empty():
             return None
         value = self.content.get(key or "data")

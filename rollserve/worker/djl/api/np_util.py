@@ -67,14 +67,14 @@ class _Reader:
         if self.string() != _MAGIC or not 1 <= (version := self.number("i")) <= _VERSION:
             raise ValueError("an array does not start as one should")
         if version > 1 and self.number("b"):
-            self.string()  # its name
-        self.string()  # its sparse format
+            self.string()  # the name
+        self.string()  # the sparse format
         dtype = _DTYPES[self.string()]
         if (rank := self.number("I")) > _MAX_DIMENSIONS:
             raise ValueError(f"an array has more than {_MAX_DIMENSIONS} dimensions")
         shape = [self.number("Q") for _ in range(rank)]
         check_decoded_size(num_places(shape) * dtype.itemsize)
-        self.take(2 * self.number("I"))  # its layout
+        self.take(2 * self.number("I"))  # the layout
         is_little_endian = version > 2 and self.take(1) == b"<"
         data = self.take(self.number("I"))
         if len(data) != math.prod(shape) * dtype.itemsize:

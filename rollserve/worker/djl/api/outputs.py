@@ -75,7 +75,7 @@ class Output:
     def add_stream_content(
         self, stream_content: Iterable[Any], output_formatter: Callable[[Any], Any] | None = _outputs_line
     ) -> Self:
-        """Each item becomes one chunk. With no formatter, it must be text or bytes."""
+        """Each item becomes one chunk. With no formatter, items must be text or bytes."""
         self.stream_content, self.stream_output_formatter = stream_content, output_formatter
         return self
 
@@ -85,7 +85,7 @@ class Output:
 
     @staticmethod
     def binary_encode(data: Mapping[str, Any]) -> bytearray:
-        """The form of one request's step under a rolling batch."""
+        """Encodes one request's step in a rolling batch."""
         encoded = bytearray(struct.pack(">h", len(data)))
         for text in (str(part).encode() for pair in data.items() for part in pair):
             encoded += struct.pack(">i", len(text)) + text

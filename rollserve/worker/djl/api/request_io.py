@@ -1,4 +1,4 @@
-"""What formatters are given, and give back."""
+"""The types that formatters take and return."""
 
 import dis
 import functools
@@ -39,8 +39,8 @@ class Sequence:
         return self._num_read < len(self.tokens)
 
     def get_next_token(self) -> tuple[Any, ...]:
-        """(token, is_first, is_last); or, as in DJL 0.35, (token, index, is_first, is_last) to a caller that unpacks
-        four. The token is None when none is left."""
+        """Returns (token, is_first, is_last). A caller that unpacks four values gets DJL 0.35's (token, index,
+        is_first, is_last). The token is None when none is left."""
         index, token = self._num_read, None
         if self.has_next_token():
             token = self.tokens[index]
@@ -67,8 +67,8 @@ class Sequence:
 
 @functools.cache
 def _unpacks_four(code: CodeType, call_offset: int) -> bool:
-    """DJL changed this tuple's length between releases, and files written for either must run. Only the instruction
-    after the call tells them apart."""
+    """DJL changed the tuple's length between releases, and code for either must run. Only the instruction after the
+    call shows which length it expects."""
     following = next((step for step in dis.get_instructions(code) if step.offset > call_offset), None)
     return following is not None and (following.opname, following.arg) == ("UNPACK_SEQUENCE", 4)
 

@@ -16,7 +16,7 @@ class StreamingUtils:
     def use_hf_default_streamer(
         model: Any, tokenizer: Any, inputs: str | list[str], device: Any = None, **parameters: Any
     ) -> Iterator[list[str]]:
-        """For each step, one piece of text for each input. The model's own device is used."""
+        """Each step yields a piece of text per input. The model's own device is used."""
         from rollserve.handlers.huggingface.pipelines import generation_options
         from rollserve.worker.text.token_stream import stream_texts
 
