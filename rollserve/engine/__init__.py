@@ -1,1 +1,1 @@
-"""Our rolling batch: one scheduler and one sampler over interchangeable model runners. Token ids in and out."""
+"""The rolling batch: one scheduler and one sampler over interchangeable runners. It sees only token ids."""

@@ -1,4 +1,4 @@
-"""Who holds which KV block, and which blocks hold a prefix that another request can use."""
+"""Allocates KV blocks to sequences, and caches prefixes for other requests to share."""
 
 from array import array
 from collections import OrderedDict
@@ -64,7 +64,7 @@ class BlockPool:
                 self._key_by_block[block] = key
 
     def release(self, sequence: Sequence) -> None:
-        for block in reversed(sequence.block_table):  # so that a prefix is evicted from its end
+        for block in reversed(sequence.block_table):  # A prefix is then evicted from its end.
             self._holders[block] -= 1
             if self._holders[block] == 0:
                 del self._holders[block]
@@ -96,7 +96,7 @@ class BlockPool:
 
 
 def _block_key(sequence: Sequence, index: int) -> bytes:
-    """A cryptographic digest, since a collision would show one user's context to another."""
+    """The digest is cryptographic, since a collision would leak one user's context to another."""
     keys = sequence.block_keys
     while len(keys) <= index:
         tokens = array("I", sequence.token_ids[len(keys) * BLOCK_SIZE : (len(keys) + 1) * BLOCK_SIZE])

@@ -1,4 +1,4 @@
-"""The one interface that every back-end's engine offers to the worker."""
+"""The interface between the worker and every engine."""
 
 import operator
 from collections.abc import Sequence
@@ -14,21 +14,21 @@ class Limits:
     max_prompt_tokens: int
     max_new_tokens: int
     max_total_tokens: int
-    continues_prompt: bool = True  # false for an encoder-decoder, whose output is a text of its own
-    can_resume: bool = False  # it honours Sampling.num_resumed, and goes on as if it had made those tokens itself
+    continues_prompt: bool = True  # false for an encoder-decoder, whose output is a separate text
+    can_resume: bool = False  # The engine treats Sampling.num_resumed tokens as its own output.
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """What one worker will need. Sizes are in bytes, and windows are in tokens."""
+    """The memory that one worker will need. Sizes are in bytes, and windows are in tokens."""
 
     place: str
-    free: int  # for all the workers there
+    free: int  # shared by all the workers in `place`
     weights: int
     window: int = 0  # 0 if there is no KV cache, or if its size cannot be foreseen
     window_bytes: int = 0
     fitted_window: int = 0  # how much of the window the KV cache has room for
-    remedy: str = ""  # how to make room for all of it
+    remedy: str = ""  # how to fit the whole window
 
 
 class Score(NamedTuple):
@@ -56,22 +56,22 @@ class Constraint(Protocol):
     """Limits which tokens a sequence may have next."""
 
     def allowed(self) -> Any:
-        """A boolean array over the vocabulary. Raises GenerationError if it cannot go on."""
+        """A boolean array over the vocabulary. Raises GenerationError if matching fails."""
 
     def advance(self, token: int) -> None: ...
 
 
 class Engine(Protocol):
-    """Called from one thread. Each request gets exactly one finishing delta, unless it is aborted."""
+    """Only one thread calls an engine. Each request gets exactly one finishing delta, unless it is aborted."""
 
     @property
     def limits(self) -> Limits: ...
 
     def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
-        """Takes a request that fits `limits`. Raises InvalidRequestError for a parameter that it would ignore."""
+        """Takes a request that fits `limits`. Raises InvalidRequestError for an unsupported parameter."""
 
     def abort(self, rid: int) -> None:
-        """Drops a request and silences it. Unknown ids are fine."""
+        """Drops a request, which gets no more deltas. An unknown id is ignored."""
 
     def step(self) -> list[Delta]:
         """Advances the live requests, of which there is at least one. An exception here ends the worker."""
@@ -81,8 +81,8 @@ class Engine(Protocol):
 
 class Usage(NamedTuple):
     num_running: int
-    kv_fraction: float  # of the cache that running sequences hold
-    num_preemptions: int  # so far
+    kv_fraction: float  # the share that running sequences hold
+    num_preemptions: int  # since start-up
 
 
 @runtime_checkable
@@ -93,7 +93,7 @@ class Metered(Protocol):
 
 
 def flat_token_ids(tokens: Any) -> list[int]:
-    """Plain ints from what libraries hand back: a scalar, a list or an array, perhaps under batch and beam axes."""
+    """Converts a library's scalar, list or array, which may have batch and beam axes, to plain ints."""
     if hasattr(tokens, "tolist"):
         tokens = tokens.tolist()
     if not isinstance(tokens, list | tuple):

@@ -64,14 +64,14 @@ class RollingBatchEngine:
             self.abort(rid)
 
     def _run(self, chunks: list[Chunk]) -> list[Drawn | Floats]:
-        """For each chunk, its logits or the token that the device drew from them."""
+        """Returns each chunk's logits, or the token that the device drew."""
         if self._device_runner:
             return self._device_runner.forward_and_draw(chunks, [self._draw_for(chunk) for chunk in chunks])
         logits, row = self.runner.forward(chunks), 0
         return [logits[row : (row := row + chunk.num_logits)] for chunk in chunks]
 
     def _draw_for(self, chunk: Chunk) -> Draw | None:
-        if chunk.num_logits != 1 or chunk.sequence.num_pending:  # no token is due, or prompt tokens need scores too
+        if chunk.num_logits != 1 or chunk.sequence.num_pending:  # No token is due, or prompt tokens need scores too.
             return None
         return self._requests[chunk.sequence.rid].sampler.as_draw(position=chunk.end)
 

@@ -1,4 +1,4 @@
-"""From a row of logits to a token."""
+"""Chooses a token from a row of logits."""
 
 import math
 import struct
@@ -16,13 +16,13 @@ from rollserve.sampling import Sampling
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
-GREEDY_BELOW = 1e-5  # a lower temperature is greedy in all but name, and would overflow
+GREEDY_BELOW = 1e-5  # A lower temperature is greedy in effect, and would overflow.
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 _SEGMENT = 256
 
 
 class Draw(NamedTuple):
-    """A choice that takes nothing but a row of logits and these numbers, so that a device can make it."""
+    """All that a device needs, besides a row of logits, to choose a token."""
 
     temperature: float  # 0 for greedy
     top_k: int
@@ -34,19 +34,19 @@ class Draw(NamedTuple):
 
 class Drawn(NamedTuple):
     token: int
-    best_logit: float  # unless this is finite, the token means nothing
+    best_logit: float  # The token is valid only if this is finite.
     logprob: float  # if it was wanted
 
 
 class Sampler:
-    """One request's choices. Filters apply in transformers' order: temperature, top-k, top-p, min-p, typical-p."""
+    """Samples for one request. Filters apply in transformers' order: temperature, top-k, top-p, min-p, typical-p."""
 
     def __init__(self, sampling: Sampling, context_ids: Iterable[int], constraint: Constraint | None = None) -> None:
         """`context_ids` are the tokens that the repetition penalty counts from the start."""
         self._sampling = sampling
         self._constraint = constraint
         self._seen = set(context_ids) if sampling.repetition_penalty != 1 else set()
-        self._counts: dict[int, int] = {}  # of generated tokens
+        self._counts: dict[int, int] = {}  # generated token -> count
         self._num_generated = 0
         self._is_greedy = sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
 
@@ -65,7 +65,7 @@ class Sampler:
         return token
 
     def as_draw(self, position: int) -> Draw | None:
-        """The choice that `sample` would make, for a device to make instead; None if only `sample` can."""
+        """Describes the choice so that a device can make it. Returns None if only `sample` can."""
         sampling = self._sampling
         if self._constraint or self._adjusts() or sampling.typical_p < 1 or sampling.num_top_logprobs:
             return None
@@ -75,7 +75,7 @@ class Sampler:
         return Draw(temperature, sampling.top_k, sampling.top_p, sampling.min_p, fraction, sampling.logprobs)
 
     def accept(self, token: int) -> None:
-        """Counts a token as this request's next."""
+        """Records the request's next token."""
         if self._constraint:
             self._constraint.advance(token)
         self._seen.add(token)
@@ -129,7 +129,7 @@ class Sampler:
 
 
 def uniform(seed: int, position: int) -> float:
-    """A number in [0, 1) that depends on nothing else, so that a sequence can be resumed in any process."""
+    """The result, in [0, 1), depends only on the arguments, so a sequence can resume in any process."""
     digest = blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
@@ -168,7 +168,7 @@ def _relative_weights(logits: Floats, best: float, temperature: float = 1.0) -> 
 
 
 def _nucleus_floor(weights: Floats, top_p: float) -> float:
-    """The lightest weight among the fewest tokens that make up `top_p` of the whole."""
+    """The lowest weight in the smallest set of tokens that holds `top_p` of the total."""
     total = float(weights.sum())
     # Tokens below this weight cannot add up to the mass that is left out, so they need no sorting.
     negligible = (1 - top_p) * total / len(weights)
@@ -188,14 +188,14 @@ def _keep_typical(weights: Floats, mass: float) -> Floats:
 
 
 def _pick(weights: Floats, fraction: float) -> int:
-    """The index at `fraction` of the total weight: found among segments first, as a full running sum is slow."""
+    """Finds the index at `fraction` of the total weight, by segment first, as a full running sum is slow."""
     segment, fraction = _locate(np.add.reduceat(weights, np.arange(0, len(weights), _SEGMENT)), fraction)
     start = segment * _SEGMENT
     return start + _locate(weights[start : start + _SEGMENT], fraction)[0]
 
 
 def _locate(weights: Floats, fraction: float) -> tuple[int, float]:
-    """The index at `fraction` of the total weight, and how far through that index's own weight it lies."""
+    """Returns the index at `fraction` of the total weight, and how far through that index's own weight it lies."""
     ends = np.cumsum(weights, dtype=np.float64)
     target = min(fraction * ends[-1], np.nextafter(ends[-1], 0))
     index = int(ends.searchsorted(target, side="right"))

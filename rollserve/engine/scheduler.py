@@ -1,4 +1,4 @@
-"""Decides what each step computes. Integers and lists only."""
+"""Decides what each step computes, without tensors."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -11,10 +11,10 @@ class Scheduler:
     """First come, first served.
 
     Every running sequence advances at every step: by one token if it is decoding, or by what is left of the step's
-    prefill budget. When blocks run out the newest sequence gives up its own and waits to be computed again, so the
+    prefill budget. When blocks run out the newest sequence frees its blocks and waits to be recomputed, so the
     oldest always finishes.
 
-    A block is published as soon as it is scheduled, and nobody is admitted while an earlier prompt is still using up
+    A block is published as soon as it is scheduled, and nothing is admitted while an earlier prompt is still using up
     the budget. So requests that arrive together compute a common prefix once: the later ones attend to it in the very
     step that completes it.
     """
@@ -48,7 +48,7 @@ class Scheduler:
             self._release(sequence)
 
     def schedule(self) -> list[Chunk]:
-        """The next step's work. The caller must compute all of it before anything else happens to the scheduler."""
+        """Returns the next step's chunks. The caller must compute them all before it uses the scheduler again."""
         chunks: list[Chunk] = []
         budget = self._prefill_budget()
         while len(chunks) < len(self.running) or (budget > 0 and self._admit()):
@@ -63,7 +63,8 @@ class Scheduler:
         return chunks
 
     def _prefill_budget(self) -> int:
-        """Prompts get less while streams wait on each step. A larger batch takes longer anyway, so it can hide more."""
+        """Prefill delays the sequences that are decoding, so its budget is smaller while there are any. The budget
+        grows with their number, since a larger batch's step takes longer anyway."""
         num_decoding = sum(sequence.num_pending == 1 for sequence in self.running)
         if not num_decoding:
             return self._max_prefill_tokens

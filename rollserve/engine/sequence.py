@@ -1,4 +1,4 @@
-"""A request as the scheduler sees it, and the piece of one that a step computes."""
+"""A request as the scheduler sees it, and the chunk of it that a step computes."""
 
 from dataclasses import dataclass, field
 
@@ -14,9 +14,9 @@ class Sequence:
     rid: int
     token_ids: list[int]  # the prompt, then what has been generated
     num_prompt_tokens: int
-    next_logits_position: int  # logits are wanted from here on: the last token, unless the prompt is being scored
+    next_logits_position: int  # Logits are needed from here on. This is the last token, unless the prompt is scored.
     num_computed: int = 0  # tokens whose keys and values are in `block_table`, or will be after the step under way
-    num_cached_tokens: int = 0  # prompt tokens that it did not have to compute
+    num_cached_tokens: int = 0  # prompt tokens found in the prefix cache
     block_table: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)  # a digest of the tokens up to the end of each full block
 

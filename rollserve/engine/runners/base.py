@@ -1,4 +1,4 @@
-"""What the engine asks of a runner."""
+"""The interface of a model runner."""
 
 from abc import ABC, abstractmethod
 from typing import ClassVar
@@ -14,14 +14,15 @@ class UnsupportedModelError(Exception):
 class Runner(ABC):
     name: ClassVar[str]
     # A paged runner keeps keys and values in the scheduler's blocks, so it can split prompts and share prefixes.
-    # For any other, blocks only account for memory.
+    # For other runners, blocks only account for memory.
     paged: ClassVar[bool] = True
 
     description: str  # for the start-up log
     vocab_size: int
     bytes_per_token: int  # of keys and values
-    default_prefill_tokens: int  # a step's worth: enough to be efficient, few enough not to stall running streams
-    busy_prefill_tokens: ClassVar[int | None] = None  # fewer for while streams run, if fewer are efficient too
+    # A step's prefill must be large enough to be efficient, and small enough not to stall running streams.
+    default_prefill_tokens: int
+    busy_prefill_tokens: ClassVar[int | None] = None  # a smaller budget for while streams run, if it is efficient too
 
     @abstractmethod
     def allocate(self, num_blocks: int) -> None:
@@ -43,8 +44,8 @@ class DeviceRunner(Runner):
 
     @abstractmethod
     def room_for_cache(self, utilization: float, share: float) -> int:
-        """The bytes left for keys and values if a device may be `utilization` full, and `share` of the rest is ours."""
+        """Returns the cache's size in bytes: this worker's `share` of what is free up to `utilization`."""
 
     @abstractmethod
     def forward_and_draw(self, chunks: list[Chunk], draws: list[Draw | None]) -> list[Drawn | Floats]:
-        """Computes the chunks. One that has a draw wants one row of logits, and gets a token; the rest get logits."""
+        """Returns a token for each chunk that has a draw, which must want one row of logits. Others get logits."""

@@ -36,7 +36,7 @@ class TorchRunner(Runner):
 
 
 def check_hookable(config: PretrainedConfig, model_class: type[PreTrainedModel] | None) -> None:
-    """The class is None if it is the model's own code, and so is not known yet."""
+    """`model_class` is None for a model's own code, which is not imported yet."""
     if config.is_encoder_decoder or (model_class and not model_class.is_backend_compatible()):
         raise UnsupportedModelError("the model takes no attention hook")
     if others := set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES:
@@ -44,7 +44,7 @@ def check_hookable(config: PretrainedConfig, model_class: type[PreTrainedModel] 
 
 
 class HookedModel:
-    """A model whose attention goes to the batch that it is called with."""
+    """A model whose attention is computed by the Batch passed to it."""
 
     def __init__(self, model: PreTrainedModel, max_length: int) -> None:
         config = model.config.get_text_config()
@@ -56,7 +56,7 @@ class HookedModel:
         self._install_hook()
 
     def __call__(self, batch: Batch, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
-        """The logits of `rows` of the packed tokens, which must be one or more."""
+        """Returns the logits at `rows` of the packed tokens. `rows` must not be empty."""
         logits: Tensor = self._model(
             input_ids=token_ids[None],
             position_ids=positions[None],
@@ -64,12 +64,12 @@ class HookedModel:
             paged_batch=batch,
             **({"logits_to_keep": rows} if self._selects_logits else {}),
         ).logits[0]
-        if self._needs_window and not batch.was_told_window:
+        if self._needs_window and not batch.has_seen_window:
             raise UnsupportedModelError("the model keeps its sliding window from the attention hook")
         return logits if self._selects_logits else logits[rows]
 
     def run(self, cache: PagedCache, chunks: list[Chunk]) -> Tensor:
-        """The logits that the chunks want, by torch's attention."""
+        """Computes the chunks' logits with torch's attention."""
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
         positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
         rows = logit_rows(chunks)
@@ -113,7 +113,7 @@ class HookedModel:
 
 
 def logit_rows(chunks: list[Chunk]) -> list[int]:
-    """Which of the packed tokens want logits."""
+    """Returns the indices of the packed tokens that need logits."""
     rows: list[int] = []
     end = 0
     for chunk in chunks:

@@ -9,10 +9,10 @@ _HUGE_PAGE = 2 << 20
 
 
 def reserve(num_bytes: int, *, huge_pages: bool = True) -> torch.Tensor:
-    """Zeroed bytes straight from the kernel. Huge pages spare a streaming read most of its TLB misses."""
+    """Maps zeroed bytes from the kernel. Huge pages spare a streaming read most of its TLB misses."""
     pages = mmap.mmap(-1, num_bytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge_pages:
-        with contextlib.suppress(AttributeError, OSError):  # not Linux, or not built in
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages, and not every build.
             pages.madvise(mmap.MADV_HUGEPAGE)
     memory = torch.frombuffer(pages, dtype=torch.uint8)
     start = -memory.data_ptr() % _HUGE_PAGE
@@ -20,7 +20,7 @@ def reserve(num_bytes: int, *, huge_pages: bool = True) -> torch.Tensor:
 
 
 class Arena:
-    """Many tensors side by side in a few large reservations, each starting on a cache line."""
+    """Places many tensors in a few large reservations. Each tensor starts on a cache line."""
 
     _RESERVATION = 256 << 20
     _ALIGNMENT = 64

@@ -53,10 +53,10 @@ class PagedCache:
 
 @dataclass(frozen=True)
 class Variant:
-    """How one layer weighs its keys."""
+    """One layer's attention settings."""
 
     scale: float
-    window: int | None = None  # a query sees so many keys, its own included
+    window: int | None = None  # the number of keys that a query sees, its own included
     softcap: float | None = None
     sinks: Tensor | None = None  # for each head, a learned score that joins the softmax and has no value
 
@@ -66,7 +66,7 @@ class Batch(ABC):
 
     def __init__(self) -> None:
         self.num_layers_done = 0
-        self.was_told_window = False
+        self.has_seen_window = False
 
     @abstractmethod
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, variant: Variant) -> Tensor:
@@ -81,7 +81,7 @@ class _Span:
 
 
 class PagedBatch(Batch):
-    """torch's own attention, a chunk at a time."""
+    """Runs torch's attention, a chunk at a time."""
 
     def __init__(self, cache: PagedCache, chunks: list[Chunk], device: torch.device) -> None:
         super().__init__()
@@ -122,7 +122,7 @@ def paged_attention(
     """Takes [1, head, token, size] and returns [1, token, head, size]."""
     layer = paged_batch.num_layers_done
     paged_batch.num_layers_done += 1
-    paged_batch.was_told_window |= "sliding_window" in options
+    paged_batch.has_seen_window |= "sliding_window" in options
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     variant = Variant(scale, options.get("sliding_window"), softcap, s_aux)
     queries, keys, values = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
@@ -130,7 +130,7 @@ def paged_attention(
 
 
 def _visibility(start: int, end: int, window: int | None, device: torch.device) -> Tensor | None:
-    """[query, key] for queries `start` to `end`; None when a lone query sees every key."""
+    """The [query, key] mask for queries `start` to `end`. A lone query sees every key, and gets None."""
     if end - start == 1:
         return None
     distance = torch.arange(start, end, device=device)[:, None] - torch.arange(end, device=device)

@@ -20,7 +20,7 @@ def rope_parameters(config: PretrainedConfig) -> dict[str, Any]:
 def switch_length(config: PretrainedConfig) -> int | None:
     """The length beyond which the frequencies of every position change, if there is one.
 
-    Keys computed before that point are then stale, and in a shared call one long sequence would alter the others.
+    Keys computed earlier are then stale, and in a shared call one long sequence would alter the others.
     """
     parameters = rope_parameters(config)
     if parameters["rope_type"] == "longrope":
@@ -31,7 +31,7 @@ def switch_length(config: PretrainedConfig) -> int | None:
 
 
 def frequencies(config: PretrainedConfig, head_dim: int) -> tuple[torch.Tensor, float]:
-    """The angle per position of each rotated pair, and the factor on the sines and cosines, below switch_length()."""
+    """Returns each rotated pair's angle per position, and the scale of the sines and cosines, below switch_length()."""
     parameters = rope_parameters(config)
     if parameters["rope_type"] != "default":
         scaled, factor = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config, None)

@@ -8,15 +8,15 @@ from rollserve.engine.runners.paged_attention import Batch, PagedCache, Variant
 from rollserve.engine.sequence import BLOCK_SIZE
 
 _NO_WINDOW = 1 << 30
-_MIN_TILE = 16  # the least that a tensor core multiplies
+_MIN_TILE = 16  # a tensor core's smallest operand
 _MAX_TILE = 64
-_TILE_BYTES = 16 << 10  # of queries, keys or values: all the tiles in flight then fit an A10's 99 KB of shared memory
+_TILE_BYTES = 16 << 10  # At this size, the query, key and value tiles in flight fit an A10's 99 KB of shared memory.
 _MAX_SPLITS = 32
-_PROGRAMS_PER_PROCESSOR = 4  # enough for one to compute while the others wait for memory
+_PROGRAMS_PER_PROCESSOR = 4  # One program computes while the others wait for memory.
 
 
 class KernelBatch(Batch):
-    """Attention in at most three launches a layer. Nothing here reads the device, so a CUDA graph can record it."""
+    """Launches at most three kernels per layer. Nothing here reads the device, so a CUDA graph can record it."""
 
     def __init__(self, cache: PagedCache, step: Step, num_processors: int) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class KernelBatch(Batch):
         # Imported late: torch's attention serves where Triton is not installed.
         from rollserve.engine.runners.cuda import kernels
 
-        step = self._step = self._step.on(queries.device)  # layers may be spread over several devices
+        step = self._step = self._step.on(queries.device)  # Layers may be on different devices.
         self._cache.write(layer, step.slots, keys, values)
         num_tokens, num_heads, key_size = queries.shape
         _, num_kv_heads, value_size = values.shape

@@ -31,7 +31,7 @@ class Gpu:
         torch.cuda.empty_cache()
 
     def recorder(self) -> Callable[[Work], Work]:
-        """A function that records work as a CUDA graph, and returns its replay.
+        """Returns a function that records work as a CUDA graph and returns its replay.
 
         One recorder's graphs share their scratch memory, so they must not run at the same time.
         """
@@ -41,7 +41,7 @@ class Gpu:
             graph = torch.cuda.CUDAGraph()
             torch.cuda.synchronize()
             with torch.cuda.stream(stream):
-                work()  # libraries set themselves up at their first call on a stream, and that cannot be recorded
+                work()  # Libraries initialize at their first call on a stream, which cannot be recorded.
                 _run_without_waiting(work)
                 with torch.cuda.graph(graph, pool=pool, stream=stream):
                     work()

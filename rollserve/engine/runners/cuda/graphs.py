@@ -1,4 +1,4 @@
-"""Decode steps as CUDA graphs: one launch in place of a thousand, and none of the model's Python."""
+"""Decodes with CUDA graphs: one launch replaces a thousand, and the model's Python is skipped."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -10,18 +10,18 @@ from rollserve.engine.runners.cuda.device import Work
 from rollserve.engine.runners.cuda.step import Step
 from rollserve.engine.sequence import Chunk, Sequence, blocks_for
 
-_MAX_SIZE = 512  # beyond this the arithmetic hides the launches
+_MAX_SIZE = 512  # In a larger batch, the arithmetic hides the launches.
 
 
 def batch_sizes(max_sequences: int) -> list[int]:
-    """The sizes that get a graph. Decoding is bound by reading the weights, so a few rows of padding cost little."""
+    """Lists the sizes that get a graph. Decoding is bound by reading the weights, so a little padding is cheap."""
     largest = min(max_sequences, _MAX_SIZE)
     sizes = (1, 2, 4, 8, *range(16, 128, 16), *range(128, _MAX_SIZE, 32))
     return [size for size in sizes if size < largest] + [largest]
 
 
 class DecodeGraphs:
-    """A graph reads and writes fixed addresses, so all share one array of inputs and one of logits.
+    """A graph reads and writes fixed addresses, so all graphs share one array of inputs and one of logits.
 
     A batch is padded to the next size with copies of a one-token sequence that lives in `spare_block`.
     """
@@ -43,7 +43,7 @@ class DecodeGraphs:
         self._inputs = torch.zeros(capacity, dtype=torch.int64, device=device)
         self._logits = torch.empty_like(forward(largest.on(device)))
         self._replays: dict[int, Work] = {}
-        for size in reversed(self._sizes):  # the smaller then fit in the scratch memory of the largest
+        for size in reversed(self._sizes):  # Smaller graphs then reuse the largest one's scratch memory.
             step = self._load([], size).over(self._inputs)
             self._replays[size] = record(partial(_compute, forward, step, self._logits[:size]))
 
@@ -51,7 +51,7 @@ class DecodeGraphs:
         return len(chunks) <= self._sizes[-1] and all(c.end - c.start == c.num_logits == 1 for c in chunks)
 
     def run(self, chunks: list[Chunk]) -> torch.Tensor:
-        """The chunks' logits, valid until the next call."""
+        """Returns the chunks' logits, which are valid until the next call."""
         size = self._sizes[bisect_left(self._sizes, len(chunks))]
         self._load(chunks, size)
         self._replays[size]()

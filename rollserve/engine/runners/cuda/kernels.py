@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 
-# Triton compiles again for an integer that is 1 or a multiple of 16, or a pointer of another alignment. Nothing that
-# varies between steps may do that, or a step would stall for the compiler.
+# Triton recompiles for an integer that is 1 or a multiple of 16, and for a pointer with a new alignment. Arguments
+# that vary between steps opt out, so that no step stalls for the compiler.
 @triton.jit(do_not_specialize=["spans", "tables", "window"])
 def attend(
     output: tl.tensor,  # [token, head, VALUE_SIZE]; with `log_sums`, [span, split, head, VALUE_SIZE]
@@ -45,7 +45,7 @@ def attend(
     table = tables + tl.load(spans + 4 * span + 3)
 
     first_token = part * (TILE_ROWS // GROUP) if log_sums is None else part * 0
-    if first_token >= length:  # the grid is as wide as the longest span
+    if first_token >= length:  # The grid is as wide as the longest span.
         return
     end_token = tl.minimum(first_token + TILE_ROWS // GROUP, length)
     tokens = first_token + tl.arange(0, TILE_ROWS) // GROUP
@@ -73,7 +73,7 @@ def attend(
 
     for tile_start in range(first_key, end_key, TILE_KEYS):
         positions = tile_start + tl.arange(0, TILE_KEYS)
-        is_key = positions < end_key  # other slots are never loaded: they may hold NaN, which no weight would cancel
+        is_key = positions < end_key  # Other slots may hold NaN, which no weight cancels, so they are never loaded.
         slots = tl.load(table + positions // BLOCK_SIZE, is_key, 0) * BLOCK_SIZE + positions % BLOCK_SIZE
         entries = (slots * NUM_KV_HEADS + kv_head)[:, None]
         key = tl.load(keys + entries * KEY_SIZE + key_lanes, is_key[:, None] & (key_lanes < KEY_SIZE), 0.0)
@@ -86,13 +86,13 @@ def attend(
         scores = tl.where(is_key[None, :] & (distances >= 0) & (distances < window), scores, float("-inf"))
 
         new_best = tl.maximum(best, tl.max(scores, 1))
-        shift = tl.where(new_best == float("-inf"), 0.0, new_best)  # a row's window may not have begun yet
+        shift = tl.where(new_best == float("-inf"), 0.0, new_best)  # A row's window may not have begun yet.
         weights, decay = tl.exp(scores - shift[:, None]), tl.exp(best - shift)
         total = total * decay + tl.sum(weights, 1)
         weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
         best = new_best
 
-    total = tl.where(total == 0, 1.0, total)  # a split with no keys gives zeros, and a log-sum of -inf
+    total = tl.where(total == 0, 1.0, total)  # A split with no keys gives zeros, and a log-sum of -inf.
     if log_sums is not None:
         rows = (span.to(tl.int64) * tl.num_programs(0) + part) * (NUM_KV_HEADS * GROUP) + heads
         tl.store(log_sums + rows, best + tl.log(total), is_row)

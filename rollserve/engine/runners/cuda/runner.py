@@ -24,7 +24,7 @@ from rollserve.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-_SLACK_BYTES = 256 << 20  # for the allocator's rounding, and for steps whose shapes fragment it
+_SLACK_BYTES = 256 << 20  # This covers the allocator's rounding and fragmentation.
 _COSTLIEST_DRAW = Draw(temperature=1.0, top_k=2, top_p=0.5, min_p=0.0, fraction=0.0, wants_logprob=True)
 
 
@@ -63,7 +63,7 @@ class CudaRunner(DeviceRunner):
         num_tokens = []
         for device, bytes_per_token in sizes.items():
             memory = self._gpu.memory(device)
-            working = memory.reserved - at_rest[device]  # not from `free`, which other workers change meanwhile
+            working = memory.reserved - at_rest[device]  # `free` would vary with other workers.
             ours = (memory.spare(utilization) + working) * share
             logger.info("%s: %d MB set aside for activations and graphs", device, (working + _SLACK_BYTES) >> 20)
             num_tokens.append(int(ours - working - _SLACK_BYTES) // bytes_per_token)
@@ -102,7 +102,7 @@ class CudaRunner(DeviceRunner):
     def _kernels_work(self) -> bool:
         try:
             check_kernels(self._model, self._num_processors)
-        except Exception as error:  # from a compiler and a driver that we do not choose
+        except Exception as error:  # The installed compiler and driver may raise anything.
             logger.warning("Serving with torch's attention, which is slower, as the Triton kernels failed: %r", error)
             return False
         return True
@@ -113,7 +113,7 @@ class CudaRunner(DeviceRunner):
         self._gpu.trim()
         probe = Sequence(-1, [1, 2, 3, 4], 4, 3, block_table=[num_blocks])
         prefill, decode = [Chunk(probe, 0, 3, 0)], [Chunk(probe, 3, 4, 1)]
-        self._logits(prefill)  # the first write takes the memory
+        self._logits(prefill)  # The first write allocates the cache.
         if not self.uses_graphs:
             return
         try:
@@ -125,19 +125,19 @@ class CudaRunner(DeviceRunner):
                 max_length=self._max_length,
                 spare_block=num_blocks,
             )
-            self._logits(prefill)  # again, since padding has been written to its block
+            self._logits(prefill)  # Padding has overwritten the probe's block.
             if not self._model.agree(graphs.run(decode), self._logits(decode)):
                 raise DisagreementError("a replay does not give the model's logits")
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # the model's own code may do anything that a graph cannot
+        except Exception as error:  # The model's code may do things that a graph cannot record.
             logger.warning("Decoding without CUDA graphs, which is slower, as recording them failed: %r", error)
             self.uses_graphs = False
         else:
             self._graphs = graphs
 
     def _heaviest_step(self) -> list[Chunk]:
-        """A full batch and a full budget of prompt, all of it scored, at the end of the window. One block holds it."""
+        """Builds a full batch and a full, scored prefill budget at the window's end. All tokens share one block."""
         end = self._max_length
         sequence = Sequence(-1, [0] * end, end, 0, block_table=[0] * blocks_for(end))
         budget = min(self._max_prefill_tokens, self._max_sequences * end)
@@ -150,7 +150,7 @@ def _run_step(model: HookedModel, cache: PagedCache, num_processors: int, step: 
 
 
 def _to_host(logits: torch.Tensor) -> Floats:
-    return logits.cpu().float().numpy()  # widened after the copy, which halves it
+    return logits.cpu().float().numpy()  # Widening after the copy halves the transfer.
 
 
 @contextmanager

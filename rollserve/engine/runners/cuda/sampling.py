@@ -12,7 +12,7 @@ _BEST_WEIGHT = float(1 << 40)  # 2**22 tokens of this weight still add up within
 
 
 def draw_tokens(logits: torch.Tensor, draws: list[Draw]) -> list[Drawn]:
-    """A token from each row. The host waits for the device once, for three numbers a row."""
+    """Draws a token from each row. The host waits only once, for three numbers per row."""
     logits = logits.float()
     best, tokens = logits.max(dim=1, keepdim=True)
     if any(draw.temperature for draw in draws):

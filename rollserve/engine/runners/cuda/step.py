@@ -16,7 +16,7 @@ class Step:
     """Views of the array's sections.
 
     Block tables come last, end to end. So steps that decode equally many sequences have the same `offsets` whatever
-    their lengths, and a CUDA graph that was recorded for one serves them all.
+    their lengths, and a single CUDA graph serves them all.
     """
 
     def __init__(self, numbers: torch.Tensor, offsets: list[int], longest_chunk: int) -> None:
@@ -43,7 +43,7 @@ class Step:
         return cls(numbers, list(accumulate(map(len, heads))), max(chunk.end - chunk.start for chunk in chunks))
 
     def over(self, numbers: torch.Tensor) -> "Step":
-        """The same layout over another array."""
+        """Returns a step with the same layout over another array."""
         return Step(numbers, self.offsets, self.longest_chunk)
 
     def on(self, device: torch.device) -> "Step":

@@ -15,11 +15,11 @@ _SOFTCAP = 2.0
 
 
 class DisagreementError(Exception):
-    """A fast path does not compute what the plain one does."""
+    """A fast path's result differs from the plain path's."""
 
 
 def check_kernels(model: HookedModel, num_processors: int) -> None:
-    """Raises if they differ. It also compiles every kernel that serving will need."""
+    """Raises if the results differ. This also compiles every kernel that serving needs."""
     long = Sequence(0, [0] * 75, 75, 74, block_table=[5, 0, 3, 6, 1])
     short = Sequence(1, [0] * 21, 21, 20, block_table=[4, 2])
     caches = PagedCache(7), PagedCache(7)
@@ -30,7 +30,7 @@ def check_kernels(model: HookedModel, num_processors: int) -> None:
 
 
 class _Comparison(Batch):
-    """Takes only shapes and types from the model. With noise for numbers, one tolerance fits every model."""
+    """Takes only shapes and types from the model. The values are random, so one tolerance fits every model."""
 
     def __init__(self, tested: Batch, reference: Batch) -> None:
         super().__init__()

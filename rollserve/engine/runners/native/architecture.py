@@ -15,7 +15,7 @@ class Family:
 
     architecture: str
     sliding: bool = False  # heeds config.sliding_window
-    qkv_bias: bool = False  # always, whatever the config says
+    qkv_bias: bool = False  # overrides the config
     head_norms: bool = False  # an RMS norm on each query and key head
     fused: bool = False  # the checkpoint holds qkv_proj and gate_up_proj
     partial_rotary: bool = False

@@ -13,7 +13,7 @@ STRIP = 64
 GROUP = 32
 FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
 
-_SLAB_WEIGHTS = 1 << 20  # packed at a time, so that working copies stay small
+_SLAB_WEIGHTS = 1 << 20  # Packing a slab at a time keeps working copies small.
 _OCTET_LENGTH = 204
 _OCTETS = torch.eye(4)[[i // (GROUP // 2) * 2 + i // 2 % 2 for i in range(GROUP)]]  # [input][the octet that has it]
 
@@ -38,7 +38,7 @@ def pack(weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype, ar
 
 
 def interleave_gate(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    """One matrix (or bias) in which each strip holds half a strip of gates and then the rows that they multiply."""
+    """Joins two matrices or biases, so that each strip holds half a strip of gates and then the rows they multiply."""
     half, rest = STRIP // 2, gate.shape[1:]
     halves = [_pad(part, _round_up(len(part), half), *rest).view(-1, half, *rest) for part in (gate, up)]
     return torch.cat(halves, dim=1).view(-1, *rest)
@@ -52,7 +52,7 @@ def _int8_panels(weight: torch.Tensor) -> torch.Tensor:
     groups = weight.float().view(len(weight), -1, GROUP)
     longest_octet = (groups.square() @ _OCTETS).amax(dim=-1).sqrt()
     scales = torch.maximum(groups.abs().amax(dim=-1) / 127, longest_octet / _OCTET_LENGTH)
-    # Rounding the scale first, and upwards, makes its narrow format cost nothing.
+    # Rounding the scale first, and upwards, means that storing it as bfloat16 costs no accuracy.
     scales = (scales * (1 + 2**-8)).clamp(min=1e-30).to(torch.bfloat16)
     levels = ((groups / scales.float().unsqueeze(-1)).round_() + 128).to(torch.uint8).flatten(1)
     return torch.cat([_transpose_panels(levels.view(torch.int32)), _transpose_panels(scales)], dim=1)

@@ -20,7 +20,7 @@ _HEAD = "lm_head"
 
 
 class Layer(NamedTuple):
-    """In the order that csrc/module.c reads."""
+    """csrc/module.c reads the fields in this order."""
 
     attention_norm: Floats
     qkv: Matrix
@@ -47,7 +47,7 @@ class _Linear(NamedTuple):
 
 
 def check_tensors(architecture: Architecture, tensors: Mapping[str, TensorHeader]) -> None:
-    """The checkpoint must hold exactly what the kernels use. An extra tensor shows a feature that they would skip."""
+    """The checkpoint must hold exactly what the kernels use. An extra tensor means an unsupported feature."""
     shapes = _expected_shapes(architecture)
     if architecture.tied and f"{_HEAD}.weight" not in tensors:
         del shapes[f"{_HEAD}.weight"]

@@ -206,7 +206,7 @@ static void run(Step *step) {
         multiply(step, &layer->qkv, step->normed, STORE, step->qkv);
         for_each_row(step, place_row);
         pool_run(d->pool, attention_task, step, step->num_queries * d->num_kv_heads);
-        if (step->layer == d->num_layers - 1) { /* the other rows have left their keys and values, and are done */
+        if (step->layer == d->num_layers - 1) { /* Rows without logits are done once their KV is cached. */
             keep_logit_rows(step, step->hidden);
             keep_logit_rows(step, step->attended);
             step->num_rows = step->batch->num_logits;

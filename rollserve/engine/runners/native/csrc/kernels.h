@@ -1,4 +1,4 @@
-/* What the decoder asks of an instruction set, and the memory layouts the two agree on.
+/* The kernels that each instruction set provides, and their memory layouts.
  *
  * Every kernel adds up each output in one fixed order, whatever else is in the call. So a token's logits are the same,
  * bit for bit, alone or in any batch, however its prompt was cut into chunks, and on any number of threads. */
@@ -47,7 +47,7 @@ static inline size_t panel_bytes(const Matrix *matrix) {
 /* Without a dot-product instruction, bytes multiply fastest if their sums stay in 16 bits. So a group has four
  * octets, each of the even or of the odd pairs in one half of it, and scales are chosen to bound an octet's Euclidean
  * length: to OCTET_LENGTH for activations, and to 204 for weights (packing.py). Even after rounding, the dot product
- * of two octets is then within 16 bits. Typical values are that short anyway, so it costs almost no precision. */
+ * of two octets is then within 16 bits. Typical octets are that short anyway, so this costs almost no precision. */
 enum { QUADS = GROUP / 4, OCTET_LENGTH = 158 };
 
 /* GROUP activations of one row, as an int8 product reads them. */
@@ -58,7 +58,7 @@ typedef struct {
     float scale;
 } QuantizedGroup;
 
-/* What becomes of a product. A gated strip holds STRIP / 2 gates and then the values that they multiply. */
+/* How a product is written. A gated strip holds STRIP / 2 gates and then the values that they multiply. */
 typedef enum { STORE, ADD, GATE_SILU, GATE_GELU_TANH } Epilogue;
 
 typedef struct {

@@ -1,5 +1,5 @@
-/* The Python face of the decoder; _kernels.pyi documents it. Every size and index is checked here, so that a mistake
- * in Python is an exception and never a stray memory access. */
+/* The decoder's Python binding; _kernels.pyi documents it. Every size and index is checked here, so that a mistake
+ * in Python is an exception and never a bad memory access. */
 #include <Python.h>
 
 #include "decoder.h"

@@ -1,5 +1,5 @@
 /* Each thread owns a run of consecutive tasks, so the memory it prefetches is the memory it reads next. A thread that
- * runs out steals from the far end of another's run. Nobody waits for a thread, only for tasks, so a thread that
+ * runs out steals from the far end of another's run. The caller waits for tasks, not threads, so a thread that
  * wakes late or loses its core between tasks delays nothing. */
 #include "pool.h"
 
@@ -22,7 +22,7 @@ typedef struct {
 struct Pool {
     _Alignas(CACHE_LINE) atomic_int unfinished;
     _Alignas(CACHE_LINE) atomic_bool awake;
-    Task task; /* read only after a claim, which keeps pool_run() from returning and so from replacing it */
+    Task task; /* Read only after a claim: pool_run() cannot return and replace it while a task is claimed. */
     const void *context;
     int num_threads;
     bool closing;
@@ -40,7 +40,7 @@ static void relax(unsigned *spins) {
 #endif
 }
 
-/* Returns a task of `member`'s that is now the caller's to run, or -1. */
+/* Takes one of `member`'s tasks. Returns -1 if none is left. */
 static int claim(Member *member, bool from_front) {
     uint64_t range = atomic_load(&member->unclaimed);
     for (;;) {

@@ -4,7 +4,7 @@ enum {
     LINE = 64,
     NEAR_BYTES = 512, /* how far ahead of the arithmetic a panel is fetched */
     DEPTH = 2048,     /* inputs per pass over the rows, so that a pass's weights stay in the L2 cache */
-    INT8_TILE_ROWS = 48, /* so that their sums stay in the L1 cache */
+    INT8_TILE_ROWS = 48, /* A tile's sums then fit the L1 cache. */
 };
 
 typedef float StripRow[STRIP];
@@ -90,7 +90,7 @@ INLINE void int8_tile(const Product *product, int strip, int first_row, int num_
     const char *panels = matrix->panels + strip * STRIP_PANELS * bytes;
     const QuantizedGroup *inputs = product->quantized + first_row;
     for (size_t g = 0; g < num_groups; g++, inputs += product->num_rows) {
-        /* Two groups on; past the panel's end, in its place in the next strip. */
+        /* Prefetch two groups ahead, continuing in the same panel of the next strip. */
         const size_t ahead = g + 2 < num_groups ? (g + 2) * GROUP_BYTES
                                                 : STRIP_PANELS * bytes + (g + 2 - num_groups) * GROUP_BYTES;
         for (int column = 0; column < STRIP; column += LANES) {
@@ -103,7 +103,7 @@ INLINE void int8_tile(const Product *product, int strip, int first_row, int num_
                 prefetch_to_l1(panel, ahead + (column % PANEL * QUADS / PANEL + q) * LINE);
             vf scales = load_bfloat16(scale);
             prefetch_to_l2(scale, STRIP_PANELS * bytes);
-            /* One row's integers overlap with the floats of the row before, since the two make a long chain. */
+            /* A row's integer work overlaps the previous row's float work, to hide their latency. */
             vi dots = dot_group(weights, inputs);
             _Pragma("GCC unroll 2") for (int r = 1; r < num_rows; r++) {
                 vi next = dot_group(weights, inputs + r);

@@ -13,8 +13,8 @@ INLINE vf swap_neighbours(vf v) {
     return (vf)((Pairs)v << 32 | (Pairs)v >> 32);
 }
 
-/* The scale brings within 127 each value and the sum of each pair, whose two products with weights of up to 255 then
- * fit 16 bits; and it brings each octet within its length. */
+/* The scale keeps each value and each pair's sum within 127, so that a pair's products with weights of up to 255
+ * fit 16 bits. It also keeps each octet within OCTET_LENGTH. */
 static void quantize(const float *input, QuantizedGroup *output, size_t output_stride, int num_groups) {
     enum { HALF = GROUP / 2 };
     vi is_even_pair;
