@@ -1,4 +1,4 @@
-"""What an entrypoint is given, its plan, and the three kinds of back-end that it can load."""
+"""An entrypoint's context, its plan, and the three kinds of back-end."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ class LoadContext:
     placement: Placement
     report: Callable[[str], None]  # shows progress in the log and in /ping, and restarts the loading timeout
     notes: Notes = field(default_factory=Notes)
-    # A worker sees the memory that others have taken. `rollserve check` must allow for those that have not started.
+    # A worker sees the memory that others have taken. `rollserve check` sets these for workers that have not started.
     num_workers: int = 1
     reserved_bytes: int = 0
 
@@ -40,7 +40,7 @@ class Response:
 
     @classmethod
     def for_exception(cls, error: BaseException) -> "Response":
-        """Our own refusals explain themselves. Anything else is a fault, whose traceback goes to the log alone."""
+        """A RequestError explains itself. Any other error's traceback goes only to the log."""
         if isinstance(error, RequestError):
             return cls.error(str(error), 424 if isinstance(error, InvalidRequestError) else error.status)
         logger.error("the handler failed", exc_info=error)
@@ -48,12 +48,12 @@ class Response:
         return cls.error(text, 507 if is_out_of_memory(error) else 424)
 
     def reply(self, rid: int) -> Reply:
-        """With the whole body, unless that is a stream."""
+        """Builds the first Reply, which holds the whole body unless it is a stream."""
         body = self.body if isinstance(self.body, bytes) else b""
         return Reply(rid, body, True, self.status, self.reason, self.headers)
 
 
-Handle = Callable[[list[Invocation]], list[Response]]  # one response for each; it does not raise
+Handle = Callable[[list[Invocation]], list[Response]]  # It answers every invocation and never raises.
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class GenerationBackend:
 class PipelineBackend:
     task: str
     pipeline: Any  # a transformers pipeline
-    predict: Callable[[list[Any], dict[str, Any]], list[Any]]  # inputs and parameters, to one result for each input
+    predict: Callable[[list[Any], dict[str, Any]], list[Any]]  # (inputs, parameters) -> one result per input
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ Backend = GenerationBackend | PipelineBackend | HandlerBackend
 
 @dataclass(frozen=True, kw_only=True)
 class BackendPlan:
-    """What an entrypoint has decided about a model, and the function that carries that out."""
+    """What an entrypoint has decided about a model, and the function that loads it."""
 
     load: Callable[[], Backend]
     model_type: str | None = None  # None if the user's model_fn loads the model
@@ -92,7 +92,7 @@ class BackendPlan:
     reasons: tuple[str, ...] = ()  # why each faster runner was passed over
     are_shapes_checked: bool = False  # whether the tensors are known to fit config.json
     memory: MemoryEstimate | None = None
-    stored_bytes: int = 0  # the size of the weights, if a vendor's library takes the place of an estimate
+    stored_bytes: int = 0  # the size of the weights, given for a vendor's library in place of `memory`
 
 
 def as_bytes(body: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""Brings what a model needs onto this machine."""
+"""Fetches a model's weights and packages."""
 
 import dataclasses
 import os

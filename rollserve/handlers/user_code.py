@@ -12,13 +12,13 @@ _PIPELINES = "transformers.pipelines"
 
 
 def import_file(path: Path, *folders: Path) -> ModuleType:
-    """Its own folder, and then `folders`, come first on sys.path. Its exceptions pass through untouched."""
+    """The file's folder and then `folders` go first on sys.path. The module's exceptions propagate."""
     add_to_path(path.parent, *folders)
     spec = importlib.util.spec_from_file_location(path.stem, path)
     if spec is None or spec.loader is None:
         raise ImportError(f"{path} is not a Python file")
     module = importlib.util.module_from_spec(spec)
-    # Under its own name, so that siblings and pickles find this very module; but never in place of a library.
+    # The module is registered by name for its siblings and pickles, but never replaces a library.
     is_taken = path.stem in sys.modules and getattr(sys.modules[path.stem], "__file__", None) != str(path)
     if not is_taken:
         sys.modules[path.stem] = module
@@ -42,7 +42,7 @@ def _restore_pipelines() -> None:
 
 class _PipelinesWatcher(importlib.abc.MetaPathFinder):
     """Scripts written for transformers 4 ask for pipelines that 5 dropped. Importing transformers takes seconds, so
-    they are put back only if, and when, the user's code imports it."""
+    the pipelines are restored only when the user's code imports it."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

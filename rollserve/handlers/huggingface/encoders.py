@@ -20,7 +20,7 @@ def _weighted_mean(states: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     return (states * weights).sum(1) / weights.sum(1)
 
 
-# By sentence-transformers' name for the mode and for its older flag, in the order that it joins several.
+# A key is sentence-transformers' mode and its older flag. That library concatenates pools in this order.
 _POOLS: dict[tuple[str, str], Pool] = {
     ("cls", "cls_token"): lambda states, mask: states[range(len(states)), mask[..., 0].argmax(1)],
     ("max", "max_tokens"): lambda states, mask: states.masked_fill(mask == 0, -torch.inf).amax(1),
@@ -32,7 +32,7 @@ _POOLS: dict[tuple[str, str], Pool] = {
 
 
 class Modules(NamedTuple):
-    """What sentence-transformers applies to a model's hidden states."""
+    """The layers that sentence-transformers applies to a model's hidden states."""
 
     pools: list[Pool]
     dense_folders: list[Path]
@@ -68,7 +68,7 @@ class _Encoder:
         self._max_length = max_length or min(tokenizer.model_max_length, positions)
 
     def _map(self, rows: list[tuple[str, ...]], compute: Callable[[Any], torch.Tensor]) -> torch.Tensor:
-        """Batches texts of similar length, which spares most of the padding. Longer ones than fit are cut."""
+        """Batches texts of similar length, to avoid most padding. Overlong texts are truncated."""
         order = sorted(range(len(rows)), key=lambda index: sum(map(len, rows[index])))
         results = []
         for first in range(0, len(rows), _BATCH):

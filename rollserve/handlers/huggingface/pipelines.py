@@ -1,4 +1,4 @@
-"""Loads a task's pipeline, and gives it one way of being called: a list of inputs in, one result for each out."""
+"""Loads a task's pipeline, and wraps it to take a list of inputs and return one result for each."""
 
 import logging
 import pkgutil
@@ -33,7 +33,7 @@ _PROCESSORS = {
 }
 _CLASSIFICATION = ("text-classification", "token-classification", "zero-shot-classification", "image-classification")
 _PADDING_IS_HARMLESS = (*_CLASSIFICATION, *GENERATION, "fill-mask")
-# These would have transformers download or run code, or start processes, at a client's word.
+# These would let a client make transformers download or run code, or start processes.
 _FORBIDDEN = ("custom_generate", "trust_remote_code", "assistant_model", "generation_config", "num_workers")
 _MULTIPLIERS = ("num_return_sequences", "num_beams")
 _STOPS = ("stop", "stop_sequences", "stop_strings")
@@ -127,7 +127,7 @@ def _processors(kind: Any, task: str, model: Checkpoint, trust: bool) -> dict[st
 
 def _predict(task: str, pipeline: Any, inputs: list[Any], parameters: dict[str, Any]) -> list[Any]:
     options = {name: value for name, value in parameters.items() if name != "batch_size"}
-    if options.get("top_k", 0) is None and task != "text-classification":  # only there does it mean every label
+    if options.get("top_k", 0) is None and task != "text-classification":  # Only there does None mean all labels.
         del options["top_k"]
     if task in (EMBEDDING, RERANKING):
         return list(pipeline(inputs, **options))
@@ -136,7 +136,7 @@ def _predict(task: str, pipeline: Any, inputs: list[Any], parameters: dict[str, 
         return every_label(pipeline, inputs, options)
     if task in GENERATION:
         options = generation_options(options, pipeline.tokenizer)
-        if "seed" in options or "max_length" in options:  # each means something else in a padded batch
+        if "seed" in options or "max_length" in options:  # A padded batch would change their effect.
             return [_generate_alone(pipeline, item, dict(options)) for item in inputs]
 
     can_pad = pipeline.tokenizer is None or pipeline.tokenizer.pad_token is not None
@@ -147,7 +147,7 @@ def _predict(task: str, pipeline: Any, inputs: list[Any], parameters: dict[str, 
     except (RuntimeError, IndexError):
         _check_lengths(inputs, pipeline.tokenizer)
         raise
-    if len(inputs) == 1 and task in ("fill-mask", "question-answering"):  # these unwrap a list of one
+    if len(inputs) == 1 and task in ("fill-mask", "question-answering"):  # These tasks unwrap a list of one.
         results = [results]
     if len(results) != len(inputs):
         raise InvalidRequestError("Each input must be one example. For several, make inputs a list of them.")
@@ -155,20 +155,20 @@ def _predict(task: str, pipeline: Any, inputs: list[Any], parameters: dict[str, 
 
 
 def checked_inputs(inputs: Any, parameters: dict[str, Any], pipeline: Any) -> Any:
-    """A client's inputs, made safe to give to a transformers pipeline along with these parameters."""
+    """Checks a client's inputs and parameters, and prepares the inputs for the pipeline."""
     _check_parameters(parameters)
     top_k = parameters.get("top_k")
-    if not isinstance(top_k, int | None):  # transformers would take it for 1
+    if not isinstance(top_k, int | None):  # transformers would read it as 1.
         raise InvalidRequestError("parameters.top_k must be a whole number, without quotes or a decimal point.")
     items, labels = inputs if isinstance(inputs, list) else [inputs], parameters.get("candidate_labels")
     num_labels = labels.count(",") + 1 if isinstance(labels, str) else len(labels) if isinstance(labels, list) else 1
-    payloads.check_num_inputs(len(items) * max(1, num_labels))  # the model runs once for each label
+    payloads.check_num_inputs(len(items) * max(1, num_labels))  # The model runs once for each label.
     prepared = media.prepare(items, pipeline)
     return prepared if isinstance(inputs, list) else prepared[0]
 
 
 def every_label(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> list[Any]:
-    """What `return_all_scores` gave before transformers 5: for each input, every label in the order of their ids."""
+    """Returns every label for each input, in id order, as `return_all_scores` did before transformers 5."""
     options = {name: value for name, value in parameters.items() if name != "return_all_scores"} | {"top_k": None}
     order = list(pipeline.model.config.id2label.values())
     results = pipeline(inputs if isinstance(inputs, list) else [inputs], **options)
@@ -197,7 +197,7 @@ def _check_parameters(parameters: dict[str, Any]) -> None:
 
 
 def generation_options(parameters: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
-    """LMI's defaults and names, for transformers' `generate`."""
+    """Translates LMI's names and defaults for `generate`."""
     _check_parameters(parameters)
     options = {name: value for name, value in parameters.items() if name not in _LMI_ONLY and value is not None}
     if stop := options.pop("stop_sequences", None) or options.pop("stop", None):

@@ -12,7 +12,7 @@ _BATCH = 16
 
 
 def register() -> None:
-    """Lets transformers.pipeline() make them, for us and for users' scripts. Those that it still has are left alone."""
+    """Adds the tasks that transformers.pipeline() lacks, for us and for users' scripts."""
     restored: dict[str, Any] = {
         "question-answering": (QuestionAnswering, AutoModelForQuestionAnswering),
         **dict.fromkeys(("text2text-generation", "summarization", "translation"), (TextToText, AutoModelForSeq2SeqLM)),
@@ -152,7 +152,7 @@ class QuestionAnswering(_WholePipeline):
 
 
 def _examples(pair: Any) -> list[tuple[str, str]]:
-    """Either side may be a list."""
+    """The question and the context may be lists."""
     sides: list[Any] = [pair.get(name) if isinstance(pair, dict) else None for name in ("question", "context")]
     count = max((len(side) for side in sides if isinstance(side, list)), default=1)
     questions, contexts = (side if isinstance(side, list) else [side] * count for side in sides)

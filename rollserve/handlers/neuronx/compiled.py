@@ -1,4 +1,4 @@
-"""What the two Neuron libraries are made to look like: a model with a fixed number of KV slots."""
+"""The interface over both Neuron libraries: a model with a fixed number of KV slots."""
 
 import os
 from abc import ABC, abstractmethod
@@ -37,7 +37,7 @@ class Shape:
 
 
 class Row(NamedTuple):
-    """One token to feed."""
+    """One sequence's input to a decode."""
 
     slot: int
     token: int
@@ -46,7 +46,7 @@ class Row(NamedTuple):
 
 class CompiledModel(ABC):
     library: ClassVar[Library]
-    prefills_lone_token: ClassVar[bool]  # otherwise a prompt of one token must be decoded, at position 0
+    prefills_lone_token: ClassVar[bool]  # If false, a one-token prompt is decoded at position 0.
 
     @abstractmethod
     def __init__(self, folder: Path, config: PretrainedConfig, shape: Shape, context: LoadContext) -> None: ...
@@ -64,7 +64,7 @@ class CompiledModel(ABC):
         """Returns [rows, vocabulary]. `rows` are in the order of their slots. **Every other slot is corrupted.**"""
 
     def _artifacts(self, folder: Path, shape: Shape, context: LoadContext, compile_to: Callable[[str], None]) -> str:
-        """A folder of compiled graphs in the cache. Of several workers, one compiles and the others wait for it."""
+        """Returns the cached folder of compiled graphs. One worker compiles while the others wait."""
 
         def fill(target: Path) -> None:
             context.report("compiling for Neuron, once; this can take many minutes")

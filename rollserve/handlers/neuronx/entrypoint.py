@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 _Loader = type[CompiledModel]
 _LOADERS: dict[str, _Loader] = {"nxdi": NxdiModel, "tnx": TnxModel}  # in order of preference
-_DEFAULT_WINDOW = 2048  # every slot holds a whole window, so the model's own is rarely affordable
+_DEFAULT_WINDOW = 2048  # Every slot holds a whole window, so the model's full window rarely fits.
 _SMALLEST_BUCKET = 128
 
 
@@ -77,7 +77,7 @@ def _installed_loaders(settings: ModelSettings) -> list[_Loader]:
 
 
 def _choose_loader(loaders: list[_Loader], model: Checkpoint, settings: ModelSettings) -> _Loader:
-    """From config.json as written, since these libraries pin a transformers that may not know the type either."""
+    """Reads the raw config.json, since these libraries pin a transformers that may not know the model type."""
     model_type = str(model.raw_config.get("model_type"))
     able = [loader for loader in loaders if model_type in loader.model_types()]
     if not able:
@@ -113,7 +113,7 @@ def _dtype(model: Checkpoint, settings: ModelSettings) -> str:
 
 
 def _buckets(settings: ModelSettings, window: int) -> tuple[int, ...]:
-    """The last is the window itself, so that every prompt which the server admits has a bucket."""
+    """The last bucket is the window, so every admitted prompt has a bucket."""
     if settings.buckets and settings.buckets[-1] > window:
         raise settings.refusal("buckets", f"expected no more than the window of {window} (option.n_positions).")
     lengths = settings.buckets or (_SMALLEST_BUCKET << shift for shift in range(window.bit_length()))

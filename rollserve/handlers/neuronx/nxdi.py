@@ -12,12 +12,12 @@ from rollserve.handlers.neuronx.compiled import REMEDY, CompiledModel, Row, Shap
 from rollserve.handlers.vendor.library import Library
 
 _PACKAGE = "neuronx_distributed_inference"
-_TAKE_IMAGES = ("llama4", "mllama", "pixtral", "qwen2_vl", "qwen3_vl")  # they are called with more than token ids
+_TAKE_IMAGES = ("llama4", "mllama", "pixtral", "qwen2_vl", "qwen3_vl")  # These need more than token ids.
 
 
 class NxdiModel(CompiledModel):
     library = Library("neuronx-distributed-inference", f"{_PACKAGE}.utils.constants", "MODEL_TYPES", REMEDY)
-    prefills_lone_token = True  # one position 0 would turn a whole decode into a prefill
+    prefills_lone_token = True  # A row at position 0 would make NxD treat a whole decode as a prefill.
 
     def __init__(self, folder: Path, config: PretrainedConfig, shape: Shape, context: LoadContext) -> None:
         adapter = replace(self.library, module=f"{_PACKAGE}.utils.hf_adapter", probe="load_pretrained_config")
@@ -25,7 +25,7 @@ class NxdiModel(CompiledModel):
         neuron_config = model_class.get_neuron_config_cls()(
             tp_degree=shape.num_cores,
             batch_size=shape.num_slots,
-            ctx_batch_size=1,  # it would fill a larger prefill with copies, which overwrite other slots
+            ctx_batch_size=1,  # NxD would pad a larger prefill with copies, which overwrite other slots.
             is_continuous_batching=True,
             seq_len=shape.buckets[-1],
             max_context_length=shape.buckets[-1],
@@ -37,7 +37,8 @@ class NxdiModel(CompiledModel):
         )
         load_config = adapter.load().load_pretrained_config(str(folder))
         model_config = model_class.get_config_cls()(neuron_config, load_config=load_config)
-        model_config.pad_token_id = getattr(config, "pad_token_id", None) or 0  # it pads prompts, and many have none
+        # NxD pads prompts, and many models have no pad token.
+        model_config.pad_token_id = getattr(config, "pad_token_id", None) or 0
         self._model = model_class(str(folder), model_config)
         artifacts = self._artifacts(folder, shape, context, self._model.compile)
         context.report("loading the compiled model")

@@ -29,8 +29,8 @@ class SlotRunner(Runner):
 
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk]) -> Floats:
-        """A decode corrupts the slots that it leaves out. So there is only one, with every running sequence (the
-        scheduler advances them all at each step), and it comes before the prefills that fill new slots."""
+        """A decode corrupts the slots that it leaves out. So one decode covers every running sequence (the
+        scheduler advances them all at each step), and runs before the prefills of new slots."""
         for chunk in chunks:
             if chunk.start == 0:
                 self._slots[chunk.sequence] = self._free.pop()
@@ -55,7 +55,7 @@ class SlotRunner(Runner):
 class SlotEngine(RollingBatchEngine):
     def __init__(self, model: CompiledModel, shape: Shape, limits: Limits, max_prefill_tokens: int | None) -> None:
         runner = SlotRunner(model, shape.num_slots, limits.vocab_size)
-        # Enough blocks for every slot to be full, with the scheduler's spare: nothing is ever preempted.
+        # Every slot can be full and still have the scheduler's spare block, so nothing is preempted.
         num_blocks = shape.num_slots * (blocks_for(limits.max_total_tokens) + 1)
         scheduler = Scheduler(
             BlockPool(num_blocks, 0, share_prefixes=False),
@@ -67,5 +67,5 @@ class SlotEngine(RollingBatchEngine):
         super().__init__(runner, scheduler, limits)
 
     def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
-        refuse_unsupported("neuronx", sampling, None, "prompt_logprobs")  # a prefill gives only its last logits
+        refuse_unsupported("neuronx", sampling, None, "prompt_logprobs")  # A prefill gives only its last logits.
         super().add(rid, prompt_ids, sampling, constraint)

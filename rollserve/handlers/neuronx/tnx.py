@@ -14,7 +14,7 @@ _AMP = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 
 class TnxModel(CompiledModel):
     library = Library("transformers-neuronx", "transformers_neuronx", "NeuronAutoModelForCausalLM", REMEDY)
-    prefills_lone_token = False  # it takes any input of length 1 for a decode
+    prefills_lone_token = False  # The library treats any input of length 1 as a decode.
 
     def __init__(self, folder: Path, config: PretrainedConfig, shape: Shape, context: LoadContext) -> None:
         tnx, amp = self.library.load(), _AMP[shape.dtype]
@@ -31,7 +31,7 @@ class TnxModel(CompiledModel):
             tp_degree=shape.num_cores,
             amp=amp,
             n_positions=list(shape.buckets),
-            context_length_estimate=list(shape.buckets),  # by default it takes no prompt above half the window
+            context_length_estimate=list(shape.buckets),  # The default limits prompts to half the window.
         )
         is_on_device = False
 
@@ -49,7 +49,7 @@ class TnxModel(CompiledModel):
 
     @classmethod
     def model_types(cls) -> list[str]:
-        """Its GPT-2, GPT-J, GPT-NeoX, OPT and BLOOM cannot batch continuously."""
+        """The library's GPT-2, GPT-J, GPT-NeoX, OPT and BLOOM cannot batch continuously."""
         return ["code_llama", "llama", "mistral", "mixtral"]
 
     def prefill(self, slot: int, token_ids: list[int]) -> torch.Tensor:

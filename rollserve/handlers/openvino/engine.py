@@ -1,4 +1,4 @@
-"""OpenVINO GenAI's ContinuousBatchingPipeline as an Engine. It builds the model's inputs, and samples."""
+"""OpenVINO GenAI's ContinuousBatchingPipeline as an Engine. OpenVINO builds the inputs and samples."""
 
 import itertools
 from dataclasses import dataclass
@@ -12,7 +12,10 @@ from rollserve.handlers.vendor.requests import choice_keywords, is_greedy, min_n
 from rollserve.sampling import Sampling
 
 _UNSUPPORTED = ("typical_p", "logit_bias", "prompt_logprobs", "num_top_logprobs")
-_MISAPPLIED = ("presence_penalty", "frequency_penalty")  # it adds them to a negative logit, which rewards repetition
+_MISAPPLIED = (
+    "presence_penalty",
+    "frequency_penalty",
+)  # OpenVINO adds them to a negative logit, which rewards repeats.
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class OpenVinoEngine:
         self.limits = limits
         self._genai, self._runtime, self._pipeline = genai, runtime, pipeline
         self._requests: dict[int, _Request] = {}
-        self._ids = itertools.count()  # the pipeline keeps a cancelled request's id until its next step
+        self._ids = itertools.count()  # The pipeline keeps a cancelled request's id until its next step.
 
     def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
         refuse_unsupported("openvino", sampling, constraint, *_UNSUPPORTED, *_MISAPPLIED)
@@ -57,21 +60,21 @@ class OpenVinoEngine:
         config.do_sample, config.rng_seed = not is_greedy(sampling), sampling.seed
         config.max_new_tokens, config.min_new_tokens = sampling.max_new_tokens, min_new_tokens(sampling)
         config.logprobs = int(sampling.logprobs)
-        # ignore_eos turns off every stop token. And without an eos_token_id, the model's own joins ours.
+        # ignore_eos turns off every stop token. Without an eos_token_id, OpenVINO adds the model's own.
         config.ignore_eos = not sampling.stop_token_ids
         if sampling.stop_token_ids:
             config.stop_token_ids, config.eos_token_id = set(sampling.stop_token_ids), min(sampling.stop_token_ids)
         try:
             config.validate()
         except RuntimeError as error:
-            reason = str(error).strip().rpartition("\n")[2]  # the lines before it quote C++
+            reason = str(error).strip().rpartition("\n")[2]  # The earlier lines quote C++.
             raise InvalidRequestError(f"OpenVINO refuses this request: {reason}.") from error
         return config
 
     def _read(self, rid: int, request: _Request) -> Delta:
         token_ids: list[int] = []
         logprobs: list[float] = []
-        while request.handle.can_read():  # read() blocks when there is nothing
+        while request.handle.can_read():  # read() would block if no output were ready.
             for output in request.handle.read().values():
                 token_ids += output.generated_ids
                 logprobs += output.generated_log_probs

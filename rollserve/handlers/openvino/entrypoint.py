@@ -18,13 +18,13 @@ logger = logging.getLogger(__name__)
 _GENAI = Library("openvino-genai", "openvino_genai", "ContinuousBatchingPipeline", extra_remedy("openvino"))
 _RUNTIME = Library("openvino", "openvino", "Core", extra_remedy("openvino"))
 _MB_PER_GB = 1024
-# Left to itself the CPU plug-in narrows arithmetic, activations and the KV cache, and the text changes.
+# By default the CPU plug-in narrows arithmetic, activations and the KV cache, and the text changes.
 _FULL_PRECISION = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
 
 
 def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
     settings = context.model.settings
-    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")  # Importing it would otherwise report to Intel.
+    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")  # The import would otherwise report to Intel.
     _GENAI.load()
     _check_settings(settings)
     check_decoder(model, settings, "openvino")
@@ -47,7 +47,7 @@ def _load(model: Checkpoint, limits: Limits, context: LoadContext) -> Generation
     device, properties = settings.openvino_device.upper(), dict[str, Any]()
     if device == "CPU":
         properties["INFERENCE_NUM_THREADS"] = context.placement.num_threads
-        properties["ENABLE_CPU_PINNING"] = False  # or every worker would pin its threads to the same first cores
+        properties["ENABLE_CPU_PINNING"] = False  # With pinning, every worker would use the same first cores.
         if not export.is_quantized(folder):
             properties |= _FULL_PRECISION
     context.report(f"compiling the model for {device}")

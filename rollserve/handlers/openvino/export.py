@@ -1,4 +1,4 @@
-"""OpenVINO's own form of a model: recognising it, and making it from a checkpoint."""
+"""Recognises a model in OpenVINO's format, and exports a checkpoint to it."""
 
 import importlib.metadata
 import logging
@@ -49,17 +49,17 @@ def check(model: Checkpoint, settings: ModelSettings) -> None:
 
 
 def exported(model: Checkpoint, context: LoadContext) -> Path:
-    """A folder in the cache, which the first start fills."""
+    """Returns the cached export, which the first start makes."""
     settings = context.model.settings
     checkpoint, weight_format = model.source.fetch_weights(), _weight_format(model, settings)
     arguments = [*_EXPORT, "--model", str(checkpoint), "--library", "transformers", "--weight-format", weight_format]
     arguments += ["--disable-convert-tokenizer", *(["--trust-remote-code"] if settings.trust_remote_code else [])]
-    if weight_format == "int4":  # or it refuses a model whose width is no multiple of 128
+    if weight_format == "int4":  # The exporter otherwise needs widths that are multiples of 128.
         arguments += ["--group-size-fallback", "adjust"]
 
     def fill(folder: Path) -> None:
         context.report(f"exporting {model.name} to OpenVINO in {weight_format}, once")
-        # In a process of its own, since the exporter patches transformers, and needs memory that we would not get back.
+        # The exporter gets its own process, since it patches transformers and does not give its memory back.
         command = [sys.executable, "-P", "-m", "optimum.commands.optimum_cli", *arguments, str(folder)]
         result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
         if result.returncode or not is_exported(folder):

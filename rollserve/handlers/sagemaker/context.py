@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 
 class Metrics:
-    """Written to the log."""
+    """Writes metrics to the log."""
 
     def add_metric(
         self, name: str, value: float, idx: int | None = None, unit: str = "", dimensions: Any = None
@@ -27,7 +27,7 @@ class Metrics:
 
 
 class Context:
-    """One object for all requests, as scripts may keep it from model_fn. Index 0 is the current request."""
+    """All requests share one object, as model_fn may keep it. Index 0 is the current request."""
 
     def __init__(self, load: LoadContext, model_dir: str) -> None:
         self.model_name = load.model.name

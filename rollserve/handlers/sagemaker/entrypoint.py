@@ -61,7 +61,7 @@ class _Handler:
         try:
             result, content_type = self._transform(invocation)
             if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], str):
-                result, content_type = result  # as SageMaker's other toolkits allow
+                result, content_type = result  # SageMaker's other toolkits allow this pair.
             response.body = as_bytes(result)
         except Exception as error:
             return _refusal(error)
@@ -104,7 +104,7 @@ class _Handler:
 
 
 def _locate_weights(context: LoadContext) -> Callable[[], Path]:
-    """Checks that the folder for model_fn can be had, and returns the function that fetches it."""
+    """Checks that model_fn's folder is reachable, and returns the function that fetches it."""
     if not context.model.settings.model_id:
         return lambda: Path(context.model.folder or ".")
     from rollserve.handlers.checkpoint.hub import ModelSource

@@ -1,4 +1,4 @@
-"""Finds a script's hooks, and settles once how each is called."""
+"""Finds a script's hooks, and decides how to call each."""
 
 import inspect
 from collections.abc import Callable
@@ -34,11 +34,11 @@ def find_hooks(module: ModuleType) -> dict[str, Hook]:
 
 
 def _adapt(name: str, function: Any, module: ModuleType) -> Hook:
-    """From its own signature alone. A decorator's counts, unless it passes on whatever it is given."""
+    """The signature decides how the context is passed. A decorator's signature counts, unless it takes *args."""
     usual = PARAMETERS[name]
     try:
         signature = inspect.signature(inspect.unwrap(function, stop=_has_own_parameters), follow_wrapped=False)
-    except ValueError:  # a built-in, whose signature is unknown
+    except ValueError:  # A built-in function may have no signature.
         return lambda _, *arguments: function(*arguments)
     except TypeError:
         raise StartupError(f"{name} in {module.__file__} is not a function.") from None
@@ -53,7 +53,7 @@ def _adapt(name: str, function: Any, module: ModuleType) -> Hook:
     positional = [parameter for parameter in signature.parameters.values() if parameter.kind in _POSITIONAL]
     if "context" in signature.parameters and accepts(*usual, context=""):
         return lambda context, *arguments: function(*arguments, context=context)
-    # As in the toolkit, one more parameter is the context, whatever its name; but not if it has a use of its own.
+    # As in the toolkit, one extra parameter of any name is the context, unless it has a default other than None.
     is_for_context = len(positional) == len(usual) + 1 and positional[-1].default in (None, inspect.Parameter.empty)
     if is_for_context and accepts(*usual, ""):
         return lambda context, *arguments: function(*arguments, context)

@@ -19,7 +19,7 @@ from rollserve.sampling import Sampling
 
 _UNSUPPORTED = ("typical_p", "logit_bias", "prompt_logprobs", "num_top_logprobs")
 _WAIT_S = 0.01  # the longest that a step holds up arrivals and cancellations
-_PREBUILT_LOGPROBS = 20  # a prebuilt engine scores only the likeliest tokens, which need not include the chosen one
+_PREBUILT_LOGPROBS = 20  # A prebuilt engine scores only the likeliest tokens, which may not include the chosen one.
 
 
 @dataclass(eq=False)
@@ -49,7 +49,7 @@ class TrtllmEngine:
         self._stall_timeout_s, self._last_heard = stall_timeout_s, 0.0
         self._live: dict[int, _Request] = {}
         self._responses: queue.SimpleQueue[tuple[_Request, Delta | Exception]] = queue.SimpleQueue()
-        self._followers: set[asyncio.Task[None]] = set()
+        self._readers: set[asyncio.Task[None]] = set()
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._loop, self._closing = self._runner.get_loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._run_loop, name="trtllm", daemon=True)
@@ -84,7 +84,7 @@ class TrtllmEngine:
                 self.abort(rid)
             self._loop.call_soon_threadsafe(self._closing.set)
             self._thread.join()
-        self._llm.shutdown()  # which ends the MPI ranks
+        self._llm.shutdown()  # This ends the MPI ranks.
 
     def _params(self, sampling: Sampling) -> Any:
         stop_ids = sorted(sampling.stop_token_ids)
@@ -99,11 +99,11 @@ class TrtllmEngine:
                 **choice_keywords(sampling),
                 max_tokens=sampling.max_new_tokens,
                 min_tokens=min_new_tokens(sampling) or None,
-                # With no tokenizer it insists on an end_id, and knows of no other stop token unless it is told.
+                # With no tokenizer, the library needs an end_id and knows only the stop tokens given here.
                 end_id=stop_ids[0] if stop_ids else 0,
                 ignore_eos=not stop_ids,
                 stop_token_ids=stop_ids[1:] or None,
-                include_stop_str_in_output=True,  # or it takes a stop token back out of token_ids
+                include_stop_str_in_output=True,  # This keeps the stop token in token_ids.
                 detokenize=False,
                 logprobs=self._num_logprobs if sampling.logprobs else None,
             )
@@ -114,7 +114,7 @@ class TrtllmEngine:
         try:
             first = self._responses.get(timeout=_WAIT_S)
         except queue.Empty:
-            # Empty steps look like progress to the front-end, so it is for us to notice a rank that has died or hung.
+            # Empty steps look like progress to the front-end, so a dead or hung rank must be detected here.
             if time.monotonic() - self._last_heard > self._stall_timeout_s:
                 raise TimeoutError(
                     f"TensorRT-LLM has not responded for {self._stall_timeout_s:g} s (option.predict_timeout)"
@@ -134,31 +134,31 @@ class TrtllmEngine:
         try:
             request.stream = self._llm.generate_async({"prompt_token_ids": prompt_ids}, params, streaming=True)
         except Exception as error:
-            self._fail(request, error, is_its_own=isinstance(error, self._request_error | ValueError))
+            self._fail(request, error, is_request_error=isinstance(error, self._request_error | ValueError))
         else:
-            follower = self._loop.create_task(self._follow(request))
-            self._followers.add(follower)
-            follower.add_done_callback(self._followers.discard)
+            reader = self._loop.create_task(self._read(request))
+            self._readers.add(reader)
+            reader.add_done_callback(self._readers.discard)
 
     def _cancel(self, request: _Request) -> None:
-        """Its follower goes on until the library has confirmed, and step() drops what that brings."""
+        """The reader runs until the library confirms the abort, and step() drops its deltas."""
         try:
             if request.stream is not None and not request.stream.finished:
                 request.stream.abort()
         except Exception as error:
-            self._fail(request, error, is_its_own=False)
+            self._fail(request, error, is_request_error=False)
 
-    async def _follow(self, request: _Request) -> None:
+    async def _read(self, request: _Request) -> None:
         try:
             async for response in request.stream:
                 self._responses.put((request, _delta(request, response.outputs[0], is_last=response.finished)))
         except Exception as error:
-            self._fail(request, error, is_its_own=isinstance(error, self._request_error))
+            self._fail(request, error, is_request_error=isinstance(error, self._request_error))
 
-    def _fail(self, request: _Request, error: Exception, *, is_its_own: bool) -> None:
-        """Any failure but a request's own has shut the executor down, so step() raises it, and the worker restarts."""
+    def _fail(self, request: _Request, error: Exception, *, is_request_error: bool) -> None:
+        """A request error fails one request. Any other has shut the executor down, so it restarts the worker."""
         failure = Delta(request.rid, finish="error", error=f"TensorRT-LLM failed on this request: {error}")
-        self._responses.put((request, failure if is_its_own else error))
+        self._responses.put((request, failure if is_request_error else error))
 
 
 def _delta(request: _Request, output: Any, *, is_last: bool) -> Delta:
@@ -169,7 +169,7 @@ def _delta(request: _Request, output: Any, *, is_last: bool) -> Delta:
     delta = Delta(request.rid, token_ids)
     if is_last and output.finish_reason == "stop":
         delta.finish = "eos"
-        if not token_ids or token_ids[-1] not in sampling.stop_token_ids:  # end_id itself may have been left out
+        if not token_ids or token_ids[-1] not in sampling.stop_token_ids:  # The library may have left end_id out.
             token_ids.append(min(sampling.stop_token_ids))
     elif is_last and output.finish_reason == "length":
         delta.finish = "length"
@@ -181,7 +181,7 @@ def _delta(request: _Request, output: Any, *, is_last: bool) -> Delta:
 
 
 def _scores(token_ids: list[int], entries: list[Any]) -> list[Score]:
-    """An entry is a number, or a table by token id. Scores stop short at a token that has none."""
+    """An entry is a number, or a table by token id. The list ends at the first unscored token."""
     scores = []
     for token, entry in zip(token_ids, entries, strict=False):
         if isinstance(entry, dict) and token not in entry:

@@ -50,14 +50,14 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
     if prebuilt := Prebuilt.of(model):
         _FOR_ENGINES.load()
         model.config = prebuilt.config
-        keywords |= prebuilt.fit(keywords, num_gpus) | {"gather_generation_logits": True}  # or no log-probabilities
+        keywords |= prebuilt.fit(keywords, num_gpus) | {"gather_generation_logits": True}  # Logprobs need this.
     else:
         # The default sampler accepts the penalties and the seed, and ignores them.
         keywords |= {"dtype": dtype_name(settings), "sampler_type": "TRTLLMSampler"}
     check_decoder(model, settings, "trtllm")
 
     limits = limits_for(model.config, settings)
-    if not keywords["enable_chunked_prefill"]:  # a prompt must then fit one step
+    if not keywords["enable_chunked_prefill"]:  # A prompt must then fit one step.
         most = min(limits.max_prompt_tokens, keywords["max_num_tokens"])
         limits = dataclasses.replace(limits, max_prompt_tokens=min(most, prebuilt.max_input_len) if prebuilt else most)
     keywords["max_seq_len"] = limits.max_total_tokens

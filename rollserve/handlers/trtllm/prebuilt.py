@@ -1,4 +1,4 @@
-"""A folder that trtllm-build wrote, whose config.json holds limits that cannot be changed any more."""
+"""A folder that trtllm-build wrote, whose config.json holds fixed limits."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from rollserve.handlers.checkpoint.files import Checkpoint
 @dataclass(frozen=True)
 class Prebuilt:
     name: str
-    config: PretrainedConfig  # as much of one as the rest of the server reads
+    config: PretrainedConfig  # only the fields that the server reads
     tensor_degree: int
     pipeline_degree: int
     max_batch_size: int
@@ -52,7 +52,7 @@ class Prebuilt:
         return prebuilt
 
     def fit(self, keywords: dict[str, Any], num_gpus: int) -> dict[str, Any]:
-        """Those of LLM's keywords that the engine has a say in."""
+        """Returns the LLM keywords that the build constrains."""
         if num_gpus != self.tensor_degree * self.pipeline_degree:
             raise StartupError(
                 f"The engine in {self.name} was built for {self.tensor_degree * self.pipeline_degree} GPUs, and this "

@@ -1,4 +1,4 @@
-"""vLLM's LLMEngine as an Engine. Its core runs in a child process, and step() waits for that one's next output."""
+"""vLLM's LLMEngine as an Engine. Its core runs in a child process, whose next output step() waits for."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from rollserve.errors import InvalidRequestError
 from rollserve.handlers.vendor.requests import choice_keywords, min_new_tokens, refuse_unsupported
 from rollserve.sampling import Sampling
 
-_SEEDS = 2**63  # it keeps them in signed 64-bit integers
+_SEEDS = 2**63  # vLLM stores seeds as signed 64-bit integers.
 
 
 class VllmEngine:
@@ -24,7 +24,7 @@ class VllmEngine:
             self._engine.add_request(str(rid), {"prompt_token_ids": list(prompt_ids)}, self._params(sampling))
         except (self._validation_error, ValueError) as error:
             raise InvalidRequestError(f"vLLM refuses this request: {error}") from error
-        except Exception as error:  # the core has died, and only a failing step() gets the worker replaced
+        except Exception as error:  # The core has died, and only a failing step() gets the worker replaced.
             self._fatal = error
         self._live[rid] = sampling
 
@@ -36,7 +36,8 @@ class VllmEngine:
         if self._fatal:
             raise self._fatal
         deltas = []
-        for output in self._engine.step() if self._engine.has_unfinished_requests() else ():  # idle, it would block
+        # vLLM's step() would block if it had no requests.
+        for output in self._engine.step() if self._engine.has_unfinished_requests() else ():
             if sampling := self._live.get(rid := int(output.request_id)):
                 deltas.append(_delta(rid, sampling, output))
                 if output.finished:
@@ -53,7 +54,7 @@ class VllmEngine:
             seed=sampling.seed % _SEEDS if sampling.temperature else None,
             max_tokens=sampling.max_new_tokens,
             min_tokens=min_new_tokens(sampling),
-            ignore_eos=True,  # which leaves just the stop tokens that we give
+            ignore_eos=True,  # Only stop_token_ids then end the text.
             stop_token_ids=sorted(sampling.stop_token_ids),
             logit_bias=sampling.logit_bias or None,
             logprobs=sampling.num_top_logprobs if sampling.logprobs else None,
@@ -80,7 +81,7 @@ def _delta(rid: int, sampling: Sampling, output: Any) -> Delta:
 
 
 def _scores(token_ids: list[int], tables: list[dict[int, Any]], num_top: int) -> list[Score]:
-    """Each table holds its own token, and the `num_top` likeliest."""
+    """Each table holds the chosen token and the `num_top` likeliest tokens."""
     scores = []
     for token, table in zip(token_ids, tables, strict=True):
         ranked = sorted(table.items(), key=lambda item: item[1].rank)[:num_top]

@@ -34,7 +34,7 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
     limits = limits_for(model.config, settings)
     keywords: dict[str, Any] = {
         "skip_tokenizer_init": True,
-        "generation_config": "vllm",  # none of the checkpoint's defaults: each request says all that it wants
+        "generation_config": "vllm",  # Requests are complete, so the checkpoint's defaults are ignored.
         "disable_log_stats": True,
         "trust_remote_code": settings.trust_remote_code,
         "dtype": dtype_name(settings),
