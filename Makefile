@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install
 SERVER := $(VENV)/.server
 INSTALLED := $(VENV)/.installed
 OPENVINO := .venv-openvino
 PEERS := .venv-peers
 
-.PHONY: serve install openvino test test-openvino lint bench
+.PHONY: serve install openvino test test-main test-openvino lint bench
 
 serve: $(SERVER)
 	$(BIN)/rollserve serve $(MODEL) $(ARGS)
@@ -18,8 +19,11 @@ openvino: $(OPENVINO)/.installed
 
 # With ARGS, only what they select in the first environment.
 test: install openvino
-	$(BIN)/pytest $(or $(ARGS),--numprocesses=2 --dist=loadfile)
-	$(if $(ARGS),,$(MAKE) test-openvino)
+	$(if $(ARGS),$(BIN)/pytest $(ARGS),$(MAKE) --jobs=2 --output-sync test-main test-openvino)
+
+# The third process computes while the others wait for servers.
+test-main: install openvino
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder --durations=30
 
 # What needs OpenVINO, and the worker under transformers 4.57. Plug-ins of the first environment may not load here.
 test-openvino: openvino
@@ -40,7 +44,7 @@ bench: install $(PEERS)/.installed
 $(INSTALLED): EXTRAS := [dev]
 $(SERVER) $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard rollserve/engine/runners/native/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.$(EXTRAS)'
+	$(INSTALL) --constraint constraints.txt --editable '.$(EXTRAS)'
 	touch $(SERVER) $@
 
 # A second environment, with OpenVINO and the transformers that vendors pin. It sees the first, and holds what differs.

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -13,7 +14,16 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
-os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # tests run side by side, and spinning threads would starve one another
+# Tests run side by side, and threads that wait for each other on busy cores take several times as long as one thread.
+os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+gc.set_threshold(50_000)  # Each full collection walks all of torch and transformers.
+
+# The processes take whole files in this order, so that no long one is left for the end.
+LONGEST_FILES = ("test_cluster", "test_faults", "test_exactness", "test_served", "test_install", "test_formatters")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: (*LONGEST_FILES, item.path.stem).index(item.path.stem))
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -46,7 +56,7 @@ def echo(tmp_path_factory):
 def smollm(tmp_path_factory):
     """What `make serve` starts."""
     download(SMOLLM)
-    with Server(tmp_path_factory.mktemp("smollm"), SMOLLM) as server:
+    with Server(tmp_path_factory.mktemp("smollm"), SMOLLM, env={"OMP_NUM_THREADS": 1}) as server:
         yield server.wait_until_ready()
 
 
@@ -54,7 +64,7 @@ def smollm(tmp_path_factory):
 def empty_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("empty")
     env = {"SERVING_LOAD_MODELS": "NONE", "SERVING_DOWNLOAD_DIR": folder / "cache", "PIP_NO_INDEX": 1}
-    with Server(folder, env=env | {"ALLOW_REQUEST_HANDLER_OVERRIDE": "true"}) as server:
+    with Server(folder, env=env | {"ALLOW_REQUEST_HANDLER_OVERRIDE": "true", "OMP_NUM_THREADS": 1}) as server:
         yield server.wait_until_ready()
 
 

@@ -21,8 +21,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollserve import host
 from rollserve.check import deployment
-from rollserve.check.findings import Recorder
-from rollserve.check.probe import Probe
 from rollserve.config.deployment import Flags
 from rollserve.errors import StartupError
 from rollserve.handlers.choice import plan_backend
@@ -31,7 +29,7 @@ from rollserve.sources import outline
 from tests.backends import rig
 from tests.support import models
 from tests.support.deploy import ECHO, djl, write
-from tests.support.loading import context_for, load_backend
+from tests.support.loading import context_for, load_backend, probe_here
 from tests.support.mocks import DUMMY_AWS, tar_gz, web_server
 from tests.support.server import eventually, is_running
 
@@ -107,7 +105,7 @@ def store(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CODE)
-def test_each_models_code_is_judged(store, name):
+def test_each_models_code_is_checked(store, name):
     (model,) = (model for model in store[2]["models"] if model["name"] == name)
     assert_says(lines_of(model["findings"]), CODE[name][1])
 
@@ -169,11 +167,6 @@ def assert_says(text, pattern):
 
 @pytest.fixture
 def check(tmp_path, monkeypatch):
-    def probe_here(request):
-        findings = []
-        Probe(request, Recorder(findings.append)).run()
-        return findings
-
     def check(*locations, gpus=(), **environ):
         report = deployment.check_deployment(Flags(models=list(map(str, locations))), environ, Host(2, gpus))
         sections = (report.server, *report.models)

@@ -3,6 +3,7 @@
 It reads a ProbeRequest from its standard input, and writes a line to FD for each finding.
 """
 
+import gc
 import os
 import platform
 import sys
@@ -79,6 +80,7 @@ class Probe(Staging):
 
 
 def main() -> None:
+    gc.disable()  # It only slows the imports of this short-lived process.
     with os.fdopen(int(sys.argv.pop(1)), "wb", buffering=0) as results:
         request = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=ProbeRequest)
         Probe(request, Recorder(lambda finding: results.write(msgspec.json.encode(finding) + b"\n"))).run()

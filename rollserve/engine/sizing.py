@@ -16,7 +16,7 @@ MB = 1 << 20
 
 _CPU_CACHE_FRACTION = 0.6  # of the memory that the weights leave free
 # With one of these, layers keep keys and values of other sizes than the usual fields of a config imply.
-_UNUSUAL_ATTENTION = ("kv_lora_rank", "v_head_dim", "num_kv_shared_layers", "global_head_dim")
+_UNUSUAL_ATTENTION = ("kv_lora_rank", "v_head_dim", "num_kv_shared_layers", "global_head_dim", "cross_attention_layers")
 
 
 def free_memory(gpus: tuple[str, ...], utilization: float) -> tuple[str, int]:

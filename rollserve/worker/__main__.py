@@ -1,5 +1,6 @@
 """`python -m rollserve.worker FD`: serves the front-end at the other end of that socket."""
 
+import gc
 import logging
 import socket
 import sys
@@ -18,14 +19,18 @@ logger = logging.getLogger("rollserve.worker")
 
 def main() -> int:
     logs.install(logs.WorkerFormatter())
-    logging.getLogger().setLevel(logging.INFO)  # for everyone, as handlers expect
+    logging.getLogger().setLevel(logging.INFO)  # Handlers expect their own INFO records to be shown.
     for chatty in ("httpx", "httpx2", "botocore"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
     channel = Channel(socket.socket(fileno=int(sys.argv.pop(1))))
     load = channel.wait_for_load()
+    gc.disable()  # Collections would take a quarter of the time that importing torch and transformers takes.
     try:
         context = LoadContext(load.model, load.placement, lambda text: channel.send(Progress(text)))
-        service = make_plan(context, Staging()).load()
+        plan = make_plan(context, Staging())
+        gc.freeze()  # The loop collects these objects once, when it starts.
+        gc.enable()
+        service = plan.load()
         channel.send(Progress("warming up"))
         loop = Loop(service, channel.send)
     except StartupError as error:

@@ -51,6 +51,7 @@ class Loop:
         self._service = service
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         service.start(self)
+        gc.unfreeze()
         gc.collect()
         gc.freeze()  # A full collection would otherwise walk all of torch and transformers in mid-stream.
         with contextlib.suppress(AttributeError):  # Only glibc has malloc_trim.

@@ -56,7 +56,7 @@ class Loader:
         (Loader().load, ("dir", "context")),
     ],
 )
-def test_a_hook_is_judged_by_its_own_signature(model_fn, expected):
+def test_a_hook_is_called_by_its_own_signature(model_fn, expected):
     assert find_hooks(types.SimpleNamespace(model_fn=model_fn))["model_fn"]("context", "dir") == expected
 
 

@@ -10,7 +10,7 @@ from rollserve.engine.weights import read_weights
 
 
 def engine_for(folder, **options):
-    config, options = AutoConfig.from_pretrained(folder), EngineOptions(**{"num_threads": 2} | options)
+    config, options = AutoConfig.from_pretrained(folder), EngineOptions(**options)
     return build_engine(folder, plan_engine(config, read_weights(folder, vars(config)), options))
 
 

@@ -52,14 +52,35 @@ def check_tensors(
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # The real load logs the same warnings.
     try:
-        _load(model_class, folder, optional, config=config, state_dict=empty, device_map="meta", use_kernels=False)
+        model = _load(
+            model_class, folder, optional, config=config, state_dict=empty, device_map="meta", use_kernels=False
+        )
     except RuntimeError as error:
         if "meta" not in str(error).lower():
             raise
         return False  # This model computes with its weights while it is being built.
     finally:
         transformers.logging.set_verbosity(verbosity)
+    if not (auto_class or config.is_encoder_decoder):
+        _trace(model)
     return True
+
+
+def _trace(model: Any) -> None:
+    """Runs the model up to the end of its first layer, since some fields of a config are only validated there."""
+
+    def stop(*_: object) -> None:
+        raise StopIteration
+
+    for module in model.modules():
+        if isinstance(module, torch.nn.ModuleList) and len(module):
+            module[0].register_forward_hook(stop)
+    try:
+        model(input_ids=torch.zeros(1, 1, dtype=torch.long, device="meta"))
+    except ValueError:
+        raise
+    except Exception:  # Besides `stop`, many models fail because they branch on values, which these tensors lack.
+        return
 
 
 def describe(model: Any) -> str:

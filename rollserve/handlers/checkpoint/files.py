@@ -1,12 +1,12 @@
 """Reads a Hugging Face checkpoint's config and tokenizer, and says what is wrong when that fails."""
 
-import contextlib
 import copy
 import json
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
 import torch
 import transformers
 from jinja2 import TemplateError
@@ -117,8 +117,7 @@ class Checkpoint:
         if self._model.settings.trust_remote_code and getattr(self.config, "auto_map", None):
             return False
         try:
-            with contextlib.suppress(OSError):  # transformers then takes the defaults from config.json.
-                transformers.GenerationConfig.from_pretrained(self.folder)
+            self._check_generation_config(needs_start=self.config.is_encoder_decoder and not auto_class)
             return pretrained.check_tensors(self.folder, self.config, weights, auto_class, optional)
         except (ValueError, TypeError, LookupError, ArithmeticError, AssertionError, RuntimeError) as error:
             raise StartupError(
@@ -129,16 +128,21 @@ class Checkpoint:
     def served_by(self, engine: Engine) -> GenerationBackend:
         return GenerationBackend(engine, self.tokenizer, self.eos_token_ids, self.config, self.source.commit)
 
+    def _check_generation_config(self, *, needs_start: bool) -> None:
+        try:
+            generation = transformers.GenerationConfig.from_pretrained(self.folder)
+        except OSError:  # transformers then takes the defaults from config.json.
+            generation = transformers.GenerationConfig.from_model_config(self.config)
+        if needs_start and generation.decoder_start_token_id is None and generation.bos_token_id is None:
+            raise ValueError("an encoder-decoder needs a decoder_start_token_id")
+
 
 def read_json(path: Path, kind: type[T]) -> T:
     """An empty dict or list if there is no such file."""
     try:
-        value = json.loads(to_text(path.read_bytes(), strict=True)) if path.is_file() else kind()
-    except (OSError, ValueError) as error:
-        raise StartupError(f"Cannot read {path}: {error}. It must be JSON, in UTF-8.") from error
-    if not isinstance(value, kind):
-        raise StartupError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}.")
-    return value
+        return msgspec.convert(json.loads(to_text(path.read_bytes(), strict=True)), kind) if path.is_file() else kind()
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise StartupError(f"Cannot read {path}: {error}. Correct its JSON, or copy the file again.") from error
 
 
 def _load_config(folder: Path, raw: dict[str, Any], *, trust_remote_code: bool) -> PretrainedConfig:

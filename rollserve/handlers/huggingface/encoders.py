@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from safetensors.torch import load_file
 
@@ -31,6 +32,11 @@ _POOLS: dict[tuple[str, str], Pool] = {
 }
 
 
+class _Module(msgspec.Struct):
+    type: str
+    path: str
+
+
 class Modules(NamedTuple):
     """The layers that sentence-transformers applies to a model's hidden states."""
 
@@ -41,8 +47,8 @@ class Modules(NamedTuple):
 def read_modules(folder: Path) -> Modules:
     """Follows the checkpoint's modules.json. Without one, an embedding is the mean of the tokens."""
     pools, dense_folders = list[Pool]([_weighted_mean]), []
-    for module in read_json(folder / "modules.json", list):
-        kind, place = module["type"].rpartition(".")[2], folder / module["path"]
+    for module in read_json(folder / "modules.json", list[_Module]):
+        kind, place = module.type.rpartition(".")[2], folder / module.path
         if kind == "Pooling":
             pools = _pools(place / "config.json")
         elif kind == "Dense":
