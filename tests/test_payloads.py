@@ -1,5 +1,6 @@
 import pytest
 
+from djl_python.test_model import create_text_request
 from rollserve.bodies.payloads import Payload
 from rollserve.errors import InvalidRequestError
 
@@ -47,3 +48,20 @@ def test_an_empty_text_keeps_its_place():
 
 def test_json_lines_break_only_at_line_breaks():
     assert Payload('\ufeff"a\u2028b"\r\n\n{"c": 1}'.encode()).json_lines() == [(1, "a\u2028b"), (3, {"c": 1})]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
+def test_every_reader_of_text_follows_one_rule(encoding):
+    data = "año €5".encode(encoding)
+    assert Payload(data, "text/plain").text() == create_text_request(data).get_as_string() == "año €5"
+
+
+def test_json_and_a_named_charset_take_no_fallback():
+    with pytest.raises(InvalidRequestError, match="not valid utf-8"):
+        Payload(b"a\xf1o", "text/plain; charset=utf-8").text()
+    with pytest.raises(UnicodeDecodeError):
+        create_text_request(b'"a\xf1o"').get_as_json()
+
+
+def test_an_empty_text_is_no_failure(caplog):
+    assert (Payload(b"", "text/plain").text(), caplog.text) == ("", "")

@@ -113,7 +113,10 @@ def subject(request, tmp_path_factory):
     prompts = [text[60:61], text[70:83], text[:75], text[:37] + text[50:55]]
     model = models.reference_model(folder)
     expected = [models.greedy(model, prompt, NEW_TOKENS) for prompt in prompts]
-    return Subject(case, engine_for(folder, max_prefill_tokens=24, **case.options), model, prompts, expected)
+    options = {"max_prefill_tokens": 24, "num_threads": 2 if case.runner == "native" else 1} | case.options
+    engine = engine_for(folder, **options)
+    torch.set_num_threads(1)  # The native runner has threads of its own.
+    return Subject(case, engine, model, prompts, expected)
 
 
 def test_runner_is_the_fastest_that_is_exact(subject):
