@@ -23,7 +23,7 @@ test: install openvino
 
 # The third process computes while the others wait for servers.
 test-main: install openvino
-	$(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder --durations=30
+	$(BIN)/pytest --numprocesses=3 --dist=loadgroup --no-loadscope-reorder --durations=30
 
 # What needs OpenVINO, and the worker under transformers 4.57. Plug-ins of the first environment may not load here.
 test-openvino: openvino

@@ -18,12 +18,18 @@ settings.load_profile("quick")
 os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
 gc.set_threshold(50_000)  # Each full collection walks all of torch and transformers.
 
-# The processes take whole files in this order, so that no long one is left for the end.
-LONGEST_FILES = ("test_cluster", "test_faults", "test_exactness", "test_served", "test_install", "test_formatters")
+# The processes take groups of tests in this order, so that no long group is left for the end.
+LONGEST_GROUPS = ("test_exactness", "smollm", "test_faults", "test_cluster", "test_pipelines", "test_formatters")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: (*LONGEST_FILES, item.path.stem).index(item.path.stem))
+    """Each file runs in one process. The files that use the `smollm` server all run in the same one, and share it."""
+    sharing = {item.path for item in items if "smollm" in item.fixturenames}
+    groups = {item: "smollm" if item.path in sharing else item.path.stem for item in items}
+    for item, group in groups.items():
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=lambda item: (*LONGEST_GROUPS, groups[item]).index(groups[item]))
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -46,7 +52,7 @@ def start(tmp_path_factory):
 @pytest.fixture(scope="session")
 def echo(tmp_path_factory):
     """A server whose engine says the prompt back."""
-    folder = scripted_model(tmp_path_factory.mktemp("echo") / "model")
+    folder = scripted_model(tmp_path_factory.mktemp("echo") / "model", chats=True)
     with Server(folder.parent, folder) as server:
         server.folder = folder
         yield server.wait_until_ready()

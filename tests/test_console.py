@@ -35,7 +35,7 @@ def browser():
 def server(tmp_path_factory):
     """Needs the key. `echo` runs one sequence at a time, and `mirror` is a custom handler."""
     folder = tmp_path_factory.mktemp("console")
-    scripted_model(folder / "echo", "option.max_rolling_batch_size=1")
+    scripted_model(folder / "echo", "option.max_rolling_batch_size=1", chats=True)
     write(folder / "mirror", handle(MIRROR, f"option.greeting={MARKUP}", "option.api_token=hidden-value"))
     with Server(folder, "-m", "echo=./echo", "mirror:v1=./mirror", env={"SERVING_API_KEY": KEY}) as server:
         server.folder = folder / "echo"

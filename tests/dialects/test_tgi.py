@@ -87,7 +87,7 @@ def test_the_routes_that_the_client_does_not_choose(smollm):
 
 
 def test_tgi_compat_on_invocations(start, tmp_path):
-    server = start(scripted_model(tmp_path, "option.tgi_compat=true"))
+    server = start(scripted_model(tmp_path, "option.tgi_compat=true", chats=True))
     client = InferenceClient(f"{server.url}/invocations", token="none")
     assert client.text_generation("one two") == "".join(client.text_generation("one two", stream=True)) == "one two"
     assert client.text_generation("one two", details=True).details.tokens[-1].special

@@ -50,7 +50,7 @@ SAID = [
 def scripted(tmp_path_factory):
     store = tmp_path_factory.mktemp("tools")
     for name, template in TEMPLATES.items():
-        scripted_model(store / name, f"option.chat_template={template}")
+        scripted_model(store / name, f"option.chat_template={template}", chats=True)
     with Server(store, "-s", store) as server, openai_client(server.wait_until_ready()) as client:
         client.store = store
         yield client

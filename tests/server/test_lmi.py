@@ -46,8 +46,8 @@ def test_streams(echo, options, content_type, template):
 
 
 def test_configured_formats(start, tmp_path):
-    scripted_model(tmp_path / "tgi", "option.tgi_compat=true")
-    scripted_model(tmp_path / "lines", "option.output_formatter=jsonlines")
+    scripted_model(tmp_path / "tgi", "option.tgi_compat=true", chats=True)
+    scripted_model(tmp_path / "lines", "option.output_formatter=jsonlines", chats=True)
     server = start("-s", tmp_path)
     (reply,) = server.invoke("one", path="/predictions/tgi").json
     assert reply["details"]["tokens"][0] == {"id": 537, "text": "one", "logprob": -0.5, "special": False}

@@ -6,6 +6,7 @@ Files in the model's folder steer it from outside:
     block-loading, fail-loading   while they exist, loading waits or fails
     paused                        while it exists, steps produce nothing
     cannot-resume                 if it exists at loading, the engine is like a vendor's in that
+    chats                         if it exists at loading, chat, grammars and /tokenize work too
     journal                       is written: a line for each request added or aborted
 """
 
@@ -17,6 +18,8 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+
+from tokenizers import Tokenizer
 
 from rollserve.engine.interface import Delta, Limits, Score
 from rollserve.errors import StartupError
@@ -94,6 +97,30 @@ class ScriptedEngine:
             print(json.dumps([action, prompt, os.getpid()]), file=file)
 
 
+class PlainTokenizer:
+    """The real tokenizer, without transformers and without grammars, which would take most of the worker's start."""
+
+    chat_template = None
+    all_special_ids = ()
+
+    def __init__(self, folder):
+        self._tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
+        self.added_tokens_decoder = self._tokenizer.get_added_tokens_decoder()
+        self.get_vocab = self._tokenizer.get_vocab
+
+    def __len__(self):
+        return self._tokenizer.get_vocab_size()
+
+    def __call__(self, text, add_special_tokens, verbose):
+        return {"input_ids": self.encode(text, add_special_tokens)}
+
+    def encode(self, text, add_special_tokens=True):
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def decode(self, ids, clean_up_tokenization_spaces=False):
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+
 def journal(folder, action):
     """The (prompt, worker's pid) of each line with this action."""
     path = folder / "journal"
@@ -111,6 +138,9 @@ def load_backend(context):
         raise StartupError("the test said to fail")
     print("threads:", context.placement.num_threads, "greeting:", os.environ.get("GREETING"))
 
+    if not (folder / "chats").exists():
+        tokenizer = PlainTokenizer(context.model.settings.model_id)
+        return GenerationBackend(ScriptedEngine(folder, tokenizer), tokenizer, frozenset({EOS}))
     sys.modules["torch"] = None  # transformers then loads in a second, not five
     from transformers import PreTrainedTokenizerFast
 

@@ -29,9 +29,11 @@ def eventually(condition, timeout_s=120):
     return value
 
 
-def scripted_model(folder, *lines):
+def scripted_model(folder, *lines, chats=False):
     """A model folder whose entrypoint is scripted.py, with these extra lines in its serving.properties."""
     folder.mkdir(parents=True, exist_ok=True)
+    if chats:
+        (folder / "chats").touch()
     own = [
         f"option.entryPoint={Path(__file__).with_name('scripted.py')}",
         f"option.model_id={download(SMOLLM)}",

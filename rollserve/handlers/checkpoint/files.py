@@ -69,7 +69,7 @@ class Checkpoint:
         files = weight_files(self.folder, self.raw_config, self.source.hub_sizes)
         if all((self.folder / name).exists() for name in files):
             return read_weights(self.folder, self.raw_config)
-        if tensors := self.source.fetch_headers(files):
+        if files[0].endswith(".safetensors") and (tensors := self.source.fetch_headers(files)):
             return Weights.from_tensors(files, tensors)
         return Weights.from_size(files, sum(self.source.hub_sizes.get(name) or 0 for name in files), self.raw_config)
 

@@ -4,11 +4,11 @@ import io
 import logging
 import os
 import re
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,17 +71,15 @@ class ModelSource:
         return folder
 
     def fetch_headers(self, files: list[str]) -> dict[str, TensorHeader]:
-        """The tensors in these files on the Hub. It is empty for pickles, or if a mirror serves no byte ranges."""
-        read = partial(huggingface_hub.parse_safetensors_file_metadata, revision=self._commit, token=self._token)
+        """The tensors in these safetensors files on the Hub. It is empty if a mirror serves no byte ranges."""
+
+        def fetch(file: str) -> dict[str, TensorHeader]:
+            read = huggingface_hub.parse_safetensors_file_metadata
+            header = read(self.name, file, revision=self._commit, token=self._token)
+            return {name: TensorHeader(file, each.dtype, tuple(each.shape)) for name, each in header.tensors.items()}
+
         with suppress(Exception), ThreadPoolExecutor(8) as threads:
-            headers = threads.map(
-                lambda file: read(self.name, file), filter(lambda f: f.endswith(".safetensors"), files)
-            )
-            return {
-                name: TensorHeader(file, tensor.dtype, tuple(tensor.shape))
-                for file, header in zip(files, headers, strict=True)
-                for name, tensor in header.tensors.items()
-            }
+            return dict(ChainMap(*threads.map(fetch, files)))
         return {}
 
     def fetch_weights(self) -> Path:
