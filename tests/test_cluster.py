@@ -80,7 +80,7 @@ def head():
             "CUDA_VISIBLE_DEVICES": "0,1",  # Ray only hands out their names
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
-            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # Ray would replace a proxy that starts slowly on busy cores.
+            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # On busy cores the proxy starts slowly.
             "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
             "RAY_DEDUP_LOGS": "0",
             "RAY_enable_worker_prestart": "0",

@@ -61,8 +61,15 @@ def check_tensors(
         return False  # This model computes with its weights while it is being built.
     finally:
         transformers.logging.set_verbosity(verbosity)
-    if not (auto_class or config.is_encoder_decoder):
+    generation = getattr(model, "generation_config", None)
+    if model.can_generate() and (folder / "generation_config.json").is_file():
+        generation = transformers.GenerationConfig.from_pretrained(folder)
+    if auto_class:
+        return True
+    if not config.is_encoder_decoder:
         _trace(model)
+    elif generation and generation.decoder_start_token_id is None and generation.bos_token_id is None:
+        raise ValueError("an encoder-decoder needs a decoder_start_token_id")
     return True
 
 

@@ -27,7 +27,6 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 T = TypeVar("T")
 
-_AS_UTF_8 = "It reads only UTF-8 without a byte-order mark."
 _IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
 
@@ -117,24 +116,17 @@ class Checkpoint:
         if self._model.settings.trust_remote_code and getattr(self.config, "auto_map", None):
             return False
         try:
-            self._check_generation_config(needs_start=self.config.is_encoder_decoder and not auto_class)
             return pretrained.check_tensors(self.folder, self.config, weights, auto_class, optional)
-        except (ValueError, TypeError, LookupError, ArithmeticError, AssertionError, RuntimeError) as error:
+        except StartupError:
+            raise
+        except Exception as error:
             raise StartupError(
                 f"transformers cannot build {self.name}: {type(error).__name__}: {str(error).rstrip('.')}. "
-                "Check its config.json and generation_config.json."
+                "Check its config.json and generation_config.json, which must be UTF-8 without a byte-order mark."
             ) from error
 
     def served_by(self, engine: Engine) -> GenerationBackend:
         return GenerationBackend(engine, self.tokenizer, self.eos_token_ids, self.config, self.source.commit)
-
-    def _check_generation_config(self, *, needs_start: bool) -> None:
-        try:
-            generation = transformers.GenerationConfig.from_pretrained(self.folder)
-        except OSError:  # transformers then takes the defaults from config.json.
-            generation = transformers.GenerationConfig.from_model_config(self.config)
-        if needs_start and generation.decoder_start_token_id is None and generation.bos_token_id is None:
-            raise ValueError("an encoder-decoder needs a decoder_start_token_id")
 
 
 def read_json(path: Path, kind: type[T]) -> T:
@@ -161,7 +153,8 @@ def _load_config(folder: Path, raw: dict[str, Any], *, trust_remote_code: bool) 
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
-        raise StartupError(f"transformers rejects {folder / 'config.json'}: {error} {_AS_UTF_8}") from error
+        remedy = "Save it as UTF-8 without a byte-order mark." if isinstance(error, OSError) else "Correct it."
+        raise StartupError(f"transformers rejects {folder / 'config.json'}: {error} {remedy}") from error
     if _IS_TRANSFORMERS_4:
         _check_rope(config.get_text_config())
     return config
