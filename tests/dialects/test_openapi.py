@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 from tests.support.routes import OPERATIONS, ROUTES
+from tests.support.server import scripted_model
 
 
 def test_the_document_and_the_docs_have_every_route():
@@ -16,8 +17,9 @@ def test_the_document_and_the_docs_have_every_route():
     assert [route for route in OPERATIONS if f"`{route.removesuffix('/{version}')}`" not in docs] == []
 
 
-def test_schemathesis_finds_no_5xx(echo, tmp_path):
+def test_schemathesis_finds_no_5xx(start, tmp_path):
     """It may not change models, which would load whatever folder it happened to name, as code."""
+    echo = start(scripted_model(tmp_path / "model", chats=True))
     command = [str(Path(sys.executable).with_name("schemathesis")), "run", f"{echo.url}/openapi.json"]
     command += ["--checks=not_a_server_error", "--phases=fuzzing", "--seed=1", "--max-examples=15", "--no-color"]
     command += ["--suppress-health-check=all", "--exclude-name-regex=^(POST /models$|PUT |DELETE )"]

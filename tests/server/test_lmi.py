@@ -174,7 +174,9 @@ def test_what_clients_really_send_is_accepted(echo):
     assert echo.text("one two three", truncate=2) == " two three"
 
 
-def test_an_unknown_parameter_is_logged_once_as_text(echo):
+def test_an_unknown_parameter_is_logged_once_as_text(start, tmp_path):
+    """It needs a new server, since one logs only the first 100 unknown names."""
+    echo = start(scripted_model(tmp_path / "model"))
     for _ in range(2):
         assert echo.text("a", **{"temprature\nERROR": 1}) == "a"
     assert (
