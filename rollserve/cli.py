@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 
 from rollserve import __version__
@@ -25,7 +26,9 @@ def main(arguments: Sequence[str] | None = None, defaults: Sequence[Entry] = ())
 
 def _check(flags: Flags, host: Host, options: argparse.Namespace) -> int:
     report = check_deployment(flags, os.environ, host, may_install=options.install)
-    print(render.as_json(report) if options.json else render.as_text(report))
+    text = render.as_json(report) if options.json else render.as_text(report)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     return 1 if report.count("blocker") else 0
 
 

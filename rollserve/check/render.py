@@ -1,5 +1,6 @@
 """A report, for a person or for a pipeline."""
 
+import json
 import textwrap
 from collections.abc import Iterator
 
@@ -20,7 +21,7 @@ def as_json(report: Report) -> str:
         "server": _fields(report.server),
         "models": [{"name": model.name, **_fields(model)} for model in report.models],
     }
-    return msgspec.json.format(msgspec.json.encode(document)).decode()
+    return json.dumps(msgspec.to_builtins(document), indent=2)
 
 
 def as_text(report: Report) -> str:
