@@ -1,5 +1,7 @@
 """Errors whose messages name the cause and, if there is one, the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import ClassVar
 
 
@@ -94,3 +96,17 @@ class DeadlineError(RequestError):
 
 class InsufficientMemoryError(RequestError):
     status = 507
+
+
+@contextmanager
+def panics_as_errors() -> Iterator[None]:
+    """Turns whatever is not an Exception into one, so that it fails a single request and not the worker.
+
+    A panic in a Rust library, such as tokenizers, is of that kind. Only a deliberate sys.exit() passes.
+    """
+    try:
+        yield
+    except (Exception, SystemExit):
+        raise
+    except BaseException as error:
+        raise RuntimeError(f"{type(error).__name__}: {error}") from error

@@ -9,12 +9,22 @@ MAX_JSON_CONTAINERS = 1 << 22  # arrays and objects: each takes 3 bytes to write
 MAX_LINES = 1 << 21  # of JSON Lines or CSV, blank ones too: twice a spreadsheet's rows
 MAX_CSV_CELLS = 1 << 23
 MAX_INPUTS = 1 << 17  # records in a batch, or items in a pipeline's `inputs`
+MAX_FORM_FIELDS = 1 << 17
+MAX_RESPONSE_BYTES = 1 << 30  # that a handler returns in one piece
 MAX_EMBEDDING_INPUTS = 2048  # OpenAI's limit
 
 # Generation
 MAX_CANDIDATES = 128  # n, best_of, num_return_sequences, num_beams
 MAX_SEQUENCES = 8192  # prompts times candidates
 MAX_FAN_OUT_BYTES = 1 << 27  # of all sequences, each with its own copy of the prompt and parameters
+MAX_PROMPT_BYTES = 1 << 24  # of one sequence's prompt and parameters
+MAX_REPLY_TOKENS = 1 << 22  # of all sequences
+MAX_REPLY_LOGPROBS = 1 << 20  # of all sequences: one for each token, and one for each of its alternatives
+# A prompt's text may have this many characters for each token of the window, or SHORT_TEXT_LENGTH if that is more.
+MAX_CHARACTERS_PER_TOKEN = 16
+SHORT_TEXT_LENGTH = 1 << 20
+MAX_LISTED_TOKENS = 1 << 18  # for /tokenize, unless the window is larger
+MAX_FIELDS = 1024  # in a request's object, or in its parameters
 MAX_MESSAGES = 16384
 MAX_TOOLS = 128
 MAX_STOPS = 64
@@ -22,12 +32,24 @@ MAX_STOP_LENGTH = 1024
 MAX_TOKEN_IDS = 1024  # in stop_token_ids or logit_bias
 MAX_TOP_LOGPROBS = 20
 MAX_GRAMMAR_LENGTH = 1 << 17  # a schema, an expression, a list of choices, or all the tools
-# llguidance takes quadratic time in these two.
+# llguidance takes quadratic time in these three.
 MAX_PATTERN_LENGTH = 8192  # one expression, or all the different ones in a schema
+MAX_PATTERN_OPTIONALS = 1024  # ? and * in those expressions
 MAX_SCHEMA_PROPERTIES = 2048  # of one object
+
+# Pipelines
+MAX_INPUT_LENGTH = 1 << 21  # characters in one input
+MAX_LABEL_LENGTH = 4096
+SHORT_SEQUENCE_TOKENS = 4096  # Any model may be given this many, and more if its config or tokenizer says so.
+MAX_CANDIDATE_TOKENS = 1 << 16  # one input's beams or sequences, times their length; or the model's window, if larger
+MAX_WINDOWED_TOKENS = 1 << 22  # in the overlapping windows of one text
+MAX_PREDICTION_CHARACTERS = 1 << 24  # of the fill-mask predictions for one text
+MAX_REPLY_NUMBERS = 1 << 25  # in embeddings, hidden states or scores
+MAX_WHOLE_SAMPLES = 1 << 23  # of a sound that a model reads in one pass
 
 # Images, sound and arrays
 MAX_IMAGE_PIXELS = 120_000_000
+MAX_IMAGE_ASPECT = 500  # Models scale the shorter side up to a fixed size.
 MAX_AUDIO_SECONDS = 3 * 3600
 MAX_AUDIO_SAMPLES = 1 << 30  # over all channels: three hours of stereo at 48 kHz
 MAX_ARRAYS = 4096  # in one .npz or NDList

@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from rollserve.config.entries import printable
+from rollserve.config.secrets import hide_secrets_in
 
 MARKER = b"\x1e"
 
@@ -32,20 +33,20 @@ class TextFormatter(logging.Formatter):
         worker, request_id = getattr(record, "worker", None), getattr(record, "request_id", None)
         head = f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname:<7} "
         head += (f"{worker}: " if worker else "") + (f"[{request_id}] " if request_id else "")
-        lines = super().format(record).split("\n")
+        lines = hide_secrets_in(super().format(record)).split("\n")
         return "\n".join(printable(head + line.expandtabs()) for line in lines if line.strip())
 
 
 class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         fields = {name: value for name in _FIELDS if (value := getattr(record, name, None)) is not None}
-        time, message = datetime.fromtimestamp(record.created, UTC), _encodable(super().format(record))
+        time, message = datetime.fromtimestamp(record.created, UTC), _shown(super().format(record))
         return msgspec.json.encode({"time": time, "level": record.levelname, "message": message, **fields}).decode()
 
 
 class WorkerFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        text = _encodable(super().format(record))
+        text = _shown(super().format(record))
         pieces = (text[start : start + _MAX_RECORD_CHARACTERS] for start in range(0, len(text), _MAX_RECORD_CHARACTERS))
         records = (WorkerRecord(record.levelno, piece, _current_request.get()) for piece in pieces)
         return b"\n".join(MARKER + msgspec.json.encode(record) for record in records).decode()
@@ -80,5 +81,5 @@ def read_line(line: bytes) -> Iterator[WorkerRecord]:
     yield from records
 
 
-def _encodable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+def _shown(text: str) -> str:
+    return hide_secrets_in(text).encode(errors="backslashreplace").decode()

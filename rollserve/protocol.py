@@ -3,7 +3,7 @@
 A frame is a big-endian 4-byte length and one MessagePack map, whose "type" names the message. The front-end sends
 Load, then any number of Generate, Invoke and Cancel with ids that it chooses, and closes the socket to end the worker.
 The worker answers Load with Progress and then Ready or LoadFailed. It then works at its own pace, and sends one Step
-for the whole batch after each step.
+for the whole batch after each step. It answers a Ping with a Pong as soon as it could start another job.
 
 There are two kinds of work. Generate is answered with Updates of tokens, which the front-end renders in the caller's
 dialect. Invoke is bytes in and bytes out, and is answered with Replies. Each gets exactly one terminal event.
@@ -77,24 +77,34 @@ class Generation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     resumed: list[int] | None = None  # the tokens sent by a crashed worker, if it had reported the prompt
 
     @property
+    def is_constrained(self) -> bool:
+        return bool(self.grammar) or (isinstance(self.prompt, Chat) and self.prompt.is_call_forced)
+
+    @property
     def depends_on_text_alone(self) -> bool:
         """Whether generation would continue the same way if its output so far were part of the prompt."""
         sampling = self.sampling
-        is_constrained = self.grammar or (isinstance(self.prompt, Chat) and self.prompt.is_call_forced)
-        return not (sampling.temperature or sampling.presence_penalty or sampling.frequency_penalty or is_constrained)
+        has_penalty = sampling.presence_penalty or sampling.frequency_penalty
+        return not (sampling.temperature or has_penalty or self.is_constrained)
 
 
 class Generate(_Message):
     id: int
     generation: Generation
     request_id: str = ""
+    index: int = 0  # among its request's sequences, whose ids are consecutive
+
+    @property
+    def first_id(self) -> int:
+        """Identifies the request, which `request_id` may not: the client chooses that."""
+        return self.id - self.index
 
 
 EMBED = "rollserve:embed"  # an Invocation.function: a JSON list of texts or token ids in, Embeddings out
 
 
 class Embeddings(msgspec.Struct):
-    vectors: list[list[float]]
+    vectors: list[bytes]  # of little-endian float32
     num_tokens: int
 
 
@@ -126,7 +136,15 @@ class Cancel(_Message):
     id: int
 
 
+class Ping(_Message):
+    pass
+
+
 # From the worker
+
+
+class Pong(_Message):
+    pass
 
 
 class Progress(_Message):
@@ -214,17 +232,18 @@ class Step(_Message):
     usage: tuple[int, float, int] | None = None  # the fields of an engine's Usage
 
 
-Request = Generate | Invoke | Cancel
+Request = Generate | Invoke | Cancel | Ping
 ToWorker = Load | Request
-FromWorker = Progress | Ready | LoadFailed | Step
+FromWorker = Progress | Ready | LoadFailed | Step | Pong
 M = TypeVar("M", ToWorker, FromWorker)
 
-_encode = msgspec.msgpack.Encoder().encode
+_encode_into = msgspec.msgpack.Encoder().encode_into
 
 
-def frame(message: ToWorker | FromWorker) -> bytes:
-    payload = _encode(message)
-    return _LENGTH.pack(_checked_length(len(payload))) + payload
+def frame(message: ToWorker | FromWorker) -> bytearray:
+    _encode_into(message, data := bytearray(_LENGTH.size), _LENGTH.size)
+    _LENGTH.pack_into(data, 0, _checked_length(len(data) - _LENGTH.size))
+    return data
 
 
 class FrameReader(Generic[M]):

@@ -2,6 +2,8 @@
 
 import msgspec
 
+UNTIL_THE_WINDOW_IS_FULL = 2**31 - 1  # max_new_tokens, if the request names no limit
+
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How to choose one sequence's tokens, and when to stop. The defaults change nothing and are greedy."""

@@ -26,8 +26,8 @@ from djl_python.np_util import from_nd_list, to_nd_list
 from rollserve import limits
 from rollserve.bodies import arrays, media
 from rollserve.bodies.payloads import CSV, JSON, JSON_LINES, Payload
-from rollserve.config.entries import hide_url_secrets
 from rollserve.config.model import ModelConfig, ModelSettings
+from rollserve.config.secrets import hide_secrets_in
 from rollserve.dialects import invocations
 from rollserve.dialects.embeddings import EmbeddingCall
 from rollserve.errors import InvalidRequestError, StartupError
@@ -36,7 +36,7 @@ from rollserve.protocol import Grammar, Invocation
 from rollserve.sources.archives import unpack
 from rollserve.sources.fetch import fetch_file
 from rollserve.worker.services.predictions import Predictions
-from rollserve.worker.text.grammars import Grammars
+from rollserve.worker.text.grammars import Grammars, Matcher
 from rollserve.worker.text.stops import safe_length
 from rollserve.worker.text.tools import HERMES, CallParser
 from tests.support.mocks import tar_gz, web_server
@@ -102,7 +102,7 @@ class Vocabulary:
 
 def follow(folder, kind, source):
     vocabulary = Vocabulary(folder)
-    matcher = Grammars(vocabulary, len(vocabulary), frozenset({2})).compile(Grammar(kind, source))
+    matcher = Matcher(Grammars(vocabulary, len(vocabulary), frozenset({2})).compile(Grammar(kind, source)), None)
     return {vocabulary.backend_tokenizer.decode([token]) for token in matcher.allowed().nonzero()[0]}
 
 
@@ -354,7 +354,7 @@ LONG_JOBS = {
     "blanks before a call": (1_200_002, lambda: read_call("a", "    ", 300_000, "b")),
     "stop strings": (1023, hold_back_stops),
     "a wide CSV": (100_000, lambda: len(predict(b"inputs" + b",a" * 100_000 + b"\nx" * 100_000, CSV))),
-    "a URL of question marks": (MB + 4, lambda: len(hide_url_secrets("a://" + "?" * MB))),
+    "a URL of question marks": (len("a://?<hidden>"), lambda: len(hide_secrets_in("a://" + "?" * MB))),
 }
 
 

@@ -32,6 +32,10 @@ def prepare(items: list[Any], pipeline: Any) -> list[Any]:
     if any(processor is not None for processor in processors) and not task.startswith("text"):
         pictures = [item if hasattr(item, "getpixel") else open_image(_bytes(item)) for item in items]
         check_decoded_size(sum(picture.width * picture.height for picture in pictures) * _BYTES_PER_PIXEL)
+        if any(max(picture.size) > limits.MAX_IMAGE_ASPECT * min(picture.size) for picture in pictures):
+            raise InvalidRequestError(
+                f"An image's sides differ by more than the limit of {limits.MAX_IMAGE_ASPECT} times. Crop it."
+            )
         return [item if item is picture else _pixels(picture) for item, picture in zip(items, pictures, strict=True)]
     if any(isinstance(item, bytes) for item in items):
         raise InvalidRequestError(f"This model does {task}, which takes text. Send JSON or plain text.")

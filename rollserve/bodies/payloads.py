@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,10 +29,12 @@ _SYNONYMS = {
     "": JSON,
 }
 _CHARSET = re.compile(r";\s*charset\s*=\s*\"?([^\s;\"]+)", re.IGNORECASE)
+_QUALITY = re.compile(r";\s*q\s*=\s*(\d*\.?\d+)", re.IGNORECASE)
 _LINE_BREAK = re.compile(r"\r\n?|\n")
 _INPUT_COLUMNS = ("inputs", "question", "context", "text", "text_pair")
 _DELIMITERS = ",;\t|"
 _MAX_LINES_ABOVE_HEADER = 100
+_UNNAMED_QUALITY = 1e-6  # below any that a header can give, but above a refusal
 _BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NEITHER_BRACKET_NOR_QUOTE = bytes(byte for byte in range(256) if byte not in b'[{]}"')
 _UNQUOTED = re.compile(rb'(?:"[^"]*+"?)*+([^"]*)')
@@ -141,10 +143,19 @@ def check_json_size(text: str, what: str, *, max_depth: int | None = limits.MAX_
         )
 
 
-def preferred(accept: str | None, offers: Iterable[str], default: str) -> str:
-    """The first of `offers` that an Accept header names."""
-    named = (Payload(b"", item).media_type for item in (accept or "").split(",") if item.strip())
-    return next((media_type for media_type in named if media_type in offers), default)
+def preferred(accept: str | None, offers: Sequence[str], default: str) -> str:
+    """The offer that an Accept header names with the highest quality, and the first of equals.
+
+    A wildcard stands for `default`, which also serves if the header names no offer and does not refuse it.
+    """
+    qualities: dict[str, float] = {}
+    for item in filter(str.strip, (accept or "").split(",")):
+        quality = _QUALITY.search(item)
+        qualities.setdefault(Payload(b"", item).media_type, float(quality[1]) if quality else 1.0)
+    ranked = {name: quality for name, quality in qualities.items() if name in offers}
+    ranked.setdefault(default, qualities.get("*/*", _UNNAMED_QUALITY))
+    ranked |= {name: _UNNAMED_QUALITY for name in offers if name not in ranked}
+    return max(ranked, key=ranked.__getitem__)
 
 
 def to_json(value: Any, **options: Any) -> bytes:
@@ -170,6 +181,8 @@ def to_csv(rows: list[Any]) -> bytes:
 
 
 def _jsonable(value: Any) -> Any:
+    if isinstance(value, msgspec.Raw):
+        return msgspec.json.decode(value)
     if hasattr(value, "tolist"):
         return value.tolist()
     if hasattr(value, "isoformat"):

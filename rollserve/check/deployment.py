@@ -13,6 +13,7 @@ from rollserve.check.launch import run_probe
 from rollserve.config.deployment import Deployment, Flags, load_deployment
 from rollserve.config.effective import effective_settings
 from rollserve.config.model import ModelConfig
+from rollserve.config.secrets import shown_location
 from rollserve.config.specs import ModelSpec
 from rollserve.frontend.fleet.placement import Devices, Placer
 from rollserve.frontend.http.listener import tls_context
@@ -63,7 +64,7 @@ def _place(
         folder = outline_folder(remote, Path(tempfile.mkdtemp(dir=scratch)), lambda _: None)
         if folder is None:
             raise UncheckedError(too_large(remote))
-        notes.ok(f"{remote} can be read")
+        notes.ok(f"{shown_location(remote)} can be read")
         spec = dataclasses.replace(spec, folder=folder, remote=None)
 
     notes.begin("settings")

@@ -8,8 +8,9 @@ from typing import Literal
 import msgspec
 
 from rollserve.config.effective import Setting
-from rollserve.config.entries import hide_url_secrets, printable
+from rollserve.config.entries import printable
 from rollserve.config.model import ModelConfig
+from rollserve.config.secrets import hide_secrets_in
 from rollserve.errors import StartupError
 from rollserve.notes import Notes
 from rollserve.protocol import Placement
@@ -64,7 +65,7 @@ class Recorder(Notes):
         self.add("ok", self.topic, message)
 
     def add(self, level: Level, topic: str, message: str, claimed_bytes: int = 0) -> None:
-        self._keep(Finding(level, topic, printable(hide_url_secrets(" ".join(message.split()))), claimed_bytes))
+        self._keep(Finding(level, topic, printable(hide_secrets_in(" ".join(message.split()))), claimed_bytes))
 
     @contextlib.contextmanager
     def recording(self, topic: str) -> Iterator[None]:

@@ -15,6 +15,7 @@ import msgspec
 from rollserve import __version__
 from rollserve.check.describe import describe
 from rollserve.check.findings import END, ProbeRequest, Recorder, UncheckedError
+from rollserve.config.secrets import shown_location
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext
 from rollserve.handlers.staging import Staging
@@ -46,7 +47,7 @@ class Probe(Staging):
 
     def fetch(self, location: str, report: Report) -> Path:
         if folder := outline_folder(location, Path(self._request.scratch), report):
-            self._notes.ok(f"{location} can be read")
+            self._notes.ok(f"{shown_location(location)} can be read")
             return folder
         self._notes.add("unchecked", "access", too_large(location))
         self._lacks_weights = True

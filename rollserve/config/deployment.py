@@ -97,7 +97,7 @@ def _with_host_and_port(server: ServerSettings, flags: Flags, environment: Envir
         is_secure=server.inference_address.is_secure,
     )
     source = " and ".join(filter(None, ["--host" if flags.host else "", port.source if port else ""]))
-    given = server.given | {"inference_address": Entry("inference_address", str(address), source)}
+    given = server.given | {"inference_address": Entry("inference_address", str(address), source, is_public=True)}
     return dataclasses.replace(server, inference_address=address, given=given)
 
 

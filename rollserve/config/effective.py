@@ -25,8 +25,7 @@ def effective_settings(settings: Settings) -> list[Setting]:
 
 
 def _given(entry: Entry) -> Setting:
-    key = printable(entry.key)
-    return Setting(key, entry.shown.removeprefix(f"{key}="), printable(entry.source))
+    return Setting(printable(entry.key), entry.shown_value, printable(entry.source))
 
 
 def _as_written(value: object) -> str | None:

@@ -1,13 +1,10 @@
 """Settings as they were written: text, with its source."""
 
-import re
 from dataclasses import dataclass
 
+from rollserve.config.secrets import shown_value
+
 _QUOTE_PAIRS = ('""', "''", "\u201c\u201d", "\u2018\u2019")
-_SECRET_KEY = re.compile(r"secret|passw|credential|authorization|token$|(?<!header_)key(_?id)?$|^option\.env$", re.I)
-_URL_USER = re.compile(r"(?<=://)[^/@\s]+(?=@)")
-_URL_QUERY = re.compile(r"(?<=\?)[^\s,]+")
-_HIDDEN = "<hidden>"
 
 
 @dataclass(frozen=True)
@@ -15,12 +12,16 @@ class Entry:
     key: str
     value: str
     source: str  # "/opt/ml/model/serving.properties:3", "OPTION_DTYPE" or "--port"
+    is_public: bool = False  # whether the key is known, and its value is no secret
+
+    @property
+    def shown_value(self) -> str:
+        return printable(shown_value(self.value, is_public=self.is_public))
 
     @property
     def shown(self) -> str:
         """`key=value` for logs and errors: on one line, and without secrets."""
-        value = _HIDDEN if _SECRET_KEY.search(self.key) else hide_url_secrets(self.value)
-        return printable(f"{self.key}={value}")
+        return f"{printable(self.key)}={self.shown_value}"
 
 
 def fold(key: str) -> str:
@@ -34,12 +35,6 @@ def clean(value: str) -> str:
     if len(value) >= 2 and value[0] + value[-1] in _QUOTE_PAIRS and value[-1] not in value[1:-1]:
         return value[1:-1]
     return value
-
-
-def hide_url_secrets(text: str) -> str:
-    if "://" not in text:
-        return text
-    return _URL_QUERY.sub(lambda query: _HIDDEN if "=" in query[0] else query[0], _URL_USER.sub(_HIDDEN, text))
 
 
 def printable(text: str) -> str:

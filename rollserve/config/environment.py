@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from rollserve.config import kinds
-from rollserve.config.entries import Entry, clean
+from rollserve.config.entries import Entry, clean, fold
 from rollserve.config.schema import parse
 
 # Kubernetes injects these for a Service named, say, "serving" or "serving-gpu".
@@ -60,6 +60,10 @@ class Environment:
             ("MAX_CONCURRENT_REQUESTS", "job_queue_size"),
             ("ALLOW_REQUEST_HANDLER_OVERRIDE", "allow_request_handler_override"),
         )
+
+    def names_of(self, key: str) -> set[str]:
+        """The variables that give a server setting, in whatever spelling."""
+        return {entry.source for entry in self.server() if fold(entry.key) == fold(key)}
 
     def model_overrides(self) -> Iterator[Entry]:
         """These override serving.properties."""

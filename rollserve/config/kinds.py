@@ -18,6 +18,7 @@ class Kind(Generic[T]):
     accepts: str
     parse: Callable[[str], T]  # raises ValueError
     is_free_text: bool = False  # If so, " #" in a value is not refused as a comment.
+    is_secret: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,10 +118,11 @@ def _header_value(text: str) -> str:
 
 TEXT = Kind("text", str)
 FREE_TEXT = Kind("text", str, is_free_text=True)
+SECRET = Kind("text", str, is_free_text=True, is_secret=True)
 BOOLEAN = Kind("true or false", _boolean)
 DEGREE = Kind("an integer from 1, or max", _degree)  # "max" parses to 0
 DEVICES = Kind("* or a list such as 0;1, where -1 is the CPU", _devices)  # "*" parses to ()
-VARIABLES = Kind("a list such as A=1,B=2", _variables, is_free_text=True)
+VARIABLES = Kind("a list such as A=1,B=2", _variables, is_free_text=True, is_secret=True)
 ADDRESS = Kind("http://HOST:PORT, https://HOST:PORT or unix:PATH", _address)
 PATTERN = Kind("a regular expression", _pattern, is_free_text=True)
 HEADER_NAME = Kind("the name of an HTTP header", _header_name)

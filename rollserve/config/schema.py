@@ -67,6 +67,8 @@ def resolve(cls: type[S], entries: Iterable[Entry], *, inert: Iterable[str], ref
         field = fields.get(folded)
         if field and not entry.value:
             continue
+        is_public = not keys[field].kind.is_secret if field else folded in inert_keys or folded in reasons
+        entry = dataclasses.replace(entry, is_public=is_public)
         winner = winners.setdefault(field or folded, entry)
         if winner is not entry:
             if winner.value != entry.value:
@@ -98,6 +100,7 @@ def resolve(cls: type[S], entries: Iterable[Entry], *, inert: Iterable[str], ref
 
 
 def parse(entry: Entry, kind: Kind[T]) -> T:
+    entry = dataclasses.replace(entry, is_public=not kind.is_secret)
     if not kind.is_free_text and _TRAILING_COMMENT.search(entry.value):
         raise refusal(entry, "a comment must have a line of its own; here it would be part of the value.")
     try:

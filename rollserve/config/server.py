@@ -34,7 +34,7 @@ class ServerSettings(Settings):
         "download_dir", TEXT, None, "Cache folder (default: `$DJL_CACHE_DIR` or `~/.cache`)"
     )
     api_key: str | None = setting(
-        "api_key", kinds.FREE_TEXT, None, "Bearer token that every route but the health checks needs"
+        "api_key", kinds.SECRET, None, "Bearer token that every route but the health checks needs"
     )
     certificate_file: str | None = setting("certificate_file", TEXT, None, "PEM certificate chain; turns TLS on")
     private_key_file: str | None = setting("private_key_file", TEXT, None, "TLS key, if not in `certificate_file`")

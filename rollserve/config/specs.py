@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from rollserve.config.entries import Entry, hide_url_secrets
+from rollserve.config.entries import Entry
 from rollserve.config.schema import refusal
+from rollserve.config.secrets import shown_location
 
 _GRAMMAR = "[name[:version[:engine[:devices]]]=]location"
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -36,11 +37,11 @@ def parse_specs(entry: Entry) -> list[ModelSpec]:
 
 def locate(location: str, entry: Entry) -> ModelSpec:
     """The model at a folder, an archive, a URL or a Hub id; `entry` is where that was written."""
-    shown = hide_url_secrets(location)
+    shown, entry = shown_location(location), dataclasses.replace(entry, is_public=True)
     if "\0" in location:
         raise refusal(entry, "a location cannot have a NUL character. Check it.")
     if location.startswith(_FETCHED_URLS):
-        last_part = location.partition("?")[0].rstrip("/").rpartition("/")[2]
+        last_part = re.split("[?#]", shown)[0].rstrip("/").rpartition("/")[2]
         return ModelSpec(name_for(_ARCHIVE.sub("", last_part)), remote=location)
     if location.startswith("file:"):
         path, hub_id = Path(unquote(location.removeprefix("file:").removeprefix("//").removeprefix("localhost"))), ""

@@ -1,14 +1,17 @@
-"""The base class of parsed requests, and the state of their replies."""
+"""The base class of parsed requests, and the framing of their replies."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 
 from rollserve.dialects.errors import lmi_generation_error
+from rollserve.dialects.transcript import Transcript
 from rollserve.errors import RequestError
-from rollserve.protocol import FinishReason, Generation, PromptReport, Token, ToolCall, Update
+from rollserve.protocol import Generation, Update
+
+_encode_into = msgspec.json.Encoder().encode_into
 
 
 @dataclass(frozen=True)
@@ -29,38 +32,16 @@ SSE = Framing("text/event-stream", b"data: ", b"\n\n")
 OPENAI_SSE = Framing("text/event-stream", b"data: ", b"\n\n", b"data: [DONE]\n\n")
 
 
-@dataclass
-class Transcript:
-    """One generation's updates so far."""
-
-    prompt: PromptReport = field(default_factory=lambda: PromptReport(0))
-    tokens: list[Token] = field(default_factory=list)
-    finish: FinishReason | None = None
-    calls: list[ToolCall] = field(default_factory=list)
-    _content: list[str] = field(default_factory=list)
-
-    def record(self, update: Update) -> None:
-        self.prompt = update.prompt or self.prompt
-        self.tokens += update.tokens
-        self.finish = update.finish
-        self.calls += update.calls
-        self._content.append(joined(update.tokens) if update.content is None else update.content)
-
-    @property
-    def text(self) -> str:
-        return "".join(self._content)
-
-    @property
-    def logprob(self) -> float:
-        return sum(token.logprob or 0.0 for token in self.tokens)
-
-    @property
-    def mean_logprob(self) -> float:
-        return self.logprob / max(1, len(self.tokens))
-
-
-def joined(tokens: Iterable[Token]) -> str:
-    return "".join(token.text for token in tokens)
+def json_array(items: Iterable[object]) -> msgspec.Raw:
+    """Encodes the items one by one. A list with an item for each token would take many times the memory of its JSON."""
+    data = bytearray(b"[")
+    for item in items:
+        _encode_into(item, data, -1)
+        data += b","
+    if len(data) > 1:
+        data.pop()
+    data += b"]"
+    return msgspec.Raw(data)
 
 
 class Call(ABC):

@@ -1,17 +1,19 @@
 """OpenAI's /v1/chat/completions, and DJL's variant of it on /invocations."""
 
 import secrets
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar
 
 import msgspec
 
 from rollserve.config.model import ModelConfig
 from rollserve.dialects import lmi
-from rollserve.dialects.call import Transcript, joined
+from rollserve.dialects.call import json_array
 from rollserve.dialects.errors import lmi_generation_error
 from rollserve.dialects.messages import Dialog, ToolChoice, Tools, to_chat, with_tools
 from rollserve.dialects.openai import HARMLESS, OpenAICall, OpenAIParameters
 from rollserve.dialects.parameters import UNSUPPORTED, Count, NumTop, read
+from rollserve.dialects.transcript import Transcript, joined
 from rollserve.errors import InvalidRequestError, RequestError
 from rollserve.protocol import Token, ToolCall, Update
 
@@ -80,10 +82,10 @@ class ChatCall(OpenAICall):
         reason = super().finish_reason(transcript)
         return "tool_calls" if transcript.calls and reason == "stop" else reason
 
-    def _choice(self, index: int, tokens: list[Token], transcript: Transcript, **content: object) -> object:
+    def _choice(self, index: int, tokens: Iterable[Token], transcript: Transcript, **content: object) -> object:
         logprobs = None
         if self._has_logprobs:
-            logprobs = {"content": [_logprob(t) | {"top_logprobs": list(map(_logprob, t.top))} for t in tokens]}
+            logprobs = {"content": json_array(_logprob(t) | {"top_logprobs": [*map(_logprob, t.top)]} for t in tokens)}
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": self.finish_reason(transcript)}
 
 

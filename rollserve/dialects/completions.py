@@ -7,9 +7,10 @@ import msgspec
 
 from rollserve import limits
 from rollserve.config.model import ModelConfig
-from rollserve.dialects.call import Transcript, joined
+from rollserve.dialects.call import json_array
 from rollserve.dialects.openai import HARMLESS, OpenAICall, OpenAIParameters
 from rollserve.dialects.parameters import UNSUPPORTED, NonNegative, NumCandidates, NumTop, convert, read
+from rollserve.dialects.transcript import Tokens, Transcript, joined
 from rollserve.errors import InvalidRequestError
 from rollserve.protocol import Token, Update
 
@@ -52,13 +53,13 @@ class CompletionCall(OpenAICall):
             if count > self._request.n:
                 candidates.sort(key=lambda candidate: -candidate.mean_logprob)
             chosen += candidates[: self._request.n]
-        return [self._choice(index, [*t.prompt.tokens, *t.tokens], t) for index, t in enumerate(chosen)]
+        return [self._choice(index, Tokens(t.prompt_tokens, t.tokens), t) for index, t in enumerate(chosen)]
 
     def streamed_choice(self, index: int, update: Update, transcript: Transcript) -> object:
         tokens = [*update.prompt.tokens, *update.tokens] if update.prompt else update.tokens
         return self._choice(index, tokens, transcript)
 
-    def _choice(self, index: int, tokens: list[Token], transcript: Transcript) -> object:
+    def _choice(self, index: int, tokens: Tokens | list[Token], transcript: Transcript) -> object:
         return {
             "index": index,
             "text": joined(tokens),
@@ -66,14 +67,14 @@ class CompletionCall(OpenAICall):
             "finish_reason": self.finish_reason(transcript),
         }
 
-    def _logprobs(self, index: int, tokens: list[Token]) -> object:
+    def _logprobs(self, index: int, tokens: Tokens | list[Token]) -> object:
         lengths = (len(token.text) for token in tokens)
         *offsets, self._offsets[index] = itertools.accumulate(lengths, initial=self._offsets[index])
         return {
-            "tokens": [token.text for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [None if token.logprob is None else _top_logprobs(token) for token in tokens],
-            "text_offset": offsets,
+            "tokens": json_array(token.text for token in tokens),
+            "token_logprobs": json_array(token.logprob for token in tokens),
+            "top_logprobs": json_array(None if token.logprob is None else _top_logprobs(token) for token in tokens),
+            "text_offset": json_array(offsets),
         }
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from rollserve import limits
 from rollserve.config.model import ModelConfig
+from rollserve.dialects.call import json_array
 from rollserve.dialects.completions import read_prompts
 from rollserve.dialects.openai import HARMLESS
 from rollserve.dialects.parameters import Count, read
@@ -31,13 +32,17 @@ class EmbeddingCall:
         self._model = request.model or model.label
         self.invocation = Invocation(msgspec.json.encode(inputs), function=EMBED)
 
-    def whole(self, body: bytes) -> object:
-        result = msgspec.msgpack.decode(body, type=Embeddings)
-        data = [{"object": "embedding", "index": i, "embedding": self._vector(v)} for i, v in enumerate(result.vectors)]
+    def body(self, reply: bytes) -> bytes:
+        result = msgspec.msgpack.decode(reply, type=Embeddings)
+        data = json_array(
+            {"object": "embedding", "index": index, "embedding": self._vector(vector)}
+            for index, vector in enumerate(result.vectors)
+        )
         usage = {"prompt_tokens": result.num_tokens, "total_tokens": result.num_tokens}
-        return {"object": "list", "model": self._model, "data": data, "usage": usage}
+        return msgspec.json.encode({"object": "list", "model": self._model, "data": data, "usage": usage})
 
-    def _vector(self, vector: list[float]) -> list[float] | bytes:
+    def _vector(self, packed: bytes) -> list[float] | bytes:
+        vector = list(struct.unpack(f"<{len(packed) // 4}f", packed))
         if size := self._request.dimensions:
             if size > len(vector):
                 raise InvalidRequestError(f"dimensions is {size}, and this model's vectors have {len(vector)}.")

@@ -25,20 +25,27 @@ class FanOut:
         self._num_sequences = self._num_bytes = 0
 
     def add(self, generations: Sequence[Generation]) -> None:
+        """The generations have the same parameters."""
         self._num_sequences += len(generations)
         check_num_sequences(self._num_sequences)
+        parameter_bytes = _size_of(msgspec.structs.replace(generations[0], prompt=""))
         for _, (first, *others) in itertools.groupby(generations, key=lambda generation: id(generation.prompt)):
-            self._num_bytes += _size_of(first) * (1 + len(others))
+            num_bytes = _size_of(first.prompt) + parameter_bytes
+            self._num_bytes += num_bytes * (1 + len(others))
             if self._num_bytes > limits.MAX_FAN_OUT_BYTES:
                 raise InvalidRequestError(
                     "The request's sequences, each with its prompt and parameters, add up to more than the limit of "
                     f"{limits.MAX_FAN_OUT_BYTES} bytes. Lower n, or split the request."
                 )
+            if num_bytes > limits.MAX_PROMPT_BYTES:
+                raise InvalidRequestError(
+                    f"A prompt is larger than the limit of {limits.MAX_PROMPT_BYTES} bytes. Shorten the prompt."
+                )
 
 
-def _size_of(generation: Generation) -> int:
+def _size_of(value: object) -> int:
     try:
-        return len(msgspec.msgpack.encode(generation))
+        return len(msgspec.msgpack.encode(value))
     except OverflowError as error:
         raise InvalidRequestError(
             "A tool or a past call has an integer over the limit of 64 bits. Write it as a float or a string."

@@ -9,9 +9,12 @@ from rollserve.bodies import payloads
 from rollserve.bodies.payloads import CSV, JSON, JSON_LINES, TEXT, Payload
 from rollserve.config.model import ModelConfig
 from rollserve.dialects import chat, completions, lmi
-from rollserve.dialects.call import Call, Transcript
+from rollserve.dialects.call import Call
 from rollserve.dialects.fan_out import FanOut, check_num_sequences
+from rollserve.dialects.transcript import Transcript
 from rollserve.errors import InvalidRequestError
+
+_LONGEST_NAME = 4096
 
 
 def parse(payload: Payload, accept: str | None, model: ModelConfig) -> Call:
@@ -27,6 +30,11 @@ def read_object(payload: Payload) -> dict[str, Any]:
     if payload.media_type not in (JSON, TEXT):
         raise payload.unsupported()
     return _as_object(payload.json()) if payload.media_type == JSON else {"inputs": payload.text()}
+
+
+def read_model_name(payload: Payload) -> str | None:
+    name = read_object(payload).get("model")
+    return name[:_LONGEST_NAME] if isinstance(name, str) else None
 
 
 def for_body(body: dict[str, Any], model: ModelConfig) -> Call:

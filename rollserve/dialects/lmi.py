@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from rollserve.config.model import ModelConfig, ModelSettings
-from rollserve.dialects.call import JSON_LINES, SSE, Call, Framing, Transcript
+from rollserve.dialects.call import JSON_LINES, SSE, Call, Framing, json_array
 from rollserve.dialects.fan_out import check_num_sequences
 from rollserve.dialects.messages import Dialog, to_chat
 from rollserve.dialects.parameters import (
@@ -20,6 +20,7 @@ from rollserve.dialects.parameters import (
     read,
 )
 from rollserve.dialects.tgi import Text, tgi_token
+from rollserve.dialects.transcript import Transcript
 from rollserve.errors import InvalidRequestError
 from rollserve.protocol import Chat, Token, Update
 
@@ -51,6 +52,9 @@ class LmiParameters(TextParameters):
     output_formatter: Literal["json", "jsonlines", "sse"] | None = None
 
 
+_MISPLACED = {*LmiParameters.__struct_fields__, *_ALIASES} - {*_Body.__struct_fields__}
+
+
 class LmiRequest(msgspec.Struct):
     """A generative model's request. Other tasks and custom handlers take what they like."""
 
@@ -60,10 +64,10 @@ class LmiRequest(msgspec.Struct):
 
 
 def parse(body: dict[str, Any], model: ModelConfig) -> Call:
-    for name in body.keys() - _Body.__struct_fields__:
-        if body[name] is not None and _ALIASES.get(name, name) in LmiParameters.__struct_fields__:
+    request = read(body, _Body, harmless=("model", *_MISPLACED))
+    for name in _MISPLACED & body.keys():
+        if body[name] is not None:
             raise InvalidRequestError(f"{name} belongs inside `parameters`, and would have no effect where it is.")
-    request = read(body, _Body, harmless=("model",))
     parameters = read(
         request.parameters,
         LmiParameters,
@@ -164,17 +168,17 @@ class LmiCall(Call):
     def _input_details(self, transcript: Transcript) -> dict[str, object]:
         details: dict[str, object] = {"inputs": self._prompts[0]} if isinstance(self._prompts[0], str) else {}
         if self._parameters.decoder_input_details:
-            details["prefill"] = self._tokens(transcript.prompt.tokens)
+            details["prefill"] = self._tokens(transcript.prompt_tokens)
         return details
 
     def _token_details(self, transcript: Transcript) -> dict[str, object]:
         details: dict[str, object] = {"tokens": self._tokens(transcript.tokens)}
         if self._parameters.top_n_tokens:
-            details["top_tokens"] = [self._tokens(token.top) for token in transcript.tokens]
+            details["top_tokens"] = json_array(self._tokens(token.top) for token in transcript.tokens)
         return details
 
-    def _tokens(self, tokens: Iterable[Token]) -> list[object]:
-        return [self._token(token) for token in tokens]
+    def _tokens(self, tokens: Iterable[Token]) -> object:
+        return json_array(map(self._token, tokens))
 
     def _token(self, token: Token) -> object:
         if self._tgi:

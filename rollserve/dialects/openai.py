@@ -9,9 +9,10 @@ from typing import ClassVar
 import msgspec
 
 from rollserve.config.model import ModelConfig
-from rollserve.dialects.call import OPENAI_SSE, Call, Transcript
+from rollserve.dialects.call import OPENAI_SSE, Call
 from rollserve.dialects.errors import openai_error
 from rollserve.dialects.parameters import NumCandidates, Parameters
+from rollserve.dialects.transcript import Transcript
 from rollserve.errors import RequestError
 from rollserve.protocol import Update
 

@@ -15,7 +15,7 @@ from rollserve.dialects.fan_out import FanOut, check_num_sequences
 from rollserve.dialects.formats import Formats
 from rollserve.errors import InvalidRequestError
 from rollserve.protocol import Chat, Generation
-from rollserve.sampling import Sampling
+from rollserve.sampling import UNTIL_THE_WINDOW_IS_FULL, Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ class Parameters(Formats, kw_only=True):
         seeds = [secrets.randbelow(_SEEDS) if self.seed is None else self.seed for _ in prompts]
         stop = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
         sampling = Sampling(
-            max_new_tokens=_INT_MAX if max_new_tokens is None else max_new_tokens,
+            max_new_tokens=UNTIL_THE_WINDOW_IS_FULL if max_new_tokens is None else max_new_tokens,
             min_new_tokens=self.min_tokens,
             stop_token_ids=frozenset(self.stop_token_ids),
             temperature=(1.0 if self.temperature is None else self.temperature) if do_sample else 0.0,
@@ -153,6 +153,11 @@ def read(
     harmless: tuple[str, ...] = (),
 ) -> S:
     """Validates an object, in which null means absent. An unknown name is logged and skipped."""
+    if len(given) > limits.MAX_FIELDS:
+        raise InvalidRequestError(
+            f"{path.rstrip('.') or 'The body'} has {len(given)} fields, and the limit is {limits.MAX_FIELDS}. "
+            "Leave out the unknown ones."
+        )
     fields: dict[str, Any] = {}
     spellings: dict[str, str] = {}
     for name, value in given.items():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from rollserve.bodies.payloads import Payload
 from rollserve.config.model import ModelConfig
 from rollserve.config.server import ServerSettings
 from rollserve.dialects import errors, invocations, lmi, tgi
@@ -26,6 +27,9 @@ class Operation:
     parse: Parser
     schemas: tuple[type, ...]
     task: str | None = None  # the pipeline task that it needs, or None for generation in a rolling batch
+
+    def read(self, payload: Payload, model: ModelConfig) -> Call | EmbeddingCall:
+        return self.parse(invocations.read_object(payload), model)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,11 @@ import msgspec
 
 from rollserve import __version__
 from rollserve.config.model import ModelConfig
-from rollserve.dialects.call import SSE, Call, Transcript
+from rollserve.config.secrets import shown_location
+from rollserve.dialects.call import SSE, Call, json_array
 from rollserve.dialects.errors import tgi_error
 from rollserve.dialects.parameters import Count, TextParameters, convert, read
+from rollserve.dialects.transcript import Transcript
 from rollserve.errors import InvalidRequestError, RequestError
 from rollserve.limits import MAX_CANDIDATES, MAX_STOPS
 from rollserve.protocol import Generation, Ready, Token, Update
@@ -98,11 +100,11 @@ class TgiCall(Call):
 
     def _details(self, index: int, transcript: Transcript) -> dict[str, object]:
         details = self._summary(index, transcript) | {
-            "prefill": [{"id": t.id, "text": t.text, "logprob": t.logprob} for t in transcript.prompt.tokens],
-            "tokens": list(map(tgi_token, transcript.tokens)),
+            "prefill": json_array({"id": t.id, "text": t.text, "logprob": t.logprob} for t in transcript.prompt_tokens),
+            "tokens": json_array(map(tgi_token, transcript.tokens)),
         }
         if self._parameters.top_n_tokens:
-            details["top_tokens"] = [list(map(tgi_token, token.top)) for token in transcript.tokens]
+            details["top_tokens"] = json_array(list(map(tgi_token, token.top)) for token in transcript.tokens)
         return details
 
 
@@ -118,7 +120,7 @@ class TokenizeCall(Call):
 
     def whole(self, transcripts: list[Transcript]) -> object:
         text, spans = self._text, transcripts[0].prompt.spans
-        return [{"id": token, "text": text[start:stop], "start": start, "stop": stop} for token, start, stop in spans]
+        return json_array({"id": i, "text": text[start:stop], "start": start, "stop": stop} for i, start, stop in spans)
 
 
 def tgi_token(token: Token) -> object:
@@ -127,7 +129,7 @@ def tgi_token(token: Token) -> object:
 
 def info(model: ModelConfig, abilities: Ready, num_workers: int) -> object:
     return {
-        "model_id": model.settings.model_id or model.label,
+        "model_id": shown_location(model.settings.model_id or model.label),
         "model_sha": abilities.revision,
         "model_pipeline_tag": abilities.task,
         "max_concurrent_requests": num_workers * abilities.capacity + model.settings.job_queue_size,

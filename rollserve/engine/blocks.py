@@ -2,6 +2,7 @@
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterable
 from hashlib import blake2b
 
 from rollserve.engine.sequence import BLOCK_SIZE, Sequence, blocks_for
@@ -29,6 +30,19 @@ class BlockPool:
     @property
     def num_free(self) -> int:
         return self.num_blocks - len(self._holders)
+
+    def num_uncomputed(self, sequence: Sequence) -> int:
+        """Returns how many of a sequence's tokens are neither computed nor, if it has not begun, in the cache."""
+        return sequence.num_pending - (0 if sequence.block_table else len(self._cached_prefix(sequence)) * BLOCK_SIZE)
+
+    def is_next_block_due(self, sequence: Sequence, running: Iterable[Sequence]) -> bool:
+        """Says whether a running prompt has yet to compute the first block that the cache lacks for `sequence`."""
+        index = len(self._cached_prefix(sequence))
+        end = (index + 1) * BLOCK_SIZE
+        if not self._share_prefixes or end > sequence.next_logits_position:
+            return False
+        rivals = (other for other in running if other.num_computed < end <= len(other.token_ids))
+        return any(_block_key(other, index) == _block_key(sequence, index) for other in rivals)
 
     def admit(self, sequence: Sequence, num_spare: int) -> bool:
         """Gives a sequence blocks for all its tokens, shared where possible, if that leaves `num_spare` free."""

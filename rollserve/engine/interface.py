@@ -47,6 +47,7 @@ class Delta:
     scores: Sequence[Score] = ()  # one for each token, if they were asked for
     finish: Literal["eos", "length", "error"] | None = None  # with "eos", the stop token is the last of `token_ids`
     error: str = ""
+    is_invalid: bool = False  # whether the error is the request's fault
     # With the first token only:
     num_cached_tokens: int = 0
     prompt_scores: Sequence[Score] = ()  # from the prompt's second token on, if they were asked for
@@ -55,8 +56,11 @@ class Delta:
 class Constraint(Protocol):
     """Limits which tokens a sequence may have next."""
 
+    def is_ready(self) -> bool:
+        """Returns False if allowed() would have to wait for another thread."""
+
     def allowed(self) -> Any:
-        """A boolean array over the vocabulary. Raises GenerationError if matching fails."""
+        """A boolean array over the vocabulary. Raises InvalidRequestError if the constraint cannot be followed."""
 
     def advance(self, token: int) -> None: ...
 

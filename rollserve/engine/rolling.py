@@ -1,5 +1,6 @@
 """The rolling batch: a step is schedule, run, sample."""
 
+import time
 from dataclasses import dataclass, field, replace
 
 from rollserve.engine.interface import Constraint, Delta, Limits, Score, Usage
@@ -10,12 +11,15 @@ from rollserve.engine.sequence import Chunk, Sequence
 from rollserve.errors import GenerationError, InvalidRequestError
 from rollserve.sampling import Sampling
 
+_PAUSE_S = 0.001
+
 
 @dataclass(slots=True)
 class _Request:
     sequence: Sequence
     sampling: Sampling
     sampler: Sampler
+    constraint: Constraint | None
     prompt_scores: list[Score] = field(default_factory=list)
 
 
@@ -38,7 +42,7 @@ class RollingBatchEngine:
         sampler = Sampler(sampling, prompt_ids[:num_prompt_tokens] if self.limits.continues_prompt else (), constraint)
         for token in prompt_ids[num_prompt_tokens:]:
             sampler.accept(token)
-        self._requests[rid] = _Request(sequence, sampling, sampler)
+        self._requests[rid] = _Request(sequence, sampling, sampler, constraint)
         self.scheduler.add(sequence)
 
     def abort(self, rid: int) -> None:
@@ -46,7 +50,12 @@ class RollingBatchEngine:
             self.scheduler.remove(request.sequence)
 
     def step(self) -> list[Delta]:
-        chunks = self.scheduler.schedule()
+        for request in self._requests.values():
+            if request.constraint:
+                request.sequence.is_paused = not request.constraint.is_ready()
+        if not (chunks := self.scheduler.schedule()):
+            time.sleep(_PAUSE_S)
+            return []
         deltas = []
         for chunk, outcome in zip(chunks, self._run(chunks), strict=True):
             if chunk.num_logits and (delta := self._consume(chunk, outcome)):
@@ -81,8 +90,9 @@ class RollingBatchEngine:
             if isinstance(outcome, Drawn):
                 return self._take_drawn(request, outcome)
             return self._take_logits(request, chunk, outcome)
-        except GenerationError as error:
-            return Delta(chunk.sequence.rid, finish="error", error=str(error))
+        except (GenerationError, InvalidRequestError) as error:
+            is_invalid = isinstance(error, InvalidRequestError)
+            return Delta(chunk.sequence.rid, finish="error", error=str(error), is_invalid=is_invalid)
 
     def _take_drawn(self, request: _Request, drawn: Drawn) -> Delta:
         require_finite(drawn.best_logit)

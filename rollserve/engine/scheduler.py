@@ -1,21 +1,26 @@
 """Decides what each step computes, without tensors."""
 
+import bisect
+import itertools
+import operator
 from collections import OrderedDict
 from collections.abc import Callable
 
 from rollserve.engine.blocks import BlockPool
 from rollserve.engine.sequence import Chunk, Sequence
 
+_ARRIVAL = operator.attrgetter("arrival")
+
 
 class Scheduler:
-    """First come, first served.
+    """Each step decodes one token of every running sequence, and spends a budget of tokens on prompts.
 
-    Every running sequence advances at every step: by one token if it is decoding, or by what is left of the step's
-    prefill budget. When blocks run out the newest sequence frees its blocks and waits to be recomputed, so the
-    oldest always finishes.
+    Prompts are served in order of arrival, except that up to half of the budget goes to those that are much shorter
+    than one ahead of them. So a short request does not wait for long ones, and the oldest prompt always advances. When
+    blocks run out the newest sequence frees its blocks and waits to be recomputed, so the oldest always finishes.
 
-    A block is published as soon as it is scheduled, and nothing is admitted while an earlier prompt is still using up
-    the budget. So requests that arrive together compute a common prefix once: the later ones attend to it in the very
+    A block is published as soon as it is scheduled, and a prompt is not admitted while another is about to compute its
+    next block. So requests that arrive together compute a common prefix once: the later ones attend to it in the very
     step that completes it.
     """
 
@@ -31,15 +36,17 @@ class Scheduler:
     ) -> None:
         self.blocks = blocks
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self.running: list[Sequence] = []  # oldest first; only the last can be in mid-prompt
+        self.running: list[Sequence] = []  # Both are in order of arrival.
         self.num_preemptions = 0
         self._max_sequences = max_sequences
         self._max_prefill_tokens = max_prefill_tokens
         self._busy_prefill_tokens = busy_prefill_tokens or max_prefill_tokens
         self._split_prompts = split_prompts
         self._on_release = on_release
+        self._arrivals = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
         self.waiting[sequence.rid] = sequence
 
     def remove(self, sequence: Sequence) -> None:
@@ -49,17 +56,53 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         """Returns the next step's chunks. The caller must compute them all before it uses the scheduler again."""
-        chunks: list[Chunk] = []
         budget = self._prefill_budget()
-        while len(chunks) < len(self.running) or (budget > 0 and self._admit()):
-            sequence = self.running[len(chunks)]
+        chunks = self._decode()
+        prompts = [*(sequence for sequence in self.running if sequence.num_pending > 1), *self.waiting.values()]
+        return chunks + self._prefill(sorted(prompts, key=_ARRIVAL), budget) if prompts else chunks
+
+    def _decode(self) -> list[Chunk]:
+        chunks, index = [], 0
+        while index < len(self.running):
+            sequence = self.running[index]
             if not self.blocks.grow(sequence):
                 self._preempt_newest()
                 continue
-            num_tokens = min(sequence.num_pending, budget) if self._split_prompts else sequence.num_pending
-            if sequence.num_pending > 1:
-                budget -= num_tokens
-            chunks.append(self._advance(sequence, num_tokens))
+            # A runner that cannot split prompts must also advance every sequence at each step.
+            if sequence.num_pending == 1 and not (sequence.is_paused and self._split_prompts):
+                chunks.append(self._advance(sequence, 1))
+            index += 1
+        return chunks
+
+    def _prefill(self, prompts: list[Sequence], budget: int) -> list[Chunk]:
+        chunks = self._overtake(prompts, budget) if self._admit(prompts[0]) else []
+        spent = sum(chunk.end - chunk.start for chunk in chunks)
+        if any(not chunk.sequence.num_pending for chunk in chunks):  # A first token waits for this step.
+            budget = min(budget, max(self._busy_prefill_tokens, 2 * spent))
+        left, served, may_admit = max(1, budget - spent), {chunk.sequence for chunk in chunks}, True
+        for sequence in (sequence for sequence in prompts if sequence not in served):
+            if left <= 0:
+                break
+            if sequence.rid in self.waiting and not (may_admit := may_admit and self._admit(sequence)):
+                continue
+            chunks.append(chunk := self._advance(sequence, left))
+            left -= chunk.end - chunk.start
+        return chunks
+
+    def _overtake(self, prompts: list[Sequence], budget: int) -> list[Chunk]:
+        """Serves, shortest first, the prompts that have at most half as much left as one that is ahead of them."""
+        lengths = [self.blocks.num_uncomputed(sequence) for sequence in prompts]
+        longest_ahead = itertools.accumulate(lengths, max, initial=0)
+        short = [
+            (length, sequence)
+            for length, sequence, longest in zip(lengths, prompts, longest_ahead, strict=False)
+            if longest > budget and 2 * length <= longest
+        ]
+        chunks, left = [], budget // 2
+        for _, sequence in sorted(short, key=operator.itemgetter(0)):
+            if left > 0 and self._admit(sequence):
+                chunks.append(chunk := self._advance(sequence, left))
+                left -= chunk.end - chunk.start
         return chunks
 
     def _prefill_budget(self) -> int:
@@ -70,19 +113,22 @@ class Scheduler:
             return self._max_prefill_tokens
         return min(self._max_prefill_tokens, max(self._busy_prefill_tokens, 2 * num_decoding))
 
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self._max_sequences:
+    def _admit(self, sequence: Sequence) -> bool:
+        """Starts the sequence if it is waiting and can start. Returns whether it is running."""
+        if sequence.rid not in self.waiting:
+            return True
+        if len(self.running) >= self._max_sequences or self.blocks.is_next_block_due(sequence, self.running):
             return False
-        sequence = next(iter(self.waiting.values()))
         # Keep a block for each running sequence to grow into, or the newcomer would be preempted at once.
         if not self.blocks.admit(sequence, num_spare=len(self.running)):
             return False
         if sequence.num_generated == 0:
             sequence.num_cached_tokens = sequence.num_computed
-        self.running.append(self.waiting.pop(sequence.rid))
+        bisect.insort(self.running, self.waiting.pop(sequence.rid), key=_ARRIVAL)
         return True
 
-    def _advance(self, sequence: Sequence, num_tokens: int) -> Chunk:
+    def _advance(self, sequence: Sequence, most_tokens: int) -> Chunk:
+        num_tokens = min(sequence.num_pending, most_tokens) if self._split_prompts else sequence.num_pending
         start, end = sequence.num_computed, sequence.num_computed + num_tokens
         num_logits = max(0, end - sequence.next_logits_position)
         sequence.num_computed = end
@@ -93,8 +139,9 @@ class Scheduler:
     def _preempt_newest(self) -> None:
         sequence = self.running.pop()
         self._release(sequence)
-        self.waiting[sequence.rid] = sequence
-        self.waiting.move_to_end(sequence.rid, last=False)
+        self.waiting = OrderedDict(
+            (each.rid, each) for each in sorted([sequence, *self.waiting.values()], key=_ARRIVAL)
+        )
         self.num_preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:

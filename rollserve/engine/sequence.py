@@ -17,6 +17,8 @@ class Sequence:
     next_logits_position: int  # Logits are needed from here on. This is the last token, unless the prompt is scored.
     num_computed: int = 0  # tokens whose keys and values are in `block_table`, or will be after the step under way
     num_cached_tokens: int = 0  # prompt tokens found in the prefix cache
+    arrival: int = 0  # its place in the order in which the scheduler was given sequences
+    is_paused: bool = False  # Its next token cannot be chosen yet, so steps may leave it out.
     block_table: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)  # a digest of the tokens up to the end of each full block
 

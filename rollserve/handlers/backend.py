@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollserve import limits
 from rollserve.bodies.payloads import JSON, to_json
 from rollserve.config.model import ModelConfig
+from rollserve.config.secrets import hide_secrets_in
 from rollserve.engine.interface import Engine, MemoryEstimate
 from rollserve.errors import InvalidRequestError, RequestError
 from rollserve.notes import Notes
@@ -36,20 +39,27 @@ class Response:
 
     @classmethod
     def error(cls, text: str, status: int = 424, message: str = "invoke handler failure") -> "Response":
-        return cls(to_json({"code": status, "message": message, "error": text}), status, headers={"Content-Type": JSON})
+        body = {"code": status, "message": message, "error": hide_secrets_in(text)}
+        return cls(to_json(body), status, headers={"Content-Type": JSON})
 
     @classmethod
-    def for_exception(cls, error: BaseException) -> "Response":
-        """A RequestError explains itself. Any other error's traceback goes only to the log."""
+    def for_exception(cls, error: BaseException, *, invalid: int = 424, failed: int = 424) -> "Response":
+        """A RequestError explains itself. Any other error's traceback goes only to the log.
+
+        DJL has one status for bad input and for a fault of the model. Other dialects name their own two.
+        """
         if isinstance(error, RequestError):
-            return cls.error(str(error), 424 if isinstance(error, InvalidRequestError) else error.status)
+            return cls.error(str(error), invalid if isinstance(error, InvalidRequestError) else error.status)
         logger.error("the handler failed", exc_info=error)
         text = str(error) if str(error) and not isinstance(error, KeyError) else f"{type(error).__name__}: {error}"
-        return cls.error(text, 507 if is_out_of_memory(error) else 424)
+        return cls.error(text, 507 if is_out_of_memory(error) else failed)
 
     def reply(self, rid: int) -> Reply:
         """Builds the first Reply, which holds the whole body unless it is a stream."""
         body = self.body if isinstance(self.body, bytes) else b""
+        if len(body) > limits.MAX_RESPONSE_BYTES:
+            problem = f"The response is larger than the limit of {limits.MAX_RESPONSE_BYTES} bytes."
+            return Response.error(f"{problem} Split the request, or stream the response.").reply(rid)
         return Reply(rid, body, True, self.status, self.reason, self.headers)
 
 
@@ -70,6 +80,7 @@ class PipelineBackend:
     task: str
     pipeline: Any  # a transformers pipeline
     predict: Callable[[list[Any], dict[str, Any]], list[Any]]  # (inputs, parameters) -> one result per input
+    time_limit: Callable[[], AbstractContextManager[None]] = nullcontext  # for the calls to `predict` in its block
 
 
 @dataclass(frozen=True)

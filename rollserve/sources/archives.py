@@ -31,7 +31,7 @@ def unpack(archive: Path, target: Path, name: str, report: Report) -> None:
             "Pack the model again from inside its folder, with plain files in place of links."
         ) from error
     except (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError) as error:
-        reason = str(error).splitlines()[0]
+        reason = str(error).partition("\n")[0] or "it ends too soon"
         raise StartupError(f"{name} is not a whole .tar.gz or .zip archive ({reason}). Pack it again.") from error
 
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from rollserve import limits
 from rollserve.config.discovery import model_root
-from rollserve.config.entries import hide_url_secrets
+from rollserve.config.secrets import shown_location
 from rollserve.config.specs import is_archive
 from rollserve.errors import StartupError
 from rollserve.sources import s3, web
@@ -36,7 +36,7 @@ def fetch_file(url: str) -> Path:
         content = response.read(limits.MAX_SCRIPT_BYTES + 1)
         if len(content) > limits.MAX_SCRIPT_BYTES:
             raise StartupError(
-                f"{hide_url_secrets(url)} is larger than the limit for a script, {limits.MAX_SCRIPT_BYTES} bytes. "
+                f"{shown_location(url)} is larger than the limit for a script, {limits.MAX_SCRIPT_BYTES} bytes. "
                 "Check the URL."
             )
         response.read()  # raises if the reply was cut short
@@ -65,7 +65,7 @@ def _unpacked(key: str, url: str, download: Callable[[Path], None], report: Repo
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             archive = Path(scratch, _file_name(url))
             download(archive)
-            unpack(archive, folder, hide_url_secrets(url), report)
+            unpack(archive, folder, shown_location(url), report)
 
     return cached("models", key, fill)
 

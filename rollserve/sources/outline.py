@@ -5,6 +5,7 @@ import struct
 from pathlib import Path
 
 from rollserve.config.discovery import model_root
+from rollserve.config.secrets import shown_location
 from rollserve.config.specs import is_archive
 from rollserve.sources import s3, web
 from rollserve.sources.cache import Report
@@ -29,8 +30,8 @@ def outline_folder(location: str, scratch: Path, report: Report) -> Path | None:
 
 def too_large(location: str) -> str:
     return (
-        f"{location} can be read, but only an archive that is known to be under {SMALL_BYTES >> 20} MB is opened. "
-        "Unpack it, and check the folder."
+        f"{shown_location(location)} can be read, but only an archive that is known to be under "
+        f"{SMALL_BYTES >> 20} MB is opened. Unpack it, and check the folder."
     )
 
 

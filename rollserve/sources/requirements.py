@@ -3,19 +3,24 @@
 import hashlib
 import importlib.util
 import os
+import re
 import site
 import subprocess
 import sys
 import sysconfig
 import venv
+from collections.abc import Iterator
 from pathlib import Path
 
 from rollserve.charsets import to_text
-from rollserve.config.entries import hide_url_secrets
+from rollserve.config.secrets import hide_secrets_in
 from rollserve.errors import StartupError
 from rollserve.sources.cache import Report, cached, is_cached
 
 _BUNDLED = ("*.whl", "*.tar.gz", "*.zip")
+_PROJECT_FILES = ("*.py", "*.toml", "*.cfg")
+_INCLUDE = re.compile(r"""^\s*(?:-[rc]|--requirement|--constraint)[\s=]*["']?(.+?)["']?\s*(?:\s#.*)?$""", re.MULTILINE)
+_LOCAL_PATH = re.compile(r"(?:^|\s|file://|file:|=)([./][^\s\[#;]*|[\w.-]+/[^\s\[#;]*)")
 _LINES_SHOWN = 8
 
 
@@ -38,14 +43,31 @@ def is_installed(file: Path) -> bool:
 
 
 def _key(file: Path) -> str:
-    """The key covers the interpreter, its packages, the requirements and any bundled packages."""
+    """The key covers the interpreter, its packages, any bundled packages, and the files that pip will read."""
     digest = hashlib.sha256()
-    bundled = (path for pattern in (*_BUNDLED, "*requirements*.txt") for path in file.parent.rglob(pattern))
-    for path in sorted(bundled):
+    bundled = (path for pattern in _BUNDLED for path in file.parent.rglob(pattern))
+    for path in sorted({*bundled, *_referred_to(file.resolve(), set())}):
         with path.open("rb") as content:
             digest.update(path.name.encode() + hashlib.file_digest(content, "sha256").digest())
     installed = sorted(path.name for folder in _our_packages() for path in Path(folder).glob("*.dist-info"))
     return f"{sys.executable} {sys.version} {installed} {digest.hexdigest()}"
+
+
+def _referred_to(file: Path, seen: set[Path]) -> Iterator[Path]:
+    """Yields a requirements file, the files that it includes, and the local packages that any of them names."""
+    if file in seen or not os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
+        return
+    seen.add(file)
+    yield file
+    text = os.path.expandvars(to_text(file.read_bytes()))
+    for name in _INCLUDE.findall(text):
+        yield from _referred_to((file.parent / name.removeprefix("file://")).resolve(), seen)
+    for path in (file.parent / name for name in _LOCAL_PATH.findall(text)):
+        if os.path.isfile(path):  # noqa: PTH113
+            yield path
+        elif any(os.path.isfile(path / name) for name in ("setup.py", "pyproject.toml")):  # noqa: PTH113
+            sources = (source for pattern in _PROJECT_FILES for source in path.rglob(pattern))
+            yield from (source for source in sources if "build" not in source.relative_to(path).parts)
 
 
 def _install(file: Path, model_folder: Path, environment: Path, report: Report) -> None:
@@ -71,7 +93,7 @@ def _run(command: list[str], folder: Path, report: Report) -> str | None:
         command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     ) as pip:
         for line in filter(str.strip, pip.stdout or ()):
-            lines.append(hide_url_secrets(line.strip()))
+            lines.append(hide_secrets_in(line.strip()))
             report(f"installing packages: {lines[-1]}")
     errors = [line for line in lines if line.startswith("ERROR")]
     return " ".join((errors or lines)[-_LINES_SHOWN:]) if pip.returncode else None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rollserve.config.secrets import HIDDEN, hide_secrets_in, shown_location
 from rollserve.errors import StartupError
 from rollserve.sources.archives import is_inside
 from rollserve.sources.cache import Report, megabytes
@@ -25,13 +26,15 @@ class Location:
     """s3://bucket/key, which is one object or a prefix of many."""
 
     def __init__(self, url: str) -> None:
-        self._url = url
+        self._url = shown_location(url)
+        if "@" in url.removeprefix("s3://").partition("/")[0] or self._url == f"s3://{HIDDEN}":
+            raise StartupError(f"{self._url} has credentials in it. Give them in AWS's variables or files instead.")
         self._bucket, _, self._key = url.removeprefix("s3://").partition("/")
         try:
             import boto3
         except ImportError as error:
             raise StartupError(
-                f"{url} needs boto3. Install rollserve with its s3 extra, or `pip install boto3`."
+                f"{self._url} needs boto3. Install rollserve with its s3 extra, or `pip install boto3`."
             ) from error
         with self._s3_errors():
             self._client: Any = boto3.Session().client("s3")
@@ -85,6 +88,6 @@ class Location:
             yield
         except Exception as error:
             raise StartupError(
-                f"Cannot read {self._url}: {error}. Check the URL, and that the server has AWS credentials which "
-                "allow s3:ListBucket and s3:GetObject on it."
+                f"Cannot read {self._url}: {hide_secrets_in(str(error))}. Check the URL, and that the server has AWS "
+                "credentials which allow s3:ListBucket and s3:GetObject on it."
             ) from error

@@ -2,10 +2,13 @@
 
 import gc
 import logging
+import os
 import socket
 import sys
+from typing import NoReturn
 
 from rollserve import logs
+from rollserve.config.secrets import hide_secrets_in
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext, is_out_of_memory
 from rollserve.handlers.staging import Staging
@@ -34,21 +37,33 @@ def main() -> int:
         channel.send(Progress("warming up"))
         loop = Loop(service, channel.send)
     except StartupError as error:
-        channel.send(LoadFailed(str(error), is_out_of_memory(error)))
+        channel.send(LoadFailed(hide_secrets_in(str(error)), is_out_of_memory(error)))
         return 1
     except Exception as error:
         logger.exception("loading failed")
-        message = f"{type(error).__name__}: {error} (the log has the traceback)"
+        message = f"{type(error).__name__}: {hide_secrets_in(str(error))} (the log has the traceback)"
         channel.send(LoadFailed(message.encode(errors="replace").decode(), is_out_of_memory(error)))
         return 1
     channel.deliver_to(loop.receive)
     channel.send(service.ready)
-    try:
-        loop.run()
-    finally:
-        service.close()
+    loop.run()
+    service.close()
     return 0
 
 
+def _exit_at_once(error: BaseException) -> NoReturn:
+    """Python would wait for the threads that a handler has started, and the worker would look alive meanwhile."""
+    status = error.code if isinstance(error, SystemExit) else error
+    if isinstance(status, BaseException):
+        logger.critical("the worker failed", exc_info=error)
+    elif not isinstance(status, int | None):
+        logger.critical("%s", status)
+    os._exit(status or 0 if isinstance(status, int | None) else 1)
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        code = main()
+    except BaseException as error:
+        _exit_at_once(error)
+    sys.exit(code)

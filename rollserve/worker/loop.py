@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollserve.engine.interface import Usage
-from rollserve.protocol import Cancel, Event, Generate, Invoke, Ready, Request, Step
+from rollserve.protocol import Cancel, Event, Generate, Invoke, Ping, Pong, Ready, Request, Step
 
 
 class Service(ABC):
@@ -38,6 +38,10 @@ class Service(ABC):
     @abstractmethod
     def step(self) -> list[Event]: ...
 
+    def when_free(self, callback: Callable[[], None]) -> None:
+        """Calls back once the thread that would run a new request is free."""
+        callback()
+
     def usage(self) -> Usage | None:
         return None
 
@@ -46,7 +50,7 @@ class Service(ABC):
 
 
 class Loop:
-    def __init__(self, service: Service, send: Callable[[Step], None]) -> None:
+    def __init__(self, service: Service, send: Callable[[Step | Pong], None]) -> None:
         self.send = send  # thread-safe
         self._service = service
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -71,5 +75,7 @@ class Loop:
                 continue
             if item is None:
                 return
-            if events := service.cancel(item.id) if isinstance(item, Cancel) else service.add(item):
+            if isinstance(item, Ping):
+                service.when_free(lambda: self.send(Pong()))
+            elif events := service.cancel(item.id) if isinstance(item, Cancel) else service.add(item):
                 self.send(Step(events, service.usage()))

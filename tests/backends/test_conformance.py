@@ -225,6 +225,9 @@ class EvenTokens:
     def __init__(self, vocab_size):
         self._allowed = np.arange(vocab_size) % 2 == 0
 
+    def is_ready(self):
+        return True
+
     def allowed(self):
         return self._allowed
 

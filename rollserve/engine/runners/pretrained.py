@@ -1,5 +1,7 @@
-"""Loads a transformers model whole, refusing one that would be partly random."""
+"""Loads a transformers model whole, refusing one that would be partly random or would leave out part of its weights."""
 
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -115,4 +117,28 @@ def _load(loader: Any, folder: Path, optional: tuple[str, ...], **options: Any) 
             f"The checkpoint in {folder} lacks {len(missing)} of the weights that {type(model).__name__} needs, such "
             f"as {missing[0]}, so its output would be random. Check option.task, and that config.json fits the weights."
         )
+    if unused := sorted(_dropped_weights(model, outcome["unexpected_keys"])):
+        raise StartupError(
+            f"The checkpoint in {folder} has {len(unused)} weights that its config.json leaves no place for, such as "
+            f"{unused[0]}, so its output would be wrong. Check that the two belong together, and the number of layers."
+        )
     return model
+
+
+def _dropped_weights(model: Any, unexpected: Iterable[str]) -> Iterator[str]:
+    """Finds further layers, experts or biases of the kinds that the model has. Another task's head is harmless."""
+
+    def kind_of(name: str) -> str:
+        return re.sub(r"\.\d+\.", ".N.", name.removeprefix(f"{model.base_model_prefix}."))
+
+    kinds = {kind_of(name) for name, _ in model.named_parameters()}
+    kinds |= {kind_of(f"{name}.bias") for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)}
+    # Some checkpoints end with extra layers that only draft tokens for speculative decoding.
+    config = model.config.get_text_config()
+    num_layers, num_drafting = (
+        getattr(config, key, 0) or 0 for key in ("num_hidden_layers", "num_nextn_predict_layers")
+    )
+    drafting = [f".layers.{num_layers + index}." for index in range(num_drafting)]
+    for name in unexpected:
+        if ".N." in (kind := kind_of(name)) and kind in kinds and not any(layer in name for layer in drafting):
+            yield name

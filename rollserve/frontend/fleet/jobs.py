@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from array import array
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +15,8 @@ from rollserve.protocol import Generate, Generation, Invocation, Invoke, Ready, 
 
 Work = Generation | Invocation
 
-_REPLY_OVERHEAD_BYTES = 256  # Tiny chunks take far more memory than their bytes, so each is charged this too.
+_OBJECT_BYTES = 256  # A token or a tiny chunk takes far more memory than its bytes, so each is charged this.
+_PROOF_TOKENS = 2  # The first comes from a prefill, and the second from a decoding step.
 
 
 @dataclass(slots=True)
@@ -36,15 +38,27 @@ class Job:
     index: int  # among its handle's jobs
     queued_at: float = field(default_factory=time.monotonic)
     cancel: Callable[["Job"], None] | None = None  # set while a worker has the job
-    num_crashes: int = 0  # worker crashes while this job ran
-    token_ids: list[int] | None = None  # received so far; None before the first update
+    num_crashes: int = 0  # worker crashes since this job last made progress
+    token_ids: "array[int] | None" = None  # received so far; None before the first update
     updated_at: float = 0.0
+    _cleared_at: int = 0  # the number of tokens at which its crashes are forgotten
+
+    @property
+    def must_run_alone(self) -> bool:
+        """After two crashes without progress, only a worker that has no other job can show whether it is the cause."""
+        return self.num_crashes > 1
+
+    def note_crash(self) -> None:
+        self.num_crashes += 1
+        self._cleared_at = len(self.token_ids or ()) + _PROOF_TOKENS
 
     def message(self) -> Generate | Invoke:
         if isinstance(self.work, Invocation):
             return Invoke(self.id, self.work)
-        work = self.work if self.token_ids is None else msgspec.structs.replace(self.work, resumed=self.token_ids)
-        return Generate(self.id, work, self.handle.context.request_id)
+        work = self.work
+        if self.token_ids is not None:
+            work = msgspec.structs.replace(work, resumed=self.token_ids.tolist())
+        return Generate(self.id, work, self.handle.context.request_id, self.index)
 
     def can_resume_on(self, abilities: Ready) -> bool:
         """A handler's call may have had side effects, so it is never run again."""
@@ -56,8 +70,10 @@ class Job:
 
     def deliver(self, event: Update | Reply | RequestError) -> None:
         if isinstance(event, Update):
-            self.token_ids = self.token_ids or []
-            self.token_ids += [token.id for token in event.tokens]
+            self.token_ids = self.token_ids or array("i")
+            self.token_ids.extend([token.id for token in event.tokens])
+            if len(self.token_ids) >= self._cleared_at:
+                self.num_crashes = 0
         self.handle.put(self.index, event)
 
 
@@ -66,7 +82,7 @@ class RequestHandle:
 
     __slots__ = ("_events", "_timer", "_unread_bytes", "_waiter", "_withdraw", "context", "jobs")
 
-    def __init__(self, context: RequestContext, withdraw: Callable[[list[Job]], None]) -> None:
+    def __init__(self, context: RequestContext, withdraw: Callable[["RequestHandle"], None]) -> None:
         self.context = context
         self.jobs: list[Job] = []
         self._withdraw = withdraw
@@ -87,14 +103,14 @@ class RequestHandle:
         self._give_up()
 
     def put(self, index: int, event: Update | Reply | RequestError) -> None:
-        """Workers never wait for clients, so unread Replies are limited here. The context window limits tokens."""
-        if isinstance(event, Reply):
+        """Workers never wait for clients, so what a client has not read is limited here."""
+        if not isinstance(event, RequestError):
             if self._unread_bytes > self.context.max_unread_bytes:
                 self._events.clear()
                 self._give_up()
                 event = SlowClientError(self.context.max_unread_bytes)
             else:
-                self._unread_bytes += len(event.body) + _REPLY_OVERHEAD_BYTES
+                self._unread_bytes += _size_of(event)
         self._events.append((index, event))
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
@@ -107,8 +123,7 @@ class RequestHandle:
         index, event = self._events.popleft()
         if isinstance(event, RequestError):
             raise event
-        if isinstance(event, Reply):
-            self._unread_bytes -= len(event.body) + _REPLY_OVERHEAD_BYTES
+        self._unread_bytes -= _size_of(event)
         return index, event
 
     def _expire(self) -> None:
@@ -118,5 +133,11 @@ class RequestHandle:
         self.put(0, DeadlineError(f"{problem} (request_timeout, or X-Request-Timeout). Ask for less, or allow more."))
 
     def _give_up(self) -> None:
-        jobs, self.jobs = self.jobs, []  # The reference cycle would keep a large body alive until a collection.
-        self._withdraw(jobs)
+        self._withdraw(self)
+        self.jobs = []  # The reference cycle would keep a large body alive until a collection.
+
+
+def _size_of(event: Update | Reply) -> int:
+    if isinstance(event, Reply):
+        return len(event.body) + _OBJECT_BYTES
+    return len(event.tokens) * (1 + len(event.tokens[0].top)) * _OBJECT_BYTES if event.tokens else 0

@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import operator
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,6 +12,7 @@ from rollserve.config.model import ModelConfig
 from rollserve.errors import InvalidRequestError, OverloadedError, StartupError, UnavailableError
 from rollserve.frontend.fleet.jobs import Job, RequestContext, RequestHandle, Work
 from rollserve.frontend.fleet.placement import Devices
+from rollserve.frontend.fleet.queue import JobQueue
 from rollserve.frontend.fleet.stats import ModelStats
 from rollserve.frontend.fleet.supervisor import Supervisor
 from rollserve.frontend.fleet.worker import ProgressLog, Worker
@@ -47,7 +47,9 @@ class Pool:
         self.progress = ProgressLog(model.label)  # of the download, before any worker starts
         self.known_abilities = Ready(capacity=0)
         self.stats = ModelStats()
-        self._queue: OrderedDict[int, Job] = OrderedDict()
+        self._queue = JobQueue()
+        self._resuming: list[Job] = []  # from crashed workers; they go before the queue
+        self._retiring: set[Supervisor] = set()  # no longer in a group, but finishing their jobs
         self._place = place
         self._job_ids = itertools.count(1)
         self._worker_ids = itertools.count()
@@ -80,12 +82,12 @@ class Pool:
         """Keeps the workers going until cancelled, or until none can restart. Raises StartupError if loading fails."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                self._add_worker(self.groups[0], tasks, is_essential=True)
+                self._add_worker(self.groups[0], tasks)
                 # The first worker loads alone, so there is one download, and one error if the model is broken.
                 await self.has_served.wait()
                 for group in self.groups:
                     while len(group.supervisors) < group.min_workers:
-                        self._add_worker(group, tasks, is_essential=True)
+                        self._add_worker(group, tasks)
                 while not all(supervisor.has_given_up for supervisor in self.supervisors):
                     await asyncio.sleep(_RESCALE_INTERVAL_S)
                     self._rescale(tasks)
@@ -96,8 +98,8 @@ class Pool:
     def fail(self, reason: str) -> None:
         """Fails the queued jobs, and refuses all later ones."""
         self._failure = reason
-        while self._queue:
-            self._queue.popitem()[1].deliver(self._unavailable())
+        while self._resuming or self._queue:
+            (self._resuming or self._queue).pop().deliver(self._unavailable())
 
     @property
     def supervisors(self) -> list[Supervisor]:
@@ -105,11 +107,11 @@ class Pool:
 
     @property
     def num_waiting(self) -> int:
-        return len(self._queue) + sum(max(0, -worker.room) for worker in self._workers)
+        return len(self._resuming) + len(self._queue) + sum(max(0, -worker.room) for worker in self._workers)
 
     @property
     def num_running(self) -> int:
-        return sum(worker.num_running for worker in self._workers)
+        return sum(worker.num_running for worker in self._workers_at_work)
 
     @property
     def kv_fraction(self) -> float:
@@ -118,21 +120,21 @@ class Pool:
 
     @property
     def is_busy(self) -> bool:
-        return any(worker.jobs for worker in self._workers)
+        return any(worker.jobs for worker in self._workers_at_work)
 
     def submit(self, works: Sequence[Work], context: RequestContext) -> RequestHandle:
         """Takes all of a request's work, or none."""
         self._check_room(len(works))
         handle = RequestHandle(context, self._withdraw)
-        for index, work in enumerate(works):
-            handle.jobs.append(job := Job(next(self._job_ids), work, handle, index))
-            self._queue[job.id] = job
+        handle.jobs = [Job(next(self._job_ids), work, handle, index) for index, work in enumerate(works)]
+        self._queue.add(handle, handle.jobs)
         self._dispatch()
         return handle
 
-    def _withdraw(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            self._queue.pop(job.id, None)
+    def _withdraw(self, handle: RequestHandle) -> None:
+        self._queue.remove(handle)
+        self._resuming = [job for job in self._resuming if job.handle is not handle]
+        for job in handle.jobs:
             if job.cancel:
                 job.cancel(job)
         self._dispatch()
@@ -140,6 +142,14 @@ class Pool:
     @property
     def _workers(self) -> list[Worker]:
         return [supervisor.worker for group in self.groups for supervisor in group.supervisors]
+
+    @property
+    def _workers_at_work(self) -> list[Worker]:
+        return [*self._workers, *(supervisor.worker for supervisor in self._retiring)]
+
+    @property
+    def _is_loading(self) -> bool:
+        return any(supervisor.state == "LOADING" for supervisor in self.supervisors)
 
     @property
     def _last_crash(self) -> str:
@@ -160,52 +170,70 @@ class Pool:
             self.has_served.set()
         for job in reversed(returned):
             job.cancel = None
-            self._queue[job.id] = job
-            self._queue.move_to_end(job.id, last=False)
+            if job.num_crashes:
+                self._resuming.insert(0, job)
+            else:
+                self._queue.put_back(job)
         if self._failure:
             self.fail(self._failure)
         self._dispatch()
 
     def _dispatch(self) -> None:
-        """Jobs wait here and not in a worker, so that the first worker with room gets the oldest.
+        """Jobs wait here and not in a worker, so that the first worker with room gets the next."""
+        if self._resuming and not self._resume():
+            return
+        while self._queue and (worker := self._worker_for(self._queue.peek())):
+            worker.start_job(self._queue.pop())
 
-        Jobs from a crash go to a worker one at a time, each until its next token. So a job that caused the crash is
-        the only suspect when the worker dies again, and fails alone.
+    def _resume(self) -> bool:
+        """Starts what it can of the jobs from crashes, and returns whether new jobs may start too.
+
+        They may not take the room that those jobs wait for, unless that is a whole worker and one is being loaded.
         """
-        while self._queue:
-            job, workers = next(iter(self._queue.values())), self._workers
-            candidates = [worker for worker in workers if not worker.suspect] if job.num_crashes else workers
-            if not candidates:
-                return
-            worker = max(candidates, key=_ROOM)
-            if worker.room <= 0 and not (len(workers) == self.groups[0].max_workers == 1 and _may_wait_in(worker, job)):
-                return
-            worker.start_job(self._queue.pop(job.id))
+        for job in sorted(self._resuming, key=lambda job: not job.must_run_alone):
+            if worker := self._worker_for(job):
+                self._resuming.remove(job)
+                worker.start_job(job)
+        return all(job.must_run_alone and self._is_loading for job in self._resuming)
+
+    def _worker_for(self, job: Job) -> Worker | None:
+        """A silent worker is passed over, unless there can be no other."""
+        workers = self._workers
+        is_only_worker = len(workers) == self.groups[0].max_workers == 1
+        willing = (worker for worker in workers if worker.accepts(job) and (worker.is_responsive or is_only_worker))
+        worker = max(willing, key=_ROOM, default=None)
+        return worker if worker and (worker.room > 0 or (is_only_worker and _may_wait_in(worker, job))) else None
 
     def _rescale(self, tasks: asyncio.TaskGroup) -> None:
         """Keeps each group within its bounds, adding a worker for a backlog or retiring an idle one."""
         settings = self.model.settings
-        is_loading = any(not (s.worker.is_ready or s.has_given_up) for s in self.supervisors)
-        wants_more = len(self._queue) > 2 * settings.batch_size and not is_loading
+        wants_more = len(self._queue) > 2 * settings.batch_size and not self._is_loading
         for group in sorted(self.groups, key=lambda group: len(group.supervisors)):
             count = len(group.supervisors)
-            spare = min(reversed(group.supervisors), key=lambda s: (s.worker.is_ready, -s.worker.idle_s), default=None)
+            serving = [supervisor for supervisor in group.supervisors if _is_serving(supervisor)]
             if count < group.min_workers or (wants_more and count < group.max_workers):
-                self._add_worker(group, tasks, is_essential=False)
+                self._add_worker(group, tasks)
                 wants_more = False
-            elif spare and (
-                count > group.max_workers or (count > group.min_workers and spare.worker.idle_s > settings.max_idle_s)
-            ):
-                group.supervisors.remove(spare)
-                spare.retire()
+            elif count > group.max_workers:
+                self._retire(_least_useful(group.supervisors), group)
+            elif len(serving) > group.min_workers and _least_useful(serving).worker.idle_s > settings.max_idle_s:
+                self._retire(_least_useful(serving), group)
+        self._dispatch()
 
-    def _add_worker(self, group: Group, tasks: asyncio.TaskGroup, *, is_essential: bool) -> None:
+    def _add_worker(self, group: Group, tasks: asyncio.TaskGroup) -> None:
         name = f"{self.model.label}[{next(self._worker_ids)}]"
         supervisor = Supervisor(
             lambda: Worker(name, self.model, self._place(group.devices), self.stats, self._on_free), self.stats
         )
         group.supervisors.append(supervisor)
-        supervisor.task = tasks.create_task(supervisor.run(self.model.settings.retry_threshold, is_essential))
+        running = supervisor.run(self.model.settings.retry_threshold, is_first=not self.has_served.is_set())
+        supervisor.task = tasks.create_task(running)
+
+    def _retire(self, supervisor: Supervisor, group: Group) -> None:
+        group.supervisors.remove(supervisor)
+        self._retiring.add(supervisor)
+        supervisor.task.add_done_callback(lambda _: self._retiring.discard(supervisor))
+        supervisor.retire()
 
     def _unavailable(self) -> UnavailableError:
         label = self.model.label
@@ -214,7 +242,16 @@ class Pool:
         return UnavailableError(f"{label} is not ready yet ({self.health.reason}). Wait for /ping to say 200.")
 
 
+def _is_serving(supervisor: Supervisor) -> bool:
+    return supervisor.worker.is_ready and supervisor.worker.is_responsive
+
+
+def _least_useful(supervisors: list[Supervisor]) -> Supervisor:
+    """Prefers one that has given up, then one that cannot serve now, then the longest idle, and then the newest."""
+    return min(reversed(supervisors), key=lambda each: (not each.has_given_up, _is_serving(each), -each.worker.idle_s))
+
+
 def _may_wait_in(worker: Worker, job: Job) -> bool:
     """Queueing small calls in a model's only worker saves it a round trip between calls."""
     is_small = isinstance(job.work, Invocation) and len(job.work.body) <= _LOOKAHEAD_BYTES
-    return is_small and worker.is_ready and worker.abilities.is_sequential and worker.room > -_LOOKAHEAD
+    return is_small and worker.abilities.is_sequential and worker.room > -_LOOKAHEAD

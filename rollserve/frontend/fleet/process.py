@@ -9,11 +9,14 @@ import socket
 import sys
 from asyncio import StreamReader, StreamWriter
 from asyncio.subprocess import DEVNULL, Process
+from collections import deque
 from collections.abc import AsyncIterator
 
 from rollserve import logs, reaper
 from rollserve.config.entries import printable
+from rollserve.config.environment import Environment
 from rollserve.config.model import ModelSettings
+from rollserve.config.secrets import hide_secrets_in
 from rollserve.protocol import FrameReader, FromWorker, Placement, ToWorker, frame
 
 logger = logging.getLogger(__name__)
@@ -21,6 +24,7 @@ logger = logging.getLogger(__name__)
 MEMORY_ENDING = "was killed by SIGKILL, which often means that memory ran out"
 
 _READ_BYTES = 1 << 16
+_WRITE_BYTES = 1 << 20
 _EXIT_GRACE_S = 3
 _MAX_LAST_LINE = 1000
 
@@ -37,7 +41,7 @@ class WorkerProcess:
         self._process = process
         self._reader, self._writer = reader, writer
         self._kill_reason: str | None = None
-        self._outgoing: list[bytes] = []
+        self._outgoing: deque[ToWorker] = deque()
         self._relay = asyncio.create_task(self._relay_output(output))
         self._reaper = asyncio.create_task(self._reap(tag))
 
@@ -64,15 +68,22 @@ class WorkerProcess:
         return cls(name, process, *await asyncio.open_unix_connection(sock=ours), output, tag)
 
     def send(self, message: ToWorker) -> None:
-        """Messages from one turn of the event loop go out in one write."""
-        self._outgoing.append(frame(message))
+        """Small messages from one turn of the event loop go out in one write. Large ones get a turn each."""
+        self._outgoing.append(message)
         if len(self._outgoing) == 1:
             asyncio.get_running_loop().call_soon(self._flush)
 
     def _flush(self) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(b"".join(self._outgoing))
-        self._outgoing.clear()
+        frames, size = [], 0
+        while self._outgoing and size < _WRITE_BYTES:
+            frames.append(frame(self._outgoing.popleft()))
+            size += len(frames[-1])
+        if self._writer.is_closing():
+            self._outgoing.clear()
+        else:
+            self._writer.writelines(frames)
+        if self._outgoing:
+            asyncio.get_running_loop().call_soon(self._flush)
 
     async def messages(self) -> AsyncIterator[FromWorker]:
         """Ends when the worker does."""
@@ -131,12 +142,13 @@ class WorkerProcess:
 
     def _log(self, line: bytes) -> None:
         for record in logs.read_line(line):
-            self.last_line = printable(record.text.rstrip().rpartition("\n")[2][:_MAX_LAST_LINE])
+            self.last_line = printable(hide_secrets_in(record.text).rstrip().rpartition("\n")[2][:_MAX_LAST_LINE])
             logger.log(record.level, "%s", record.text, extra={"worker": self._name, "request_id": record.request_id})
 
 
 def worker_environment(settings: ModelSettings, placement: Placement) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if name != "SERVING_API_KEY"}
+    withheld = Environment(os.environ).names_of("api_key")
+    inherited = {name: value for name, value in os.environ.items() if name not in withheld}
     return {
         "TOKENIZERS_PARALLELISM": "false",
         "PYTHONFAULTHANDLER": "1",

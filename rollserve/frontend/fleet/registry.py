@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from rollserve.config.deployment import Deployment
-from rollserve.config.entries import hide_url_secrets, printable
+from rollserve.config.entries import printable
 from rollserve.config.model import ModelConfig
 from rollserve.config.schema import Settings
+from rollserve.config.secrets import hide_secrets_in, shown_location
 from rollserve.config.specs import ModelSpec
 from rollserve.errors import BadRequestError, ConflictError, ModelNotFoundError, StartupError, UnavailableError
 from rollserve.frontend.fleet.placement import Devices, Placer
@@ -41,7 +42,7 @@ class Model:
 
     @property
     def location(self) -> str:
-        return hide_url_secrets(self.spec.remote or str(self.spec.folder or self.pool.model.settings.model_id))
+        return shown_location(self.spec.remote or str(self.spec.folder or self.pool.model.settings.model_id))
 
     async def loaded(self) -> None:
         """Waits for the first worker, or raises StartupError."""
@@ -145,8 +146,13 @@ class Registry:
         return self._placer.groups(config.settings)
 
     def _place(self, gpus: Devices) -> Placement:
-        groups = (group for model in self.models for group in model.pool.groups)
-        return self._placer.place(gpus, [group.devices for group in groups for _ in range(group.max_workers)] or [gpus])
+        """A model that is still being fetched has no devices yet, so it is counted as if it will share these."""
+        workers: list[Devices] = []
+        for pool in (model.pool for model in self.models):
+            workers += [group.devices for group in pool.groups for _ in range(group.max_workers)]
+            if not pool.groups and pool.health.status == "PENDING":
+                workers += [gpus] * pool.model.settings.most_workers
+        return self._placer.place(gpus, workers if gpus in workers else [*workers, gpus])
 
     async def _run(self, model: Model) -> StartupError | None:
         pool = model.pool
@@ -159,7 +165,7 @@ class Registry:
                 pool.configure(config, self._log_and_group(config))
             await pool.run()
         except Exception as error:
-            unexpected = StartupError(f"{error!r} (the log has the traceback)")
+            unexpected = StartupError(f"{hide_secrets_in(repr(error))} (the log has the traceback)")
             failure, trace = (error, None) if isinstance(error, StartupError) else (unexpected, error)
             reason = printable(" ".join(str(failure).split()))
             logger.error("%s failed to load: %s", pool.model.label, reason, exc_info=trace)

@@ -32,28 +32,32 @@ class Supervisor:
     def state(self) -> Literal["READY", "FAILED", "LOADING"]:
         return "READY" if self.worker.is_ready else "FAILED" if self.has_given_up else "LOADING"
 
-    async def run(self, max_restarts: int, is_essential: bool) -> None:
-        """If an essential worker fails its first load, that StartupError is raised and nothing is retried."""
+    async def run(self, max_restarts: int, *, is_first: bool) -> None:
+        """If a model's first worker fails its first load, that StartupError is raised and nothing is retried.
+
+        A crash that a request may have caused does not count towards `max_restarts`, so no client can end a model.
+        """
         failures = 0
         while True:
             worker = self.worker
             try:
                 self.last_crash = f"worker {worker.name} {await worker.run()}"
             except StartupError as error:
-                if is_essential and failures == 0:
+                if is_first:
                     raise
                 self.last_crash = f"worker {worker.name} failed to load: {error}"
+            is_first = False
             if self._is_retiring:
                 return
             was_stable = worker.ready_since is not None and time.monotonic() - worker.ready_since > _STABLE_S
-            failures = 1 if was_stable or worker.has_finished_work else failures + 1
+            failures = 0 if worker.died_at_work else 1 if was_stable or worker.has_finished_work else failures + 1
             if failures > max_restarts:
                 logger.error("%s; not restarting it again", self.last_crash)
                 self.has_given_up = True
                 return
             logger.error("%s; restarting it", self.last_crash)
             self._stats.restarts += 1
-            await asyncio.sleep(min(_MAX_BACKOFF_S, _FIRST_BACKOFF_S * 2 ** min(failures - 1, 16)))
+            await asyncio.sleep(min(_MAX_BACKOFF_S, _FIRST_BACKOFF_S * 2 ** min(max(0, failures - 1), 16)))
             self.worker = self._make_worker()
 
     def retire(self) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from rollserve import protocol
 from rollserve.config.entries import printable
 from rollserve.config.model import ModelConfig
+from rollserve.config.secrets import hide_secrets_in
 from rollserve.errors import GenerationError, InvalidRequestError, OutOfMemoryError, StartupError, UnavailableError
 from rollserve.frontend.fleet.jobs import Job
 from rollserve.frontend.fleet.process import MEMORY_ENDING, WorkerProcess
@@ -17,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 _PROGRESS_LOG_INTERVAL_S = 2.0
 _WATCH_INTERVAL_S = 0.25
+_PING_AFTER_S = 0.5  # of silence
+_PONG_WITHIN_S = 1.0
 
 OnFree = Callable[["Worker", list[Job]], None]
 
@@ -31,7 +34,7 @@ class ProgressLog:
 
     def note(self, text: str) -> None:
         is_new_stage = text.split(" ", 1)[0] != self.text.split(" ", 1)[0]
-        self.text = printable(text)
+        self.text = printable(hide_secrets_in(text))
         if is_new_stage or time.monotonic() - self._last_logged >= _PROGRESS_LOG_INTERVAL_S:
             self._last_logged = time.monotonic()
             logger.info("%s: %s", self._name, self.text)
@@ -46,12 +49,13 @@ class Worker:
         self.progress = ProgressLog(name)
         self.ready_since: float | None = None
         self.is_ready = False
+        self.is_responsive = True  # false while a Ping is overdue
         self.abilities = protocol.Ready(capacity=0)
         self.started_at = time.time()
         self.jobs: dict[int, Job] = {}
         self.pid: int | None = None
-        self.suspect: Job | None = None  # a job from a crash, until its next event
         self.has_finished_work = False
+        self.died_at_work = False  # If so, a request may have been the cause.
         self.kv_fraction = 0.0
         self._num_in_batch: int | None = None
         self._num_preemptions = 0
@@ -61,7 +65,9 @@ class Worker:
         self._on_free = on_free
         self._is_ending = False
         self._cancelled: set[int] = set()  # ids that the worker has yet to confirm; a hung one never does
-        self._last_heard = time.monotonic()
+        self._suspect: Job | None = None  # a job from a crash, until it has made progress
+        self._last_heard = time.monotonic()  # of its work or its loading; a Pong does not count
+        self._pinged_at: float | None = None  # set until the worker answers
 
     async def run(self) -> str:
         """Serves until the process ends, and returns how it ended. Raises StartupError if it never got ready."""
@@ -76,13 +82,23 @@ class Worker:
         finally:
             self.is_ready, self.kv_fraction = False, 0.0
             watchdog.cancel()
-            ending = await self._process.close()
-            self._give_up_jobs(ending)
+            ending = await self._close()
         if self.ready_since is None:
             output = f" Its last output: {self._process.last_line}" if self._process.last_line else ""
             kind = OutOfMemoryError if ending == MEMORY_ENDING else StartupError
             raise kind(f"Its worker {ending} while {self.progress.text}.{output}")
         return ending
+
+    def accepts(self, job: Job) -> bool:
+        """Says whether the worker may be given the job if it has room.
+
+        Jobs from a crash rejoin one at a time, so that a second crash leaves one suspect. That one then runs alone.
+        """
+        if not self.is_ready:
+            return False
+        if job.must_run_alone:
+            return not self._owes_events
+        return not (self._suspect and (job.num_crashes or self._suspect.must_run_alone))
 
     def start_job(self, job: Job) -> None:
         if not self._owes_events:
@@ -91,21 +107,21 @@ class Worker:
         self.jobs[job.id] = job
         job.cancel = self._cancel_job
         if job.num_crashes:
-            self.suspect = job
+            self._suspect = job
         else:
             self._stats.queue_wait.add(time.monotonic() - job.queued_at)
 
     def _cancel_job(self, job: Job) -> None:
         """A sequence's slot is free at once, since the worker reads the cancellation before any later job. A handler
         may be in mid-call, so its slot stays taken until the worker says otherwise."""
-        if job.id not in self.jobs:
+        if job.id not in self.jobs or job.id in self._cancelled:
             return
         self._process.send(protocol.Cancel(job.id))
         self._cancelled.add(job.id)
         if isinstance(job.work, protocol.Generation):
             del self.jobs[job.id]
-        if job is self.suspect:
-            self.suspect = None
+        if job is self._suspect:
+            self._suspect = None
 
     def end_when_idle(self) -> None:
         self._is_ending = True
@@ -127,27 +143,38 @@ class Worker:
     def _owes_events(self) -> bool:
         return bool(self.jobs or self._cancelled)
 
-    def _give_up_jobs(self, ending: str) -> None:
-        """Requeues the jobs that can resume, and fails the rest.
+    async def _close(self) -> str:
+        """Even if this is cancelled, the process ends and its jobs are settled."""
+        closing = asyncio.create_task(self._process.close())
+        closing.add_done_callback(lambda _: self._give_up_jobs(closing.result()))
+        try:
+            return await asyncio.shield(closing)
+        finally:
+            await asyncio.wait([closing])
 
-        If there is a suspect, the crash does not count against other jobs from an earlier crash.
-        """
+    def _give_up_jobs(self, ending: str) -> None:
+        """Requeues the jobs that can resume, and fails the rest."""
+        self.died_at_work = self._owes_events
+        was_alone = len(self.jobs.keys() | self._cancelled) == 1
         jobs, capacity = list(self.jobs.values()), self.abilities.capacity
         self.jobs.clear()
+        started, unstarted = (
+            [job for job in part if job.id not in self._cancelled] for part in (jobs[:capacity], jobs[capacity:])
+        )
         resumed = []
-        for job in (job for job in jobs[:capacity] if job.id not in self._cancelled):
-            if self.suspect in (None, job) or not job.num_crashes:
-                job.num_crashes += 1
-            if job.num_crashes > 1:
-                self._lose(job, f"This request was in two crashes, and may be their cause. The second worker {ending}.")
+        for job in started:
+            if job.num_crashes and was_alone:
+                problem = "This request was in two crashes or more, the last of them alone, so it is the likely cause."
+                self._lose(job, f"{problem} Its worker {ending}.")
             elif job.can_resume_on(self.abilities):
+                job.note_crash()
                 resumed.append(job)
             else:
                 self._lose(job, f"The worker that had this request {ending}. Send the request again.")
         if resumed:
             logger.warning("%s: %d sequences will resume on another worker", self.name, len(resumed))
             self._stats.resumed += len(resumed)
-        self._on_free(self, resumed + [job for job in jobs[capacity:] if job.id not in self._cancelled])
+        self._on_free(self, resumed + unstarted)
 
     def _lose(self, job: Job, message: str) -> None:
         logger.warning("%s", message, extra={"worker": self.name, "request_id": job.handle.context.request_id})
@@ -157,13 +184,17 @@ class Worker:
     async def _listen(self) -> None:
         started = time.monotonic()
         async for message in self._process.messages():
-            self._last_heard = time.monotonic()
+            if not isinstance(message, protocol.Pong):
+                self._last_heard = time.monotonic()
             match message:
                 case protocol.Step(events, usage):
                     if usage:
                         self._note_usage(*usage)
                     self._dispatch(events)
-                case protocol.Progress(text):
+                case protocol.Pong():
+                    self._pinged_at, self.is_responsive = None, True
+                    self._on_free(self, [])
+                case protocol.Progress(text) if not self.is_ready:
                     self.progress.note(text)
                 case protocol.LoadFailed(reason, is_out_of_memory):
                     raise (OutOfMemoryError if is_out_of_memory else StartupError)(reason)
@@ -188,19 +219,19 @@ class Worker:
                 may_take_more = True
             if job is None:
                 continue
-            if job is self.suspect:
-                self.suspect, may_take_more = None, True
             if isinstance(event, protocol.Update):
                 self._stats.record(job, event, self._last_heard)
             if isinstance(event, protocol.Failure):
-                job.deliver((InvalidRequestError if event.is_invalid else GenerationError)(event.message))
+                job.deliver(_error_of(event))
             else:
                 job.deliver(event)
+            if job is self._suspect and (event.is_terminal or not job.num_crashes):
+                self._suspect, may_take_more = None, True
         if may_take_more:
             self._on_free(self, [])
 
     async def _watch(self) -> None:
-        """Kills a worker that owes events and stays silent, however alive its process looks."""
+        """A worker that owes events and stays silent gets no new jobs, and in the end is killed."""
         settings = self._model.settings
         while True:
             await asyncio.sleep(_WATCH_INTERVAL_S)
@@ -211,3 +242,12 @@ class Worker:
                 self._process.kill(f"was stuck for {settings.loading_timeout_s:g} s (option.model_loading_timeout)")
             elif self._owes_events and silence > settings.predict_timeout_s:
                 self._process.kill(f"was stuck for {settings.predict_timeout_s:g} s (option.predict_timeout)")
+            elif self._pinged_at is not None:
+                self.is_responsive = time.monotonic() - self._pinged_at < _PONG_WITHIN_S
+            elif self._owes_events and silence > _PING_AFTER_S:
+                self._pinged_at = time.monotonic()
+                self._process.send(protocol.Ping())
+
+
+def _error_of(failure: protocol.Failure) -> InvalidRequestError | GenerationError:
+    return (InvalidRequestError if failure.is_invalid else GenerationError)(hide_secrets_in(failure.message))

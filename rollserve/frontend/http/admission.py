@@ -5,11 +5,13 @@ from typing import Self
 
 from aiohttp import StreamReader, web
 
+from rollserve.bodies.compression import Decompressor
 from rollserve.bodies.payloads import Payload
 from rollserve.config.server import ServerSettings
 from rollserve.errors import BodyTimeoutError, BodyTooLargeError, InvalidRequestError, OverloadedError, UnavailableError
 
 _MIN_BYTES_PER_S = 8192  # Without a minimum, a trickling body would never time out.
+_QUICK_BYTES = 1 << 22
 
 
 class AdmissionControl:
@@ -46,19 +48,27 @@ class AdmittedRequest:
     async def read(self) -> Payload:
         """The body, decompressed."""
         request, stream, parts = self._request, self._request.content, []
+        decompressor = Decompressor.for_header(request.headers.get("Content-Encoding"))
         self._check_room(request.content_length or 0)
         loop = asyncio.get_running_loop()
-        began = loop.time()
+        began, num_received = loop.time(), 0
         try:
             while not stream.at_eof():
-                part = stream.read_nowait() or await self._wait_for_part(stream, loop.time() - began)
-                self._check_room(len(part))
-                self._num_bytes += len(part)
-                self._admission.num_bytes += len(part)
-                parts.append(part)
+                data = stream.read_nowait() or await self._wait_for_part(stream, loop.time() - began)
+                self._check_size(num_received := num_received + len(data))
+                for part in decompressor.feed(data) if decompressor else [data]:
+                    self._check_room(len(part))
+                    self._num_bytes += len(part)
+                    self._admission.num_bytes += len(part)
+                    parts.append(part)
+                    if decompressor:  # A few bytes can take long to expand, so other requests get a turn.
+                        await asyncio.sleep(0)
         except web.RequestPayloadError as error:
-            raise InvalidRequestError("The body does not match its Content-Encoding or Content-Length.") from error
-        return Payload(b"".join(parts), request.headers.get("Content-Type"))
+            raise InvalidRequestError("The body does not match its Content-Length or Transfer-Encoding.") from error
+        if decompressor:
+            decompressor.finish()
+        body = b"".join(parts) if self._num_bytes <= _QUICK_BYTES else await asyncio.to_thread(b"".join, parts)
+        return Payload(body, request.headers.get("Content-Type"))
 
     async def _wait_for_part(self, stream: StreamReader, elapsed_s: float) -> bytes:
         limit_s = self._admission.settings.connection_timeout_s
@@ -72,12 +82,13 @@ class AdmittedRequest:
                 f"(connection_timeout={limit_s:g}). Check its Content-Length, and send it again."
             ) from None
 
+    def _check_size(self, num_bytes: int) -> None:
+        if num_bytes > (limit := self._admission.settings.max_request_size):
+            raise BodyTooLargeError(f"The body is larger than max_request_size, which is {limit} bytes.")
+
     def _check_room(self, num_bytes: int) -> None:
         admission, settings = self._admission, self._admission.settings
-        if self._num_bytes + num_bytes > settings.max_request_size:
-            raise BodyTooLargeError(
-                f"The body is larger than max_request_size, which is {settings.max_request_size} bytes."
-            )
+        self._check_size(self._num_bytes + num_bytes)
         is_alone = admission.num_bytes == self._num_bytes
         if admission.num_bytes + num_bytes > settings.max_queued_bytes and not is_alone:
             raise OverloadedError(

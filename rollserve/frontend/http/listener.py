@@ -41,6 +41,7 @@ async def listening(app: web.Application, settings: ServerSettings) -> AsyncIter
         max_line_size=MAX_HEADER_BYTES,
         max_field_size=MAX_HEADER_BYTES,
         max_headers=MAX_HEADERS,
+        auto_decompress=False,  # aiohttp would take half of a gzip stream for all of it
     )
     await runner.setup()
     assert runner.server

@@ -19,6 +19,7 @@ from rollserve.config.server import ServerSettings
 from rollserve.config.specs import ModelSpec, is_name, locate
 from rollserve.errors import (
     BadRequestError,
+    BodyTooLargeError,
     ForbiddenError,
     InsufficientMemoryError,
     InvalidRequestError,
@@ -39,6 +40,7 @@ _SETTING_FIELDS = {
 }
 _STATUSES = {"Healthy": "READY", "Unhealthy": "READY", "PENDING": "PENDING", "FAILED": "FAILED"}
 _PAGE_SIZE = 100
+_MAX_BODY_BYTES = 1 << 16
 
 
 class Scaling(msgspec.Struct, kw_only=True):
@@ -156,6 +158,8 @@ class Management:
         self._check_may_change(request)
         with self._admission.admit(request) as admitted:
             payload = await admitted.read()
+        if len(payload.body) > _MAX_BODY_BYTES:
+            raise BodyTooLargeError(f"The body of a change to a model may have at most {_MAX_BODY_BYTES} bytes.")
         try:
             body = payload.json() if payload.body.strip() else {}
         except InvalidRequestError:

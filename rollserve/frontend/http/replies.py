@@ -1,41 +1,51 @@
 """Runs a call on a pool and writes its reply, whole or as a stream."""
 
+import asyncio
+
 import msgspec
 from aiohttp import web
 
-from rollserve.dialects.call import Call, Transcript
+from rollserve.dialects.call import Call, Framing
 from rollserve.dialects.embeddings import EmbeddingCall
-from rollserve.errors import InvalidRequestError, RequestError
+from rollserve.dialects.transcript import ReplySize, Transcript
+from rollserve.errors import GenerationError, InvalidRequestError, RequestError, UnavailableError
 from rollserve.frontend.fleet.pool import Pool
-from rollserve.frontend.http.middleware import json_reply
 from rollserve.frontend.http.writer import ResponseWriter
 from rollserve.protocol import Reply, Update
 
 # X-Accel-Buffering stops nginx, the usual ingress, from collecting the stream.
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_QUICK_TOKENS = 256  # of a prompt that is sent back
+_QUICK_VECTOR_BYTES = 1 << 17
+_EMBEDDING_ERRORS = {400: InvalidRequestError, 503: UnavailableError}
 
 
 async def answer(writer: ResponseWriter, call: Call, pool: Pool) -> web.StreamResponse:
-    """If the client goes away, aiohttp cancels this coroutine, and that cancels the generation."""
+    """If the client goes away, aiohttp cancels this coroutine, and that cancels the generation.
+
+    A large reply is written on a thread. That is done item by item, so the event loop keeps getting the GIL.
+    """
     transcripts, framing = [Transcript() for _ in call.generations], call.framing
-    unfinished = len(transcripts)
+    size, unfinished = ReplySize(call.generations, pool.abilities.max_total_tokens), len(transcripts)
     try:
         with pool.submit(call.generations, writer.context) as handle:
             while unfinished:
                 index, update = await handle.next()
                 assert isinstance(update, Update)
+                size.add(update)
                 transcripts[index].record(update)
                 unfinished -= update.is_terminal
                 if framing and writer.stream is None:  # Opening only now lets a refusal set the status.
                     await writer.open({"Content-Type": framing.content_type, **_STREAM_HEADERS})
-                if framing and (data := framing.encode(call.chunks(index, update, transcripts[index]))):
+                if framing and (data := await _chunks(call, framing, index, update, transcripts[index])):
                     await writer.write(data)
     except RequestError as error:
         if framing is None or writer.stream is None:
             raise
         return await writer.close(framing.encode([call.error_chunk(error)]) + framing.terminator, failure=error.status)
     if framing is None:
-        return writer.whole(call.body(transcripts), {"Content-Type": call.content_type})
+        body = await asyncio.to_thread(call.body, transcripts) if size.is_large else call.body(transcripts)
+        return writer.whole(body, {"Content-Type": call.content_type})
     return await writer.close(framing.encode(call.last_chunks(transcripts)) + framing.terminator)
 
 
@@ -44,5 +54,14 @@ async def embed(writer: ResponseWriter, call: EmbeddingCall, pool: Pool) -> web.
         _, reply = await handle.next()
     assert isinstance(reply, Reply)
     if reply.status != 200:
-        raise InvalidRequestError(msgspec.json.decode(reply.body)["error"])
-    return json_reply(call.whole(reply.body))
+        raise _EMBEDDING_ERRORS.get(reply.status, GenerationError)(msgspec.json.decode(reply.body)["error"])
+    is_quick = len(reply.body) <= _QUICK_VECTOR_BYTES
+    body = call.body(reply.body) if is_quick else await asyncio.to_thread(call.body, reply.body)
+    return writer.whole(body, {"Content-Type": "application/json"})
+
+
+async def _chunks(call: Call, framing: Framing, index: int, update: Update, transcript: Transcript) -> bytes:
+    def encode() -> bytes:
+        return framing.encode(call.chunks(index, update, transcript))
+
+    return await asyncio.to_thread(encode) if update.prompt and len(update.prompt.tokens) > _QUICK_TOKENS else encode()

@@ -23,6 +23,7 @@ from rollserve.frontend.http.management import Management
 from rollserve.frontend.http.metrics import Metrics
 from rollserve.frontend.http.middleware import Middleware, json_reply
 from rollserve.frontend.http.openapi import Route, describe_api
+from rollserve.frontend.http.parsers import Parsers
 from rollserve.frontend.http.relay import invocation_of, relay
 from rollserve.frontend.http.replies import answer, embed
 from rollserve.frontend.http.status import describe_status
@@ -42,6 +43,7 @@ class Routes:
         self._registry = registry
         self._settings = settings
         self._stats = RequestStats()
+        self._parsers = Parsers()
         self.table = list(self._routes())
 
     def application(self) -> web.Application:
@@ -114,21 +116,20 @@ class Routes:
         request = writer.request
         if pool.abilities.invokes:
             return await relay(writer, invocation_of(request, payload.body, self._settings), pool)
-        return await answer(writer, invocations.parse(payload, request.headers.get("Accept"), pool.model), pool)
+        call = await self._parsers.run(invocations.parse, payload, request.headers.get("Accept"), pool.model)
+        return await answer(writer, call, pool)
 
     async def _call(self, operation: Operation, request: web.Request) -> web.StreamResponse:
         with self.admission.admit(request) as admitted:
             payload, writer = await admitted.read(), ResponseWriter(request)
-            body = invocations.read_object(payload)
-            name = body["model"] if isinstance(body.get("model"), str) else None
-            pool = self._named_pool(request) or self._registry.find_by_any_name(name)
+            pool = self._named_pool(request) or await self._pool_for_body(payload)
             if operation.task not in (None, pool.abilities.task):
                 use = operation.path.rpartition("/")[2]
                 raise InvalidRequestError(
                     f"{pool.model.label} is not served for {use}. That takes option.task={operation.task}."
                 )
             if operation.task or pool.abilities.generates:
-                call = operation.parse(body, pool.model)
+                call = await self._parsers.run(operation.read, payload, pool.model)
                 return await (answer(writer, call, pool) if isinstance(call, Call) else embed(writer, call, pool))
             if pool.model.has_user_code and request.path.startswith("/v1/"):  # In DJL it is an alias of /invocations.
                 return await self._serve_body(writer, payload, pool)
@@ -159,6 +160,12 @@ class Routes:
         if not name:
             return None
         return self._registry.find(name, request.match_info.get("version") or _routing_value(request, "model_version"))
+
+    async def _pool_for_body(self, payload: Payload) -> Pool:
+        """A lone model serves whatever the body names, so then the body is not parsed twice."""
+        is_alone = len(self._registry.models) == 1
+        name = None if is_alone else await self._parsers.run(invocations.read_model_name, payload)
+        return self._registry.find_by_any_name(name)
 
     def _endpoint(self, request: web.Request) -> Pool:
         """Picks the first of the two headers and the endpoint that names a model, as given or through name_for."""

@@ -83,10 +83,16 @@ class Checkpoint:
         return frozenset(i for ids in sources for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
 
     def check_text(self) -> None:
-        """Loads all that generation needs besides the weights, and checks that the tokenizer belongs to the model."""
+        """Loads all that generation needs besides the weights."""
         _ = self.eos_token_ids
-        tokenizer, size = self.tokenizer, getattr(self.config.get_text_config(decoder=True), "vocab_size", None)
-        if size and len(tokenizer) > size and not self.config.is_encoder_decoder:
+        self.check_tokenizer()
+
+    def check_tokenizer(self) -> None:
+        """Checks that the tokenizer belongs to the model. An encoder and a decoder may have vocabularies of their own."""
+        parts = (self.config, self.config.get_text_config(decoder=True), getattr(self.config, "encoder", None))
+        sizes = (getattr(part, name, None) or 0 for part in parts for name in ("vocab_size", "src_vocab_size"))
+        tokenizer, size = self.tokenizer, max(sizes)
+        if size and len(tokenizer) > size:
             # Added tokens without an embedding are common, and fail only the requests that use them.
             largest = max(set(tokenizer.get_vocab().values()) - tokenizer.added_tokens_decoder.keys())
             if largest >= size:

@@ -1,6 +1,6 @@
 """Embeddings, pooled as the model's authors meant, and reranking."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,10 +8,13 @@ import msgspec
 import torch
 from safetensors.torch import load_file
 
+from rollserve import limits
 from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.checkpoint.files import read_json
+from rollserve.handlers.huggingface.costs import check_reply_numbers
 
 _BATCH = 32
+_BATCH_CHARACTERS = 1 << 17
 _DENSE_FILES = ("model.safetensors", "pytorch_model.bin")
 
 Pool = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # [text, token, size] and a mask [text, token, 1]
@@ -74,16 +77,17 @@ class _Encoder:
         self._max_length = max_length or min(tokenizer.model_max_length, positions)
 
     def _map(self, rows: list[tuple[str, ...]], compute: Callable[[Any], torch.Tensor]) -> torch.Tensor:
-        """Batches texts of similar length, to avoid most padding. Overlong texts are truncated."""
-        order = sorted(range(len(rows)), key=lambda index: sum(map(len, rows[index])))
-        results = []
-        for first in range(0, len(rows), _BATCH):
-            columns = map(list, zip(*(rows[index] for index in order[first : first + _BATCH]), strict=True))
+        """Overlong texts are truncated."""
+        order, results = list[int](), []
+        for batch in _batches([sum(map(len, row)) for row in rows]):
+            order += batch
+            columns = map(list, zip(*(rows[index] for index in batch), strict=True))
             encoded = self.tokenizer(
                 *columns, padding=True, truncation=True, max_length=self._max_length, return_tensors="pt"
             )
             with torch.inference_mode():
                 results.append(compute(encoded.to(self.model.device)).float().cpu())
+            check_reply_numbers(len(rows) * results[-1].shape[1])
         return torch.cat(results)[torch.tensor(order).argsort()]
 
 
@@ -107,12 +111,18 @@ class Embedder(_Encoder):
     def as_text(self, item: str | list[int]) -> str:
         if isinstance(item, str):
             return item
+        if len(item) > limits.MAX_INPUT_LENGTH:
+            raise InvalidRequestError(
+                f"An input has more tokens than the limit of {limits.MAX_INPUT_LENGTH}. Split it."
+            )
         if max(item) >= len(self.tokenizer):
             raise InvalidRequestError(f"input has token id {max(item)}, which this model lacks. Send text.")
         return str(self.tokenizer.decode(item, skip_special_tokens=True))
 
     def count_tokens(self, texts: list[str]) -> int:
-        return sum(map(len, self.tokenizer(texts, truncation=True, max_length=self._max_length)["input_ids"]))
+        batches = ([texts[index] for index in batch] for batch in _batches(list(map(len, texts))))
+        encoded = (self.tokenizer(batch, truncation=True, max_length=self._max_length) for batch in batches)
+        return sum(len(ids) for batch in encoded for ids in batch["input_ids"])
 
     def _embed(self, encoded: Any) -> torch.Tensor:
         states, mask = self.model(**encoded)[0].float(), encoded["attention_mask"][..., None].float()
@@ -125,6 +135,17 @@ class Reranker(_Encoder):
         pairs = list(map(_pair, inputs if isinstance(inputs, list) else [inputs]))
         scores = self._map(pairs, lambda encoded: self.model(**encoded).logits)
         return (scores.sigmoid() if sigmoid else scores).tolist()
+
+
+def _batches(lengths: list[int]) -> Iterator[list[int]]:
+    """Groups the indices of texts of similar length, which avoids most padding. Long texts make a batch smaller."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        if len(batch) == _BATCH or (batch and (len(batch) + 1) * lengths[index] > _BATCH_CHARACTERS):
+            yield batch
+            batch = []
+        batch.append(index)
+    yield batch
 
 
 def _pair(item: Any) -> tuple[str, ...]:

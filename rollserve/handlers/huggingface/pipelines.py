@@ -2,7 +2,8 @@
 
 import logging
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,19 +14,18 @@ import transformers
 from transformers import PretrainedConfig
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from rollserve import limits
-from rollserve.bodies import media, payloads
+from rollserve.bodies import media
 from rollserve.engine.runners.pretrained import load_pretrained
 from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.backend import LoadContext, PipelineBackend
 from rollserve.handlers.checkpoint.files import DTYPES, Checkpoint
 from rollserve.handlers.checkpoint.tasks import EMBEDDING, GENERATION, RERANKING, SPEECH
-from rollserve.handlers.huggingface import restored
+from rollserve.handlers.huggingface import costs, restored
 from rollserve.handlers.huggingface.encoders import Embedder, Reranker, read_modules, stated_length
+from rollserve.handlers.huggingface.parameters import check_parameters
 
 logger = logging.getLogger(__name__)
 
-_BATCH = 16
 _PROCESSORS = {
     "image_processor": "AutoImageProcessor",
     "processor": "AutoProcessor",
@@ -33,10 +33,6 @@ _PROCESSORS = {
 }
 _CLASSIFICATION = ("text-classification", "token-classification", "zero-shot-classification", "image-classification")
 _PADDING_IS_HARMLESS = (*_CLASSIFICATION, *GENERATION, "fill-mask")
-# These would let a client make transformers download or run code, or start processes.
-_FORBIDDEN = ("custom_generate", "trust_remote_code", "assistant_model", "generation_config", "num_workers")
-_MULTIPLIERS = ("num_return_sequences", "num_beams")
-_STOPS = ("stop", "stop_sequences", "stop_strings")
 _LMI_ONLY = ("details", "stream", "output_formatter")
 
 
@@ -64,7 +60,8 @@ class PipelinePlan:
         )
         pipeline = self.assemble(model)
         logger.info("%s, in dynamic batches of up to %d", self.task, settings.batch_size)
-        return PipelineBackend(self.task, pipeline, partial(_predict, self.task, pipeline))
+        time_limit = partial(costs.time_limit, pipeline.model, settings.predict_timeout_s, self.context.report)
+        return PipelineBackend(self.task, pipeline, partial(_predict, self.task, pipeline), time_limit)
 
 
 def plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> PipelinePlan:
@@ -75,6 +72,7 @@ def plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> Pipelin
         problem = "int8 needs the native runner, which serves rolling-batch generation. Remove this."
         raise settings.refusal("quantize" if settings.quantize == "int8" else "dtype", problem)
     if task in (EMBEDDING, RERANKING):
+        model.check_tokenizer()
         parts = {"tokenizer": model.tokenizer, "max_length": stated_length(model.folder)}
         if task == RERANKING:
             return plan(transformers.AutoModelForSequenceClassification, (), partial(Reranker, **parts))
@@ -119,6 +117,7 @@ def _processors(kind: Any, task: str, model: Checkpoint, trust: bool) -> dict[st
                     "Save it beside the weights, with save_pretrained()."
                 ) from error
     if kind._load_tokenizer:
+        model.check_tokenizer()
         tokenizer = parts["tokenizer"] = model.tokenizer
         if task == "text-generation":
             tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
@@ -126,24 +125,27 @@ def _processors(kind: Any, task: str, model: Checkpoint, trust: bool) -> dict[st
 
 
 def _predict(task: str, pipeline: Any, inputs: list[Any], parameters: dict[str, Any]) -> list[Any]:
-    options = {name: value for name, value in parameters.items() if name != "batch_size"}
-    if options.get("top_k", 0) is None and task != "text-classification":  # Only there does None mean all labels.
-        del options["top_k"]
-    if task in (EMBEDDING, RERANKING):
-        return list(pipeline(inputs, **options))
-    inputs = checked_inputs(inputs, options, pipeline)
-    if wants_every_label(pipeline, options):
-        return every_label(pipeline, inputs, options)
-    if task in GENERATION:
-        options = generation_options(options, pipeline.tokenizer)
-        if "seed" in options or "max_length" in options:  # A padded batch would change their effect.
-            return [_generate_alone(pipeline, item, dict(options)) for item in inputs]
+    with checked_call(pipeline, inputs, parameters) as (inputs, options):
+        if options.get("top_k", 0) is None and task != "text-classification":  # Only there does None mean all labels.
+            del options["top_k"]
+        if task in (EMBEDDING, RERANKING):
+            return list(pipeline(inputs, **options))
+        if wants_every_label(pipeline, options):
+            return every_label(pipeline, inputs, options)
+        if task in GENERATION:
+            options = generation_options(options, pipeline.tokenizer)
+            if "seed" in options or "max_length" in options:  # A padded batch would change their effect.
+                return [_generate_alone(pipeline, item, dict(options)) for item in inputs]
+        return _predict_in_batches(task, pipeline, inputs, options)
 
+
+def _predict_in_batches(task: str, pipeline: Any, inputs: list[Any], options: dict[str, Any]) -> list[Any]:
     can_pad = pipeline.tokenizer is None or pipeline.tokenizer.pad_token is not None
     is_seq2seq_speech = task == SPEECH and pipeline.model.config.is_encoder_decoder
-    is_batched = (task in _PADDING_IS_HARMLESS and can_pad) or is_seq2seq_speech
+    if (task in _PADDING_IS_HARMLESS and can_pad) or is_seq2seq_speech:
+        options = options | {"batch_size": costs.batch_size(inputs, options, generates=pipeline.model.can_generate())}
     try:
-        results = pipeline(inputs, **options, **({"batch_size": min(len(inputs), _BATCH)} if is_batched else {}))
+        results = pipeline(inputs, **options)
     except (RuntimeError, IndexError):
         _check_lengths(inputs, pipeline.tokenizer)
         raise
@@ -154,17 +156,17 @@ def _predict(task: str, pipeline: Any, inputs: list[Any], parameters: dict[str, 
     return [_unwrapped(result) for result in results] if task in GENERATION else list(results)
 
 
-def checked_inputs(inputs: Any, parameters: dict[str, Any], pipeline: Any) -> Any:
-    """Checks a client's inputs and parameters, and prepares the inputs for the pipeline."""
-    _check_parameters(parameters)
-    top_k = parameters.get("top_k")
-    if not isinstance(top_k, int | None):  # transformers would read it as 1.
-        raise InvalidRequestError("parameters.top_k must be a whole number, without quotes or a decimal point.")
-    items, labels = inputs if isinstance(inputs, list) else [inputs], parameters.get("candidate_labels")
-    num_labels = labels.count(",") + 1 if isinstance(labels, str) else len(labels) if isinstance(labels, list) else 1
-    payloads.check_num_inputs(len(items) * max(1, num_labels))  # The model runs once for each label.
-    prepared = media.prepare(items, pipeline)
-    return prepared if isinstance(inputs, list) else prepared[0]
+@contextmanager
+def checked_call(pipeline: Any, inputs: Any, parameters: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Gives a client's inputs and parameters as the pipeline may take them, and limits the call in the block."""
+    options = check_parameters(parameters, pipeline)
+    items = inputs if isinstance(inputs, list) else [inputs]
+    if not isinstance(pipeline, Embedder | Reranker):
+        items = media.prepare(items, pipeline)
+    costs.check_costs(items, options, pipeline.model, pipeline.tokenizer)
+    lists_states = type(pipeline).__name__ == "FeatureExtractionPipeline"
+    with costs.token_limits(pipeline.model, pipeline.tokenizer, options, lists_states=lists_states):
+        yield items if isinstance(inputs, list) else items[0], options
 
 
 def every_label(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> list[Any]:
@@ -179,26 +181,8 @@ def wants_every_label(pipeline: Any, parameters: dict[str, Any]) -> bool:
     return isinstance(pipeline, transformers.TextClassificationPipeline) and bool(parameters.get("return_all_scores"))
 
 
-def _check_parameters(parameters: dict[str, Any]) -> None:
-    nested = parameters.get("generate_kwargs") or {}
-    if not isinstance(nested, dict):
-        raise InvalidRequestError("parameters.generate_kwargs must be an object.")
-    for name, value in (*parameters.items(), *nested.items()):
-        if name in _FORBIDDEN:
-            raise InvalidRequestError(f"parameters.{name} cannot be set by a request. Leave it out.")
-        if name in _MULTIPLIERS and isinstance(value, int) and value > limits.MAX_CANDIDATES:
-            raise InvalidRequestError(f"parameters.{name} is {value}, and the limit is {limits.MAX_CANDIDATES}.")
-        stops = [] if name not in _STOPS else value if isinstance(value, list) else [value]
-        if len(stops) > limits.MAX_STOPS or any(len(str(stop)) > limits.MAX_STOP_LENGTH for stop in stops):
-            raise InvalidRequestError(
-                f"parameters.{name} is over the limit of {limits.MAX_STOPS} strings of {limits.MAX_STOP_LENGTH} "
-                "characters. Send fewer or shorter ones."
-            )
-
-
 def generation_options(parameters: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
     """Translates LMI's names and defaults for `generate`."""
-    _check_parameters(parameters)
     options = {name: value for name, value in parameters.items() if name not in _LMI_ONLY and value is not None}
     if stop := options.pop("stop_sequences", None) or options.pop("stop", None):
         options |= {"stop_strings": stop, "tokenizer": tokenizer}
@@ -226,7 +210,4 @@ def _check_lengths(inputs: list[Any], tokenizer: Any) -> None:
     """An input that is too long shows up as a mismatch of tensors, which tells the client nothing."""
     for text in (item for item in inputs if isinstance(item, str) and tokenizer):
         if (count := len(tokenizer.encode(text, verbose=False))) > tokenizer.model_max_length:
-            raise InvalidRequestError(
-                f"An input has {count} tokens, and this model takes at most {tokenizer.model_max_length}. "
-                'Shorten it, or send "parameters": {"truncation": true}.'
-            )
+            raise costs.too_long(count, tokenizer.model_max_length)

@@ -1,5 +1,6 @@
 """The pipelines that transformers 5 dropped, under their old names and with their old inputs and results."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,14 @@ import transformers.pipelines as pipelines
 from transformers import AutoModelForQuestionAnswering, AutoModelForSeq2SeqLM, Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from rollserve.bodies.payloads import check_num_inputs
+from rollserve.errors import InvalidRequestError
+from rollserve.handlers.huggingface import costs
+
 _BATCH = 16
+_LEAST_CONTEXT_TOKENS = 2  # in a window
+
+_Window = tuple[int, Any, dict[str, list[int]]]  # the index of its example, its Encoding, and the model's inputs
 
 
 def register() -> None:
@@ -65,10 +73,10 @@ class TextToText(_WholePipeline):
         elif "max_length" not in options and (self.model.generation_config.max_length or 20) == 20:
             options["max_new_tokens"] = 256
         prefix = options.pop("prefix", None) or getattr(self.model.config, "prefix", None) or ""
-        truncation, size = options.pop("truncation", False), options.pop("batch_size", None) or _BATCH
+        truncation = options.pop("truncation", False)
+        size = options.pop("batch_size", None) or costs.batch_size(texts, options, generates=True)
         clean_up = options.pop("clean_up_tokenization_spaces", False)
-        if source := options.pop("src_lang", None):
-            self.tokenizer.src_lang = source
+        source = options.pop("src_lang", None)
         if target := options.pop("tgt_lang", None):
             find_id = getattr(self.tokenizer, "get_lang_id", self.tokenizer.convert_tokens_to_ids)
             options["forced_bos_token_id"] = find_id(target)
@@ -78,7 +86,7 @@ class TextToText(_WholePipeline):
         results = []
         for first in range(0, len(texts), size):
             batch = [prefix + text for text in texts[first : first + size]]
-            encoded = self.tokenizer(batch, padding=True, truncation=truncation, return_tensors="pt").to(self.device)
+            encoded = self._encode(batch, truncation, source).to(self.device)
             ids = self.model.generate(encoded["input_ids"], attention_mask=encoded["attention_mask"], **options)
             decoded = self.tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=clean_up)
             results += [{key: text} for text in decoded]
@@ -86,6 +94,17 @@ class TextToText(_WholePipeline):
         if each == 1 or isinstance(inputs, str):
             return results
         return [results[first : first + each] for first in range(0, len(results), each)]
+
+    def _encode(self, texts: list[str], truncation: bool | str, language: str | None) -> Any:
+        """The language is a setting of the tokenizer, and must not outlast the call."""
+        usual = getattr(self.tokenizer, "src_lang", None)
+        try:
+            if language and usual:
+                self.tokenizer.src_lang = language
+            return self.tokenizer(texts, padding=True, truncation=truncation, return_tensors="pt")
+        finally:
+            if language and usual:
+                self.tokenizer.src_lang = usual
 
 
 class QuestionAnswering(_WholePipeline):
@@ -97,6 +116,7 @@ class QuestionAnswering(_WholePipeline):
         else:
             pairs = [{"question": inputs if question is None else question, "context": context}]
         examples = [example for pair in pairs for example in _examples(pair)]
+        check_num_inputs(len(examples))
         parameters.pop("batch_size", None)
         answers = self._answer(examples, **self._forward_params | parameters)
         return answers[0] if len(answers) == 1 else answers
@@ -108,47 +128,61 @@ class QuestionAnswering(_WholePipeline):
         top_k: int = 1,
         max_answer_len: int = 15,
         max_seq_len: int = 384,
+        max_question_len: int | None = None,  # transformers reads this only with a slow tokenizer.
         doc_stride: int = 128,
         handle_impossible_answer: bool = False,
         align_to_words: bool = True,
     ) -> list[Any]:
         length = min(max_seq_len, self.tokenizer.model_max_length)
-        windows = self.tokenizer(
-            *map(list, zip(*examples, strict=True)),
-            truncation="only_second",
-            max_length=length,
-            stride=min(doc_stride, length // 2),
-            return_overflowing_tokens=True,
-            padding=True,
-            return_tensors="pt",
-        )
-        owners = windows.pop("overflow_to_sample_mapping").tolist()
-        found: list[list[dict[str, Any]]] = [[] for _ in examples]
+        found: list[dict[str, dict[str, Any]]] = [{} for _ in examples]
         no_answer = [1.0] * len(examples)
-        for index, (start_logits, end_logits) in enumerate(self._logits(windows)):
-            owner, encoding = owners[index], windows.encodings[index]
+        for owner, encoding, start_logits, end_logits in self._logits(self._windows(examples, length, doc_stride)):
             # The first token stands for "no answer": it shares in the softmax, and is then set aside.
             outside = torch.tensor([side != 1 for side in [1, *encoding.sequence_ids[1:]]])
             starts, ends = (row.masked_fill(outside, -torch.inf).softmax(-1) for row in (start_logits, end_logits))
             no_answer[owner] = min(no_answer[owner], float(starts[0] * ends[0]))
             starts[0] = ends[0] = 0
-            scores = (starts[:, None] * ends).triu().tril(max_answer_len - 1).flatten()
+            scores = (starts[:, None] * ends).triu().tril(min(max_answer_len, len(ends)) - 1).flatten()
             for score, place in zip(*scores.topk(min(len(scores), 2 * top_k + 10)), strict=True):
                 if score > 0:
                     span = _characters(encoding, *divmod(int(place), len(ends)), align_to_words)
                     _add_answer(found[owner], examples[owner][1], *span, float(score))
-        for answers, score in zip(found, no_answer, strict=True):
+        results = []
+        for answers, score in zip((list(spans.values()) for spans in found), no_answer, strict=True):
             if handle_impossible_answer or not answers:
                 answers.append({"score": score, "start": 0, "end": 0, "answer": ""})
             answers.sort(key=lambda answer: -answer["score"])
-        return [answers[0] if top_k == 1 else answers[:top_k] for answers in found]
+            results.append(answers[0] if top_k == 1 else answers[:top_k])
+        return results
 
-    def _logits(self, windows: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        for first in range(0, len(windows["input_ids"]), _BATCH):
-            batch = {name: rows[first : first + _BATCH].to(self.device) for name, rows in windows.items()}
+    def _windows(self, examples: list[tuple[str, str]], length: int, stride: int) -> Iterator[_Window]:
+        """Each window has the whole question, so a long question leaves less room for the context and its overlap."""
+        tokenizer = self.tokenizer
+        for owner, texts in enumerate(examples):
+            question, context = (len(tokenizer.encode(text, add_special_tokens=False, verbose=False)) for text in texts)
+            room = length - question - tokenizer.num_special_tokens_to_add(pair=True)
+            if room < min(context, _LEAST_CONTEXT_TOKENS):
+                raise InvalidRequestError(
+                    f"The question has {question} tokens, which leaves no room for the context in a window of "
+                    f"{length}. Shorten the question, or raise parameters.max_seq_len."
+                )
+            overlap = min(stride, length // 2)
+            overlap = overlap if overlap < room else room // 2
+            costs.check_windows(context, length, max(1, room - overlap), "doc_stride")
+            encoded = tokenizer(
+                *texts, truncation="only_second", max_length=length, stride=overlap, return_overflowing_tokens=True
+            )
+            for index, encoding in enumerate(encoded.encodings):
+                yield owner, encoding, {name: encoded[name][index] for name in tokenizer.model_input_names}
+
+    def _logits(self, windows: Iterator[_Window]) -> Iterator[tuple[int, Any, torch.Tensor, torch.Tensor]]:
+        while batch := list(itertools.islice(windows, _BATCH)):
+            padded = self.tokenizer.pad([row for *_, row in batch], padding_side="right", return_tensors="pt")
             with torch.inference_mode():
-                output = self.model(**batch)
-            yield from zip(output.start_logits.float().cpu(), output.end_logits.float().cpu(), strict=True)
+                output = self.model(**padded.to(self.device))
+            rows = zip(batch, output.start_logits.float().cpu(), output.end_logits.float().cpu(), strict=True)
+            for (owner, encoding, _), starts, ends in rows:
+                yield owner, encoding, starts[: len(encoding)], ends[: len(encoding)]
 
 
 def _examples(pair: Any) -> list[tuple[str, str]]:
@@ -168,10 +202,7 @@ def _characters(encoding: Any, first: int, last: int, whole_words: bool) -> tupl
     return encoding.offsets[first][0], encoding.offsets[last][1]
 
 
-def _add_answer(answers: list[dict[str, Any]], context: str, start: int, end: int, score: float) -> None:
+def _add_answer(answers: dict[str, dict[str, Any]], context: str, start: int, end: int, score: float) -> None:
     """Spans that spell the same answer pool their scores."""
     text = context[start:end]
-    if same := next((answer for answer in answers if answer["answer"].lower() == text.lower()), None):
-        same["score"] += score
-    else:
-        answers.append({"score": score, "start": start, "end": end, "answer": text})
+    answers.setdefault(text.lower(), {"score": 0.0, "start": start, "end": end, "answer": text})["score"] += score

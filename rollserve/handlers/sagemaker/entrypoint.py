@@ -1,5 +1,6 @@
 """Runs a request through a script's hooks."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable
@@ -9,7 +10,8 @@ from typing import Any, cast
 
 from rollserve.bodies import payloads
 from rollserve.bodies.payloads import CSV, JSON, JSON_LINES, Payload
-from rollserve.errors import RequestError
+from rollserve.config.secrets import hide_secrets_in
+from rollserve.errors import RequestError, panics_as_errors
 from rollserve.handlers import backend, user_code
 from rollserve.handlers.backend import BackendPlan, HandlerBackend, LoadContext, PipelineBackend, Response, as_bytes
 from rollserve.handlers.sagemaker import codecs
@@ -43,14 +45,14 @@ def plan_backend(
         else:
             context.report("calling model_fn")
             model = hooks["model_fn"](hook_context, model_dir)
-        return HandlerBackend(_Handler(hooks, hook_context, model).handle)
+        return HandlerBackend(_Handler(hooks, hook_context, model, context).handle)
 
     return dataclasses.replace(default, load=load) if default else BackendPlan(load=load)
 
 
 class _Handler:
-    def __init__(self, hooks: dict[str, Hook], context: Context, model: Any) -> None:
-        self._hooks, self._context, self._model = hooks, context, model
+    def __init__(self, hooks: dict[str, Hook], context: Context, model: Any, load: LoadContext) -> None:
+        self._hooks, self._context, self._model, self._load = hooks, context, model, load
 
     def handle(self, invocations: list[Invocation]) -> list[Response]:
         return [self._respond(invocation) for invocation in invocations]
@@ -59,7 +61,8 @@ class _Handler:
         self._context.begin(invocation)
         response = self._context.response
         try:
-            result, content_type = self._transform(invocation)
+            with self._time_limit():
+                result, content_type = self._transform(invocation)
             if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], str):
                 result, content_type = result  # SageMaker's other toolkits allow this pair.
             response.body = as_bytes(result)
@@ -68,9 +71,10 @@ class _Handler:
         response.headers = {"Content-Type": content_type} | response.headers
         return response
 
+    @panics_as_errors()
     def _transform(self, invocation: Invocation) -> tuple[Any, str]:
         content_type, accept = invocation.header("Content-Type") or JSON, invocation.header("Accept") or JSON
-        if "*/*" in accept:
+        if "*/*" in accept or ("," in accept and not self._hooks.keys() & {"output_fn", "transform_fn"}):
             accept = payloads.preferred(accept, (*codecs.WRITABLE, JSON_LINES), JSON)
         payload = Payload(invocation.body, content_type)
         if payload.media_type == JSON_LINES and not self._hooks.keys() & {"input_fn", "transform_fn"}:
@@ -90,13 +94,25 @@ class _Handler:
             data = {"inputs": data}
         parameters = data.pop("parameters", None) or {}
         inputs = data.get("inputs", data)
-        if hasattr(self._model, "task") and hasattr(self._model, "preprocess"):  # a transformers pipeline
-            from rollserve.handlers.huggingface.pipelines import checked_inputs, every_label, wants_every_label
+        if not self._is_pipeline:
+            return self._model(inputs, **parameters)
+        from rollserve.handlers.huggingface.pipelines import checked_call, every_label, wants_every_label
 
-            inputs = checked_inputs(inputs, parameters, self._model)
-            if wants_every_label(self._model, parameters):
-                return every_label(self._model, inputs, parameters)
-        return self._model(inputs, **parameters)
+        with checked_call(self._model, inputs, parameters) as (inputs, options):
+            if wants_every_label(self._model, options):
+                return every_label(self._model, inputs, options)
+            return self._model(inputs, **options)
+
+    @property
+    def _is_pipeline(self) -> bool:
+        return all(hasattr(self._model, name) for name in ("task", "preprocess", "model", "tokenizer"))
+
+    def _time_limit(self) -> contextlib.AbstractContextManager[None]:
+        if not self._is_pipeline:
+            return contextlib.nullcontext()
+        from rollserve.handlers.huggingface.costs import time_limit
+
+        return time_limit(self._model.model, self._load.model.settings.predict_timeout_s, self._load.report)
 
     def _output(self, prediction: Any, accept: str) -> Any:
         output_fn = self._hooks.get("output_fn")
@@ -120,5 +136,5 @@ def _refusal(error: Exception) -> Response:
         logger.error("a hook failed", exc_info=error)
     status = 507 if backend.is_out_of_memory(error) else error.status if isinstance(error, RequestError) else 400
     text = f"{type(error).__name__}: {error}" if isinstance(error, KeyError) or not str(error) else str(error)
-    body = {"code": status, "type": "InternalServerException", "message": text}
+    body = {"code": status, "type": "InternalServerException", "message": hide_secrets_in(text)}
     return Response(payloads.to_json(body), status, headers={"Content-Type": JSON})

@@ -8,9 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
+from rollserve.engine.interface import Usage
 from rollserve.handlers.backend import LoadContext, Response
 from rollserve.logs import about
-from rollserve.protocol import Event, Generate, Invocation, Invoke, Ready, Reply, Step
+from rollserve.protocol import EMBED, Event, Generate, Invocation, Invoke, Ready, Reply, Step
 from rollserve.worker.djl import calls
 from rollserve.worker.djl.api.inputs import Input
 from rollserve.worker.loop import Loop, Service
@@ -21,17 +24,29 @@ class _Declined(Invoke):
 
 
 @dataclass
+class _ForFallback:
+    prepared: Any
+
+
+@dataclass
 class _Running:
     invocation: Invocation
     task: "asyncio.Future[None] | None" = None
     has_started: bool = False
+    is_cancelled: bool = False  # by the front-end
 
 
 class AsyncService(Service):
-    """`fallback` is the built-in service behind the handler. It runs on the worker's loop."""
+    """`fallback` is the built-in service behind the handler. It runs on the worker's loop, and serves the routes that
+    the handler is never asked about."""
 
     def __init__(self, call: Callable[[Input], Any], context: LoadContext, fallback: Service | None = None) -> None:
-        self.ready = Ready(context.model.settings.max_sequences, invokes=True)
+        self.ready = msgspec.structs.replace(
+            fallback.ready if fallback else Ready(0),
+            capacity=context.model.settings.max_sequences,
+            invokes=True,
+            is_sequential=False,
+        )
         self._call = call
         self._context = context
         self._fallback = fallback
@@ -46,12 +61,16 @@ class AsyncService(Service):
         self._context.report("loading in the handler's warm-up call")
         warm_up = calls.input_with(calls.warm_up_properties(self._context))
         calls.check_warm_up(self._events.run_until_complete(self._call(warm_up)))
-        threading.Thread(target=self._events.run_forever, name="handler", daemon=True).start()
+        threading.Thread(target=self._run_events, name="handler", daemon=True).start()
 
-    def add(self, prepared: Invoke | Generate) -> list[Event]:
-        assert isinstance(prepared, Invoke)
-        if self._fallback and isinstance(prepared, _Declined):
-            return self._fallback.add(self._fallback.prepare(prepared))
+    def prepare(self, request: Generate | Invoke) -> Any:
+        is_for_handler = type(request) is Invoke and request.invocation.function != EMBED
+        return request if is_for_handler or not self._fallback else _ForFallback(self._fallback.prepare(request))
+
+    def add(self, prepared: Invoke | _ForFallback) -> list[Event]:
+        if isinstance(prepared, _ForFallback):
+            assert self._fallback
+            return self._fallback.add(prepared.prepared)
         self._events.call_soon_threadsafe(self._begin, prepared.id, prepared.invocation)
         return []
 
@@ -65,14 +84,31 @@ class AsyncService(Service):
     def step(self) -> list[Event]:
         return self._fallback.step() if self._fallback else []
 
+    def when_free(self, callback: Callable[[], None]) -> None:
+        self._events.call_soon_threadsafe(callback)
+
+    def usage(self) -> Usage | None:
+        return self._fallback.usage() if self._fallback else None
+
+    def close(self) -> None:
+        if self._fallback:
+            self._fallback.close()
+
+    def _run_events(self) -> None:
+        """The event loop stops if one of the handler's own tasks calls sys.exit(), and every request would hang."""
+        while True:
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                self._events.run_forever()
+
     def _begin(self, rid: int, invocation: Invocation) -> None:
         running = self._running[rid] = _Running(invocation)
         with about(invocation.request_id):  # The task copies this logging context.
             running.task = self._events.create_task(self._serve(rid, running))
-        running.task.add_done_callback(lambda _: self._send(Reply(rid)))  # This ends a request that is still open.
+        running.task.add_done_callback(lambda _: self._send(Reply(rid)))  # This ends a stream, or a cancelled request.
 
     def _cancel_task(self, rid: int) -> None:
         if (running := self._running.get(rid)) and running.task:
+            running.is_cancelled = True
             running.task.cancel()
 
     async def _serve(self, rid: int, running: _Running) -> None:
@@ -90,7 +126,9 @@ class AsyncService(Service):
                             self._answer(rid, running, calls.to_response(output), is_whole=False)
                 else:
                     self._answer(rid, running, calls.to_response(result), is_whole=True)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if running.is_cancelled:
+                return
             if deadline.expired():
                 response = Response.error(f"The handler gave nothing for {limit_s:g} s (option.predict_timeout).", 503)
             else:

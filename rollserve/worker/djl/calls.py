@@ -1,14 +1,13 @@
 """Converts Invocations and Responses to and from DJL's Inputs and Outputs."""
 
-import email.parser
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
-from urllib.parse import parse_qsl
 
-from rollserve.bodies.payloads import FORM, JSON, Payload, to_json
-from rollserve.errors import StartupError
+from rollserve.bodies.forms import read_fields
+from rollserve.bodies.payloads import JSON, Payload, to_json
+from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.backend import LoadContext, Response, as_bytes
 from rollserve.protocol import Event, Failure, Invocation, Reply, custom_attributes
 from rollserve.worker.djl.api.inputs import Input, batch_prefix
@@ -66,6 +65,14 @@ def to_input(invocation: Invocation, base: Mapping[str, Any]) -> Input:
     for key, value in (*_items(invocation), *((key, text.encode()) for key, text in invocation.query)):
         request.content.add(key, bytearray(value))
     return request
+
+
+def to_input_or_refusal(invocation: Invocation) -> Input | Response:
+    """For a request in a batch, whose unreadable form must not fail the others."""
+    try:
+        return to_input(invocation, {})
+    except InvalidRequestError as error:
+        return Response.for_exception(error)
 
 
 def to_invocation(request: Input) -> Invocation:
@@ -129,17 +136,7 @@ def step_event(rid: int, response: Response, has_started: bool) -> Event | None:
 
 def _items(invocation: Invocation) -> Iterable[tuple[str, bytes]]:
     """Returns a form's fields, or any other body as `data`."""
-    payload = Payload(invocation.body, invocation.header("Content-Type"))
-    fields: list[tuple[str, bytes]] = []
-    if payload.media_type == FORM and re.match(rb"[^\s=\[]+=", payload.body):
-        pairs = parse_qsl(payload.body.decode("latin-1"), keep_blank_values=True, encoding="latin-1")
-        fields = [(key.encode("latin-1").decode(errors="replace"), value.encode("latin-1")) for key, value in pairs]
-    elif payload.media_type == "multipart/form-data":
-        head = f"Content-Type: {payload.content_type}\r\n\r\n".encode()
-        for part in email.parser.BytesParser().parsebytes(head + payload.body).walk():
-            name, value = part.get_param("name", header="Content-Disposition"), part.get_payload(decode=True)
-            if isinstance(name, str) and isinstance(value, bytes):
-                fields.append((name, value))
+    fields = read_fields(Payload(invocation.body, invocation.header("Content-Type")))
     return fields or [("data", invocation.body)]
 
 

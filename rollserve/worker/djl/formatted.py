@@ -14,6 +14,7 @@ from rollserve.bodies.payloads import JSON, Payload, to_json
 from rollserve.dialects import invocations, lmi
 from rollserve.dialects.call import Call
 from rollserve.dialects.completions import CompletionCall
+from rollserve.dialects.transcript import ReplySize
 from rollserve.engine.interface import Usage
 from rollserve.errors import InvalidRequestError
 from rollserve.handlers.backend import Backend, GenerationBackend, Handle, LoadContext, Response, as_bytes
@@ -72,6 +73,7 @@ def _output_for(
 class _Request:
     rid: int
     writer: Writer
+    size: ReplySize
     generation_ids: list[int] = field(default_factory=list)
 
 
@@ -86,7 +88,7 @@ class FormattedGeneration(Service):
         self._formatters = formatters
         self._model = context.model
         self._keywords = _keywords(context, backend.tokenizer, backend.config, is_rolling=True)
-        self._ids = itertools.count(-1, -1)
+        self._lowest_id = 0
         self._requests: dict[int, _Request] = {}
         self._owners: dict[int, tuple[_Request, int]] = {}  # generation id -> (request, index in the call)
 
@@ -99,25 +101,31 @@ class FormattedGeneration(Service):
     def add(self, prepared: Any) -> list[Event]:
         if isinstance(prepared, Invoke):
             with about(prepared.invocation.request_id):
-                return self.add_input(prepared.id, calls.to_input(prepared.invocation, {}))
+                request = calls.to_input_or_refusal(prepared.invocation)
+                if isinstance(request, Response):
+                    return [request.reply(prepared.id)]
+                return self.add_input(prepared.id, request)
         return self._inner.add(prepared)
 
     def add_input(self, rid: int, request: Input) -> list[Event]:
         try:
             call, writer = self._parse(rid, request)
+            size = ReplySize(call.generations, self.ready.max_total_tokens)
         except InvalidRequestError as error:
             return [Failure(rid, str(error), is_invalid=True)]
         except Exception as error:
             return [Response.for_exception(error).reply(rid)]
-        owner = self._requests[rid] = _Request(rid, writer)
+        owner = self._requests[rid] = _Request(rid, writer, size)
+        self._lowest_id -= len(call.generations)
+        request_id = request.get_property("requestId") or ""
         events: list[Event] = []
         for index, generation in enumerate(call.generations):
-            owner.generation_ids.append(generation_id := next(self._ids))
+            owner.generation_ids.append(generation_id := self._lowest_id + index)
             self._owners[generation_id] = owner, index
             if isinstance(writer, TokenWriter):
                 sampling = msgspec.structs.replace(generation.sampling, logprobs=True)
                 generation = msgspec.structs.replace(generation, sampling=sampling)
-            events += self._inner.add(self._inner.prepare(Generate(generation_id, generation)))
+            events += self._inner.add(self._inner.prepare(Generate(generation_id, generation, request_id, index)))
         return self._translate(events)
 
     def cancel(self, rid: int) -> list[Event]:
@@ -170,7 +178,10 @@ class FormattedGeneration(Service):
         writer, result = owner.writer, None
         if isinstance(event, Update):
             try:
+                owner.size.add(event)
                 body = writer.write(index, event)
+            except InvalidRequestError as error:
+                event = Failure(event.id, str(error), is_invalid=True)
             except Exception as error:
                 logger.error("the output formatter failed", exc_info=error)
                 event = Failure(event.id, f"The output formatter failed: {type(error).__name__}: {error}")
@@ -193,8 +204,8 @@ def formatted_handle(backend: Backend, formatters: Formatters, context: LoadCont
     ids = itertools.count(1)
 
     def read(invocation: Invocation) -> tuple[Invocation, TextGenerationOutput] | Response:
-        request, body, given = calls.to_input(invocation, {}), None, None
         try:
+            request, body, given = calls.to_input(invocation, {}), None, None
             if formatters.input:
                 body, given = formatters.input.read(request, **keywords)
                 body = {name: value for name, value in body.items() if value is not None}

@@ -9,7 +9,7 @@ from types import CodeType, ModuleType
 from typing import Any, Literal
 
 from rollserve.config.model import ModelSettings
-from rollserve.errors import InvalidRequestError, StartupError
+from rollserve.errors import InvalidRequestError, StartupError, panics_as_errors
 from rollserve.worker.djl.api.encode_decode import decode
 from rollserve.worker.djl.api.inputs import Input
 from rollserve.worker.djl.api.request_io import RequestInput, TextInput
@@ -35,6 +35,7 @@ def marked(module: ModuleType | None, role: str) -> Function | None:
     return next((function for function in functions if getattr(function, f"is_{role}", False)), None)
 
 
+@panics_as_errors()
 def call_with(function: Function, *arguments: Any, **offered: Any) -> Any:
     """Passes None for a `self` parameter, and only the keywords that the function takes."""
     parameters = inspect.signature(function).parameters
@@ -100,6 +101,7 @@ class OutputFormatter:
             style = "output"
         return cls(function, style, _dummy_self(function), min(count, 6) if style == "token" else 1)
 
+    @panics_as_errors()
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*self.dummy_self, *arguments[: self.num_arguments])
 

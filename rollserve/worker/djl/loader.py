@@ -1,5 +1,6 @@
 """Imports a model's own code, and works out which kind of handler it is."""
 
+import ast
 import importlib
 import inspect
 import logging
@@ -12,6 +13,7 @@ from types import ModuleType
 from typing import Any, Literal
 
 from rollserve.config.entrypoints import ENTRYPOINTS
+from rollserve.config.secrets import shown_location
 from rollserve.errors import StartupError
 from rollserve.handlers import user_code
 from rollserve.handlers.backend import Backend, LoadContext
@@ -93,18 +95,20 @@ def load_service(code: UserCode, backend: Backend | None, context: LoadContext) 
         return service_for(module.load_backend(context), context.model)
     if backend is None:
         return _custom_service(module, tabular_handle(module, context) if code.role == "tabular" else handle, context)
-    service = formatted_service(backend, code.formatters, context)
     names_async_service = settings.entrypoint and settings.given["entrypoint"].value.endswith("async_service")
     if code.role == "formatters" and inspect.iscoroutinefunction(handle) and names_async_service:
-        return AsyncService(_caller(module, handle, settings.handler), context, fallback=service)
-    return service
+        fallback = formatted_service(backend, code.formatters, context)
+        return AsyncService(_caller(module, handle, settings.handler), context, fallback)
+    return (
+        formatted_service(backend, code.formatters, context) if code.formatters else service_for(backend, context.model)
+    )
 
 
 def import_handler(context: LoadContext) -> ModuleType:
     """Imports the user's own entrypoint, or model.py if none is set."""
     settings, folder = context.model.settings, Path(context.model.folder or ".").resolve()
     name = "model.py" if settings.entrypoint in (None, *ENTRYPOINTS, *_TABULAR) else str(settings.entrypoint)
-    context.report(f"importing {name.partition('?')[0]}")
+    context.report(f"importing {shown_location(name)}")
     offer_as_toolkit()
     wrapped.worker_state.context = context
     if name.partition("?")[0].endswith(".py"):
@@ -148,7 +152,8 @@ def _encodes_steps(module: ModuleType) -> bool:
     files = {str(vars(loaded).get("__file__")) for loaded in modules}
     own = [file for file in files if file.startswith(folder) and "-packages" not in file.removeprefix(folder)]
     own = [file for file in own if file.endswith(".py") and not file.startswith(_OUR_FOLDER)]
-    return any(b"binary_encode" in Path(file).read_bytes() for file in own)
+    nodes = (node for file in own for node in ast.walk(ast.parse(Path(file).read_bytes(), file)))
+    return any(getattr(node, "attr", None) == "binary_encode" for node in nodes)
 
 
 def _caller(module: ModuleType, handle: Callable[..., Any], usual_name: str) -> Callable[[Input], Any]:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from rollserve.bodies.payloads import CSV, Payload
-from rollserve.errors import InvalidRequestError
+from rollserve.bodies.payloads import CSV, JSON, Payload, preferred
+from rollserve.errors import InvalidRequestError, panics_as_errors
 from rollserve.handlers.backend import LoadContext, Response
 from rollserve.protocol import Invocation
 from rollserve.worker.djl import calls
@@ -30,14 +30,23 @@ class PlainHandler:
         """As in DJL, a lone request arrives unbatched."""
         if len(invocations) > 1 and any(invocation.function for invocation in invocations):
             return [response for invocation in invocations for response in self.handle([invocation])]
+        requests = [calls.to_input_or_refusal(invocation) for invocation in invocations]
+        responses = iter(self._answer([request for request in requests if isinstance(request, Input)]))
+        return [next(responses) if isinstance(request, Input) else request for request in requests]
+
+    def _answer(self, requests: list[Input]) -> list[Response]:
+        if not requests:
+            return []
         try:
-            if len(invocations) == 1:
-                return [calls.to_response(self._call(calls.to_input(invocations[0], self._base)))]
-            batch = calls.batch_of([calls.to_input(invocation, {}) for invocation in invocations], self._base)
-            result = self._call(batch)
-            return result if isinstance(result, _Responses) else calls.split_batch(result, len(invocations))
+            with panics_as_errors():
+                if len(requests) == 1:
+                    requests[0].properties = self._base | requests[0].properties
+                    requests[0].function_name = requests[0].properties["handler"]
+                    return [calls.to_response(self._call(requests[0]))]
+                result = self._call(calls.batch_of(requests, self._base))
+                return result if isinstance(result, _Responses) else calls.split_batch(result, len(requests))
         except Exception as error:
-            return [Response.for_exception(error)] * len(invocations)
+            return [Response.for_exception(error)] * len(requests)
 
 
 def tabular_handle(module: ModuleType, context: LoadContext) -> Callable[[Input], Output | _Responses | None]:
@@ -54,7 +63,7 @@ def tabular_handle(module: ModuleType, context: LoadContext) -> Callable[[Input]
         result = call_with(predict, features, model) if predict else model.predict(features)
         if write:
             output.add(write(result))
-        elif Payload(b"", request.get_property("Accept")).media_type == CSV:
+        elif preferred(request.get_property("Accept"), (JSON, CSV), JSON) == CSV:
             encode(output, result.tolist() if hasattr(result, "tolist") else result, CSV)
         else:
             encode(output, {"predictions": result}, None)

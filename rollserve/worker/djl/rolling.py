@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from rollserve.errors import panics_as_errors
 from rollserve.handlers.backend import LoadContext, Response
 from rollserve.protocol import Event, Failure, Invoke, Ready, Reply
 from rollserve.worker.djl import calls
@@ -49,15 +50,22 @@ class RollingService(Service):
         return 0 if self._waiting or self._live else None
 
     def step(self) -> list[Event]:
+        refusals: list[Event] = []
         while self._waiting and len(self._live) < self.ready.capacity:
             rid, invoke = self._waiting.popitem(last=False)
-            request = calls.to_input(invoke.invocation, {})
+            if isinstance(request := calls.to_input_or_refusal(invoke.invocation), Response):
+                refusals.append(request.reply(rid))
+                continue
             request.content.add("seed", bytearray(str(secrets.randbits(31)).encode()))
             self._live[rid] = _Live(request)
+        return refusals + (self._step_batch() if self._live else [])
+
+    def _step_batch(self) -> list[Event]:
         reset = {"reset_rollingbatch": "true"} if self._needs_reset else {}
         batch = calls.batch_of([live.request for live in self._live.values()], self._base | reset)
         try:
-            responses = calls.split_batch(self._call(batch), len(self._live))
+            with panics_as_errors():
+                responses = calls.split_batch(self._call(batch), len(self._live))
         except Exception as error:
             responses = [Response.for_exception(error)] * len(self._live)
         self._needs_reset = any(response.status >= 300 for response in responses)

@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 
 from rollserve import protocol
-from rollserve.dialects.call import Call, Transcript
+from rollserve.dialects.call import Call
+from rollserve.dialects.transcript import Transcript
 from rollserve.handlers.backend import as_bytes
 from rollserve.protocol import Update
 from rollserve.worker.djl.api.request_io import Sequence, TextGenerationOutput, Token
@@ -95,13 +96,13 @@ class TokenWriter(Writer):
                 return b""
             index, *others = sorted(output.sequences, key=lambda i: -self.transcripts[i].logprob)
             output.best_sequence_index, output.other_sequences_indices = index, others
-            tokens = self.transcripts[index].tokens
+            tokens = list(self.transcripts[index].tokens)
             for other in others:
                 output.sequences[other].finish_reason = self.transcripts[other].finish
                 for token in self.transcripts[other].tokens:
                     self._append(output.sequences[other], token)
         transcript, sequence = self.transcripts[index], output.sequences[index]
-        output.prompt_tokens_details = output.prompt_tokens_details or list(map(self._token, transcript.prompt.tokens))
+        output.prompt_tokens_details = output.prompt_tokens_details or list(map(self._token, transcript.prompt_tokens))
         if transcript.finish and not tokens:
             tokens = [protocol.Token(-1, "", special=True)]
         pieces = []

@@ -6,6 +6,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 
 from rollserve.config.model import ModelSettings
+from rollserve.config.secrets import hide_secrets_in
+from rollserve.errors import panics_as_errors
 from rollserve.handlers.backend import Handle, Response
 from rollserve.logs import about
 from rollserve.protocol import Event, Invoke, Ready, Reply
@@ -43,7 +45,8 @@ class BatchService(Service):
     def step(self) -> list[Event]:
         if self._finalizers:  # A finalizer gets its own step, so that the reply is sent first.
             try:
-                self._finalizers.popleft()()
+                with panics_as_errors():
+                    self._finalizers.popleft()()
             except Exception:
                 logger.exception("cleaning up after a request failed")
             return []
@@ -59,13 +62,14 @@ class BatchService(Service):
         reply = response.reply(rid) if is_first else Reply(rid)
         if isinstance(response.body, Iterator):
             try:
-                reply.body, reply.is_terminal = next(response.body), False
-                self._streams[rid] = response
-            except StopIteration:
-                pass
+                with panics_as_errors():
+                    chunk = next(response.body, None)
+                if chunk is not None:
+                    reply.body, reply.is_terminal = chunk, False
+                    self._streams[rid] = response
             except Exception as error:
                 failure = Response.for_exception(error)
-                line = f"{error}\n".encode(errors="replace")
+                line = f"{hide_secrets_in(str(error))}\n".encode(errors="replace")
                 reply = failure.reply(rid) if is_first else Reply(rid, line, status=failure.status)
         if reply.is_terminal and response.finalize:
             self._finalizers.append(response.finalize)

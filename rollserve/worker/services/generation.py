@@ -1,8 +1,14 @@
 """The service for generation: any engine, behind the one tokenizer, chat template and detokenizer."""
 
+import hashlib
 import logging
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
+from weakref import WeakValueDictionary
+
+import msgspec
 
 from rollserve.engine.interface import Delta, Metered, Usage
 from rollserve.errors import InvalidRequestError, StartupError
@@ -12,25 +18,33 @@ from rollserve.protocol import Chat, Event, Failure, Generate, Generation, Invok
 from rollserve.sampling import Sampling
 from rollserve.worker.loop import Loop, Service
 from rollserve.worker.text.chat import render_chat
-from rollserve.worker.text.grammars import Grammars, Matcher
+from rollserve.worker.text.grammars import CompiledGrammar, Grammars, Matcher
 from rollserve.worker.text.output import Output
-from rollserve.worker.text.prompts import Prompts
+from rollserve.worker.text.preparer import Preparer, run_into
+from rollserve.worker.text.prompts import Prompts, Span
+from rollserve.worker.text.tools import CallParser
 from rollserve.worker.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
-_COMPILE_POLL_S = 0.002
+_PREPARE_POLL_S = 0.002
+_QUICK_PROMPT_BYTES = 4096  # Such a prompt takes a few milliseconds, so it needs no thread.
 _WARM_UP_ID = 0  # The front-end's ids start at 1.
 
 
 @dataclass(frozen=True)
+class _Prompt:
+    """What the sequences of one prompt have in common."""
+
+    token_ids: list[int]
+    grammar: CompiledGrammar | None
+    make_parser: Callable[[], CallParser] | None
+
+
+@dataclass(frozen=True)
 class Prepared:
-    id: int
-    request_id: str
-    prompt_ids: list[int]
-    sampling: Sampling
-    output: Output
-    constraint: Future[Matcher] | None  # A grammar compiles on its own thread, so steps and arrivals never wait.
+    request: Generate
+    prompt: Future[_Prompt | list[Span]]
 
 
 class GenerationService(Service):
@@ -51,9 +65,10 @@ class GenerationService(Service):
         self._vocabulary = Vocabulary(backend.tokenizer)
         self._prompts = Prompts(backend, self._vocabulary.longest_token)
         self._grammars = Grammars(backend.tokenizer, limits.vocab_size, self._prompts.eos_token_ids)
-        self._compiler = ThreadPoolExecutor(1, "grammar")
-        self._compiling: dict[int, Prepared] = {}
-        self._running: dict[int, Prepared] = {}  # requests in the engine
+        self._preparer = Preparer()
+        self._shared: WeakValueDictionary[tuple[int, bytes], Future[_Prompt | list[Span]]] = WeakValueDictionary()
+        self._preparing: dict[int, Prepared] = {}
+        self._running: dict[int, tuple[Prepared, Output]] = {}  # requests in the engine
 
     def start(self, loop: Loop | None) -> None:
         """Serves one request, so that a worker reports ready only after it has produced text."""
@@ -64,39 +79,49 @@ class GenerationService(Service):
         if isinstance(events[-1], Failure):
             raise StartupError(f"The model loaded, but its first request failed: {events[-1].message}")
 
-    def prepare(self, request: Generate | Invoke) -> Prepared | Event:
+    def prepare(self, request: Generate | Invoke) -> Prepared:
+        """A prompt is read once for all of its sequences, and on another thread unless that is quick."""
         assert isinstance(request, Generate)
-        try:
-            return self._prepare(request)
-        except Exception as error:
-            return _failure(request, "Preparing the prompt", error)
+        generation = request.generation
+        encoded = msgspec.msgpack.encode((generation.prompt, generation.truncate, generation.grammar))
+        key = request.first_id, hashlib.sha256(encoded).digest()
+        if (prompt := self._shared.get(key)) is None:
+            if len(encoded) > _QUICK_PROMPT_BYTES or generation.is_constrained:
+                prompt = self._preparer.submit(request.first_id, partial(self._read, generation))
+            else:
+                run_into(prompt := Future(), partial(self._read, generation))
+            self._shared[key] = prompt
+        return Prepared(request, prompt)
 
-    def add(self, prepared: Prepared | Event) -> list[Event]:
-        if not isinstance(prepared, Prepared):
-            return [prepared]
-        if prepared.constraint and not prepared.constraint.done():
-            self._compiling[prepared.id] = prepared
+    def add(self, prepared: Prepared) -> list[Event]:
+        request = prepared.request
+        if not prepared.prompt.done():
+            self._preparing[request.id] = prepared
             return []
+        if prepared.prompt.cancelled():  # with another sequence of the request
+            return [Update(request.id, finish="abort")]
+        if error := prepared.prompt.exception():
+            return [_failure(request, "Preparing the prompt", error)]
+        if isinstance(prompt := prepared.prompt.result(), list):
+            return [Update(request.id, prompt=PromptReport(len(prompt), spans=prompt), finish="length")]
         try:
-            constraint = prepared.constraint.result() if prepared.constraint else None
-            self._engine.add(prepared.id, prepared.prompt_ids, prepared.sampling, constraint)
-        except Exception as error:
-            return [_failure(prepared, "Starting the request", error)]
-        self._running[prepared.id] = prepared
+            self._running[request.id] = prepared, self._start(request, prompt)
+        except BaseException as error:
+            return [_failure(request, "Starting the request", error)]
         return []
 
     def cancel(self, rid: int) -> list[Event]:
         self._engine.abort(rid)
-        if (waiting := self._compiling.pop(rid, None)) and waiting.constraint:
-            waiting.constraint.cancel()
+        if waiting := self._preparing.pop(rid, None):
+            waiting.prompt.cancel()
         return [Update(rid, finish="abort")] if waiting or self._running.pop(rid, None) else []
 
     def poll_timeout_s(self) -> float | None:
-        return 0 if self._running else _COMPILE_POLL_S if self._compiling else None
+        return 0 if self._running else _PREPARE_POLL_S if self._preparing else None
 
     def step(self) -> list[Event]:
-        compiling, self._compiling = self._compiling, {}
-        events = [event for prepared in compiling.values() for event in self.add(prepared)]
+        preparing, self._preparing = self._preparing, {}
+        events = [event for prepared in preparing.values() for event in self.add(prepared)]
         for delta in self._engine.step() if self._running else ():
             if delta.rid in self._running and (event := self._event(delta)):
                 events.append(event)
@@ -108,41 +133,45 @@ class GenerationService(Service):
         return self._meter.usage() if self._meter else None
 
     def close(self) -> None:
-        self._compiler.shutdown(wait=False, cancel_futures=True)
+        self._preparer.close()
         self._engine.close()
 
-    def _prepare(self, request: Generate) -> Prepared | Update:
-        rid, generation = request.id, request.generation
-        prompt, grammar, parser = generation.prompt, generation.grammar, None
+    def _read(self, generation: Generation) -> _Prompt | list[Span]:
+        prompt, grammar, make_parser = generation.prompt, generation.grammar, None
         if generation.only_tokenize:
-            spans = self._prompts.spans(str(prompt), generation.truncate)
-            return Update(rid, prompt=PromptReport(len(spans), spans=spans), finish="length")
+            return self._prompts.spans(str(prompt), generation.truncate)
         if isinstance(prompt, Chat):
             chat = render_chat(prompt, self._tokenizer)
-            prompt, grammar, parser = chat.text, chat.grammar or grammar, chat.parser
+            prompt, grammar, make_parser = chat.text, chat.grammar or grammar, chat.make_parser
         prompt_ids = self._prompts.token_ids(prompt, generation.truncate, is_chat=isinstance(generation.prompt, Chat))
-        continues = self._engine.limits.continues_prompt
-        return Prepared(
-            rid,
-            request.request_id,
-            *self._prompts.resumed(prompt_ids, self._prompts.sampling(generation, len(prompt_ids)), generation.resumed),
-            Output(rid, generation, prompt_ids, self._vocabulary, continues_prompt=continues, parser=parser),
-            self._compiler.submit(self._grammars.compile, grammar) if grammar else None,
+        return _Prompt(prompt_ids, self._grammars.compile(grammar) if grammar else None, make_parser)
+
+    def _start(self, request: Generate, prompt: _Prompt) -> Output:
+        generation, continues = request.generation, self._engine.limits.continues_prompt
+        sampling = self._prompts.sampling(generation, len(prompt.token_ids))
+        token_ids, sampling = self._prompts.resumed(prompt.token_ids, sampling, generation.resumed)
+        parser = prompt.make_parser() if prompt.make_parser else None
+        output = Output(
+            request.id, generation, prompt.token_ids, self._vocabulary, continues_prompt=continues, parser=parser
         )
+        matcher = prompt.grammar and Matcher(prompt.grammar, partial(self._preparer.submit, request.first_id))
+        self._engine.add(request.id, token_ids, sampling, matcher)
+        return output
 
     def _event(self, delta: Delta) -> Update | Failure | None:
-        request = self._running[delta.rid]
+        prepared, output = self._running[delta.rid]
         if delta.finish == "error":
-            with about(request.request_id):
+            with about(prepared.request.request_id):
                 logger.warning("the engine gave up on the request: %s", delta.error)
-            return Failure(delta.rid, delta.error)
+            return Failure(delta.rid, delta.error, delta.is_invalid)
         try:
-            return request.output.update(delta)
-        except Exception as error:
-            return _failure(request, "Decoding the output", error)
+            return output.update(delta)
+        except BaseException as error:
+            return _failure(prepared.request, "Decoding the output", error)
 
 
-def _failure(request: Generate | Prepared, activity: str, error: Exception) -> Failure:
+def _failure(request: Generate, activity: str, error: BaseException) -> Failure:
+    """`error` need not be an Exception: a panic in the tokenizer is none."""
     if isinstance(error, InvalidRequestError):
         return Failure(request.id, str(error), is_invalid=True)
     with about(request.request_id):

@@ -1,7 +1,8 @@
 """Serves a pipeline in DJL's dynamic-batch shapes: the reply is a list with one entry for each input."""
 
-import logging
+import struct
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,11 +12,9 @@ from rollserve import limits
 from rollserve.bodies import arrays, payloads
 from rollserve.bodies.payloads import CSV, JSON, JSON_LINES, TEXT, Payload
 from rollserve.config.model import ModelSettings
-from rollserve.errors import InvalidRequestError
+from rollserve.errors import InvalidRequestError, UnavailableError, panics_as_errors
 from rollserve.handlers.backend import PipelineBackend, Response
 from rollserve.protocol import EMBED, Embeddings, Invocation
-
-logger = logging.getLogger(__name__)
 
 _BINARY = ("image/", "audio/", "application/octet-stream")
 _TOP_LEVEL_PARAMETERS = ("normalize", "sigmoid")  # Clients also put these beside `inputs`.
@@ -29,7 +28,7 @@ class _Query:
     parameters: dict[str, Any] = field(default_factory=dict)
     is_bare: bool = False  # The reply is the single result, not a list.
     line: int | None = None
-    results: list[Any] | Exception = field(default_factory=list)
+    results: list[Any] | Exception | None = None  # None until it has succeeded, or has failed alone
 
 
 class Predictions:
@@ -38,15 +37,8 @@ class Predictions:
         self._streams = settings.enable_streaming != "false" and backend.task.endswith("generation")
 
     def handle(self, invocations: list[Invocation]) -> list[Response]:
-        """Records with equal parameters share a call. If it fails, each runs alone, so only the bad one is refused."""
         requests = [self._parse(invocation) for invocation in invocations]
-        groups: dict[bytes, list[_Query]] = defaultdict(list)
-        for query in (query for request in requests if isinstance(request, list) for query in request):
-            groups[payloads.to_json(query.parameters, sort_keys=True)].append(query)
-        for group in groups.values():
-            if not self._run(group) and len(group) > 1:
-                for query in group:
-                    self._run([query])
+        self._predict([request for request in requests if isinstance(request, list)])
         return [
             self._respond(request, invocation) if isinstance(request, list) else request
             for request, invocation in zip(requests, invocations, strict=True)
@@ -55,41 +47,86 @@ class Predictions:
     def _parse(self, invocation: Invocation) -> list[_Query] | Response:
         """Returns a Response for a request that is refused or streamed."""
         try:
-            if invocation.function == EMBED:
-                return [_Query(list(map(self._backend.pipeline.as_text, Payload(invocation.body).json())))]
-            queries = _queries(Payload(invocation.body, invocation.header("Content-Type")))
-            payloads.check_num_inputs(sum(len(query.inputs) for query in queries))
-            return self._stream(queries) if self._streams else queries
+            with panics_as_errors():
+                if invocation.function == EMBED:
+                    return [_Query(list(map(self._backend.pipeline.as_text, Payload(invocation.body).json())))]
+                queries = _queries(Payload(invocation.body, invocation.header("Content-Type")))
+                payloads.check_num_inputs(sum(len(query.inputs) for query in queries))
+                if not self._streams:
+                    return queries
+                if len(queries) > 1:
+                    raise InvalidRequestError("With option.enable_streaming, send one JSON object in each request.")
+                return Response(self._stream(queries[0]), headers={"Content-Type": JSON_LINES})
         except Exception as error:
-            return Response.for_exception(error)
+            return _refusal(error, invocation)
 
-    def _run(self, queries: list[_Query]) -> bool:
-        try:
-            results = iter(self._backend.predict([item for q in queries for item in q.inputs], queries[0].parameters))
-        except Exception as error:
-            for query in queries:
+    def _predict(self, requests: list[list[_Query]]) -> None:
+        """Records with equal parameters share a call. If it fails, each runs alone, so only the bad one is refused."""
+        groups: dict[bytes, list[_Query]] = defaultdict(list)
+        for query in (query for request in requests for query in request):
+            groups[msgspec.json.encode(query.parameters, order="sorted")].append(query)
+        with self._backend.time_limit():
+            for group in groups.values():
+                error = self._run(group)
+                is_late = isinstance(error, UnavailableError)
+                if error and (len(requests) == 1 if is_late else len(group) == 1):
+                    group[0].results = error
+                if is_late:
+                    break
+        for request in requests:
+            with self._backend.time_limit():
+                self._run_until_failure(request)
+
+    def _run_until_failure(self, request: list[_Query]) -> None:
+        if any(isinstance(query.results, UnavailableError) for query in request):
+            return
+        for query in request:
+            if query.results is None and (error := self._run([query])):
                 query.results = error
-            return False
+            if isinstance(query.results, Exception):
+                return
+
+    def _run(self, queries: list[_Query]) -> Exception | None:
+        try:
+            with panics_as_errors():
+                inputs = [item for query in queries for item in query.inputs]
+                results = iter(self._backend.predict(inputs, queries[0].parameters))
+        except Exception as error:
+            return error
         for query in queries:
             query.results = [next(results) for _ in query.inputs]
-        return True
+        return None
 
     def _respond(self, queries: list[_Query], invocation: Invocation) -> Response:
-        if invocation.function == EMBED and isinstance(vectors := queries[0].results, list):
-            num_tokens = self._backend.pipeline.count_tokens(queries[0].inputs)
-            return Response(msgspec.msgpack.encode(Embeddings(vectors, num_tokens)))
-        return _render(queries, invocation)
+        try:
+            with panics_as_errors():
+                _raise_first_error(queries)
+                return self._embeddings(queries[0]) if invocation.function == EMBED else _render(queries, invocation)
+        except Exception as error:
+            return _refusal(error, invocation)
 
-    def _stream(self, queries: list[_Query]) -> Response:
+    def _embeddings(self, query: _Query) -> Response:
+        vectors = [struct.pack(f"<{len(vector)}f", *vector) for vector in _reply(query)]
+        return Response(msgspec.msgpack.encode(Embeddings(vectors, self._backend.pipeline.count_tokens(query.inputs))))
+
+    def _stream(self, query: _Query) -> Iterator[bytes]:
+        from rollserve.handlers.huggingface import costs
+        from rollserve.handlers.huggingface.parameters import check_generate_arguments
         from rollserve.handlers.huggingface.pipelines import generation_options
         from rollserve.worker.text.token_stream import stream_texts
 
-        if len(queries) > 1:
-            raise InvalidRequestError("With option.enable_streaming, send one JSON object in each request.")
         model, tokenizer = self._backend.pipeline.model, self._backend.pipeline.tokenizer
-        steps = stream_texts(model, tokenizer, queries[0].inputs, generation_options(queries[0].parameters, tokenizer))
-        lines = (payloads.to_json({"outputs": texts}) + b"\n" for texts in steps)
-        return Response(lines, headers={"Content-Type": JSON_LINES})
+        options = check_generate_arguments(query.parameters, from_handler=False)
+        costs.check_costs(query.inputs, options, model, tokenizer)
+        costs.check_one_batch(query.inputs)
+        with costs.token_limits(model, tokenizer, options):
+            for texts in stream_texts(model, tokenizer, query.inputs, generation_options(options, tokenizer)):
+                yield payloads.to_json({"outputs": texts}) + b"\n"
+
+
+def _refusal(error: Exception, invocation: Invocation) -> Response:
+    statuses = {"invalid": 400, "failed": 500} if invocation.function == EMBED else {}
+    return Response.for_exception(error, **statuses)
 
 
 def _queries(payload: Payload) -> list[_Query]:
@@ -136,24 +173,26 @@ def _pairs(query: Any, texts: list[Any]) -> list[dict[str, Any]]:
     return [{"text": query, "text_pair": text} for text in texts]
 
 
+def _raise_first_error(queries: list[_Query]) -> None:
+    for query in queries:
+        if query.line and isinstance(query.results, InvalidRequestError | ValueError | TypeError):
+            raise InvalidRequestError(f"Line {query.line}: {query.results}")
+        if isinstance(query.results, Exception):
+            raise query.results
+
+
 def _render(queries: list[_Query], invocation: Invocation) -> Response:
-    try:
-        replies = list(map(_reply, queries))
-        is_lines, accept = queries[0].line is not None, invocation.header("Accept")
-        media_type = JSON_LINES if is_lines else payloads.preferred(accept, (JSON, JSON_LINES, CSV), JSON)
-        rows = replies if is_lines or not isinstance(replies[0], list) else replies[0]
-        if media_type == JSON_LINES:
-            body = b"".join(payloads.to_json(row) + b"\n" for row in rows)
-        else:
-            body = payloads.to_csv(rows) if media_type == CSV else payloads.to_json(replies[0])
-    except Exception as error:
-        return Response.for_exception(error)
+    replies = list(map(_reply, queries))
+    is_lines, accept = queries[0].line is not None, invocation.header("Accept")
+    media_type = JSON_LINES if is_lines else payloads.preferred(accept, (JSON, JSON_LINES, CSV), JSON)
+    rows = replies if is_lines or not isinstance(replies[0], list) else replies[0]
+    if media_type == JSON_LINES:
+        body = b"".join(payloads.to_json(row) + b"\n" for row in rows)
+    else:
+        body = payloads.to_csv(rows) if media_type == CSV else payloads.to_json(replies[0])
     return Response(body, headers={"Content-Type": media_type})
 
 
 def _reply(query: _Query) -> Any:
-    if not isinstance(query.results, Exception):
-        return query.results[0] if query.is_bare and isinstance(query.results[0], list) else query.results
-    if query.line and isinstance(query.results, InvalidRequestError | ValueError | TypeError):
-        raise InvalidRequestError(f"Line {query.line}: {query.results}")
-    raise query.results
+    assert isinstance(query.results, list)
+    return query.results[0] if query.is_bare and isinstance(query.results[0], list) else query.results

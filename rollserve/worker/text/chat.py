@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rollserve.errors import InvalidRequestError
@@ -17,7 +19,7 @@ _MISTRAL_ID_LENGTH = 9
 class RenderedChat:
     text: str
     grammar: Grammar | None = None
-    parser: CallParser | None = None
+    make_parser: Callable[[], CallParser] | None = None  # Each sequence needs a parser of its own.
 
 
 def render_chat(chat: Chat, tokenizer: Any) -> RenderedChat:
@@ -59,11 +61,11 @@ def _render(chat: Chat, tokenizer: Any) -> RenderedChat:
                 + ("writes calls in no way that rollserve can read" if is_declared else "has no place for tools")
                 + '. Set tool_choice to "required" or to one function, or serve a model that was trained for tools.'
             )
-        return RenderedChat(text, parser=_parser(chat, convention))
+        return RenderedChat(text, make_parser=partial(_parser, chat, convention))
     if not is_declared:
         text = apply(_with_declarations(messages, chat.functions, convention), None)
     grammar = tools.forcing_grammar(chat.functions, convention)
-    return RenderedChat(text + convention.forced_prefix, grammar, _parser(chat, convention))
+    return RenderedChat(text + convention.forced_prefix, grammar, partial(_parser, chat, convention))
 
 
 def _parser(chat: Chat, convention: Convention) -> CallParser:

@@ -2,9 +2,12 @@
 
 import json
 import logging
+import re
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import llguidance
@@ -12,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollserve import limits
-from rollserve.errors import GenerationError, InvalidRequestError
+from rollserve.errors import InvalidRequestError
 from rollserve.protocol import Grammar
+from rollserve.worker.text.preparer import run_into
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +26,13 @@ _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_sepa
 # llguidance recurses along $refs, and a long chain overflows an ordinary stack. The longest chain within
 # MAX_GRAMMAR_LENGTH takes under 64 MB.
 _STACK_BYTES = 256 << 20
+_STACK_LOCK = threading.Lock()  # The stack size of new threads is a setting of the whole process.
+# An object's optional properties take four items each, so llguidance's defaults fail well within our limits.
+_PARSER_LIMITS = llguidance.LLParserLimits(max_items_in_row=5 * limits.MAX_SCHEMA_PROPERTIES, step_lexer_fuel=1_000_000)
+_OPTIONAL = re.compile(r"(?<![(\\])[?*]|\{0?[,}]")
+_SLOW_MASK_S = 0.01
+
+Mask = NDArray[np.bool_]
 
 
 def json_rule(schema: Any) -> str:
@@ -37,27 +48,63 @@ def json_rule(schema: Any) -> str:
             patterns.add(node["pattern"])
         if isinstance(node.get("patternProperties"), dict):
             patterns.update(node["patternProperties"])
-    _check_pattern_length(sum(map(len, patterns)))
+    _check_patterns(patterns)
     return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS})}"
 
 
-class Matcher:
-    def __init__(self, matcher: llguidance.LLMatcher, vocab_size: int, stop_token_ids: frozenset[int]) -> None:
-        self._matcher = matcher
-        self._vocab_size = vocab_size
-        self._stop_token_ids = list(stop_token_ids)
+@dataclass
+class CompiledGrammar:
+    """All of a request's sequences share this."""
 
-    def allowed(self) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            raise GenerationError(f"The grammar is too costly to follow: {_reason(self._matcher)}. Simplify it.")
-        allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
-        allowed[self._stop_token_ids] = self._matcher.is_accepting()
-        return allowed
+    start: llguidance.LLMatcher
+    vocab_size: int
+    stop_token_ids: list[int]
+    is_slow: bool = False  # One of its masks has taken long enough to hold up a step.
+
+
+class Matcher:
+    """Follows one sequence through a grammar. A slow grammar's masks are computed by `submit`, on another thread."""
+
+    def __init__(self, grammar: CompiledGrammar, submit: Callable[[Callable[[], Mask]], Future[Mask]]) -> None:
+        self._grammar = grammar
+        self._submit = submit
+        self._matcher = grammar.start.deep_copy()
+        self._unread: list[int] = []  # tokens that the matcher has yet to consume
+        self._mask: Future[Mask] | None = None
+
+    def is_ready(self) -> bool:
+        return self._next_mask().done()
+
+    def allowed(self) -> Mask:
+        return self._next_mask().result()
 
     def advance(self, token: int) -> None:
-        if token not in self._stop_token_ids:
-            self._matcher.consume_token(token)
+        self._mask = None
+        if token not in self._grammar.stop_token_ids:
+            self._unread.append(token)
+
+    def _next_mask(self) -> Future[Mask]:
+        if self._mask is None and self._grammar.is_slow:
+            self._mask = self._submit(self._compute_mask)
+        elif self._mask is None:
+            self._mask = Future()
+            run_into(self._mask, self._compute_mask)
+        return self._mask
+
+    def _compute_mask(self) -> Mask:
+        grammar, matcher, began = self._grammar, self._matcher, time.thread_time()
+        tokens, self._unread = self._unread, []
+        for token in tokens:
+            matcher.consume_token(token)
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        grammar.is_slow |= time.thread_time() - began > _SLOW_MASK_S
+        if matcher.is_error():
+            raise InvalidRequestError(f"The grammar is too costly to follow: {_reason(matcher)}. Simplify it.")
+        allowed = np.unpackbits(bits, count=grammar.vocab_size, bitorder="little").view(np.bool_)
+        allowed[grammar.stop_token_ids] = matcher.is_accepting()
+        if not allowed.any():
+            raise InvalidRequestError("No token of this model can continue the grammar. Check that it can be met.")
+        return allowed
 
 
 class Grammars:
@@ -72,34 +119,36 @@ class Grammars:
         except (AttributeError, ValueError) as error:
             logger.info("structured output is not available with this tokenizer: %s", str(error)[:100])
 
-    def compile(self, grammar: Grammar) -> Matcher:
+    def compile(self, grammar: Grammar) -> CompiledGrammar:
         """This is slow, but mostly releases the GIL."""
         if self._tokenizer is None:
             raise InvalidRequestError(
                 "This model's tokenizer cannot be held to a grammar, which needs one that can spell every byte. "
                 "Leave out the format, or the forced tool choice."
             )
-        with ThreadPoolExecutor(1, "grammar") as thread:
+        source = _source(grammar)
+        with ThreadPoolExecutor(1, "grammar") as thread, _STACK_LOCK:
             usual = threading.stack_size(_STACK_BYTES)
             try:
-                compiled = thread.submit(llguidance.LLMatcher, self._tokenizer, _source(grammar), log_level=0)
+                compiled = thread.submit(llguidance.LLMatcher, self._tokenizer, source, 0, _PARSER_LIMITS)
             finally:
                 threading.stack_size(usual)
         matcher = compiled.result()
-        matcher.compute_bitmask()  # The first mask is the slowest, so it is computed here.
+        matcher.compute_bitmask()  # The first mask is usually the slowest, so it is computed here.
         if matcher.is_error():
             raise InvalidRequestError(f"The {grammar.kind} grammar cannot be enforced: {_reason(matcher)}.")
-        return Matcher(matcher, self._vocab_size, self._eos_token_ids)
+        return CompiledGrammar(matcher, self._vocab_size, list(self._eos_token_ids))
 
 
 def _source(grammar: Grammar) -> str:
     if grammar.kind == "regex":
-        _check_pattern_length(len(grammar.source))
+        _check_patterns([grammar.source])
         return llguidance.LLMatcher.grammar_from_regex(grammar.source)
     if grammar.kind == "json":
         return f"start: {json_rule(json.loads(grammar.source))}"
     if grammar.kind == "choice":
-        return "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in json.loads(grammar.source))
+        choices = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(grammar.source))
+        return f"start: CHOICE\nCHOICE: {' | '.join(choices)}"  # As one lexeme, any number of them is cheap to follow.
     return grammar.source
 
 
@@ -113,11 +162,16 @@ def _objects(value: Any) -> Iterator[dict[str, Any]]:
             pending += item
 
 
-def _check_pattern_length(length: int) -> None:
-    if length > limits.MAX_PATTERN_LENGTH:
+def _check_patterns(patterns: Collection[str]) -> None:
+    if (length := sum(map(len, patterns))) > limits.MAX_PATTERN_LENGTH:
         raise InvalidRequestError(
             f"The grammar has {length} characters of regular expressions, and the limit is "
             f"{limits.MAX_PATTERN_LENGTH}. Shorten them, or list the choices in an enum."
+        )
+    if sum(len(_OPTIONAL.findall(pattern)) for pattern in patterns) > limits.MAX_PATTERN_OPTIONALS:
+        raise InvalidRequestError(
+            f"The grammar's regular expressions have more optional parts than the limit of "
+            f"{limits.MAX_PATTERN_OPTIONALS}. Write repeats as counts, such as a{{0,100}}."
         )
 
 

@@ -78,8 +78,12 @@ class Output:
         self._held.append(self._token(token_id, self._detokenizer.push(token_id), score))
         if not self._detokenizer.is_holding:
             self._num_decoded = len(self._held)
+        elif self._held[-1].text:  # This token stays, to take the rest of the text if nothing follows.
+            self._num_decoded = len(self._held) - 1
 
     def _cut_at_stop(self) -> bool:
+        if not self._detokenizer.may_complete(self._generation.stop):
+            return False
         # Text that the detokenizer holds counts: a newline is a byte token in some vocabularies, and must stop at once.
         undecoded = self._detokenizer.peek() if self._detokenizer.is_holding else ""
         match = find_stop("".join(token.text for token in self._held) + undecoded, self._generation.stop)
@@ -98,7 +102,8 @@ class Output:
             texts = [token.text for token in self._held[:count]]
             safe = safe_length("".join(texts), self._generation.stop)
             count = sum(end <= safe for end in itertools.accumulate(map(len, texts)))
-        final, self._held = self._held[:count], self._held[count:]
+        final = self._held[:count]
+        del self._held[:count]
         self._num_decoded -= count
         return final
 

@@ -1,14 +1,20 @@
 """Tokenizes a prompt, and checks it against the engine's limits."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
+from rollserve import limits
 from rollserve.errors import GenerationError, InvalidRequestError
 from rollserve.handlers.backend import GenerationBackend
 from rollserve.protocol import Generation
 from rollserve.sampling import Sampling
+
+T = TypeVar("T")
+Span = tuple[int, int, int]  # a token's id, and its start and end in the text
+
+_PIECE_LENGTH = 1 << 15
 
 
 class Prompts:
@@ -17,24 +23,40 @@ class Prompts:
         self._limits = backend.engine.limits
         self.eos_token_ids = frozenset(i for i in backend.eos_token_ids if 0 <= i < self._limits.vocab_size)
         self._longest_token = longest_token
+        marked, plain = (
+            list(self._encode("a", add_special_tokens)["input_ids"]) for add_special_tokens in (True, False)
+        )
+        self._start_ids = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []  # usually BOS
+        self._start_text = self._tokenizer.decode(self._start_ids) if self._start_ids else ""
 
     def token_ids(self, prompt: str | list[int], truncate: int | None, *, is_chat: bool) -> list[int]:
-        """A chat gets no special tokens: its template wrote them."""
-        ids = list(self._encode(prompt, truncate, not is_chat)["input_ids"]) if isinstance(prompt, str) else prompt
-        ids = ids[-truncate:] if truncate else ids
+        """A chat gets no special tokens: its template wrote them. `truncate` spares the ones that start a text."""
+        if isinstance(prompt, str):
+            text = self._part_to_tokenize(prompt, truncate, self._limits.max_prompt_tokens)
+            ids = list(self._encode(text, not is_chat)["input_ids"])
+            ids = _truncated(
+                ids, truncate, self._start_ids if not is_chat or prompt.startswith(self._start_text) else []
+            )
+        else:
+            ids = _truncated(prompt, truncate, [])
         if not ids:
             raise InvalidRequestError("The prompt has no tokens. Send some text.")
         if len(ids) > self._limits.max_prompt_tokens:
-            raise self._too_long(str(len(ids)))
+            raise self._too_long(str(len(ids)), self._limits.max_prompt_tokens)
         self._check_ids("The prompt", ids)
         return ids
 
     def sampling(self, generation: Generation, num_prompt_tokens: int) -> Sampling:
         """Fits max_new_tokens to the window, and adds the end-of-text ids."""
-        sampling, limits = generation.sampling, self._limits
+        sampling = generation.sampling
+        if sampling.prompt_logprobs and num_prompt_tokens * (1 + sampling.num_top_logprobs) > limits.MAX_REPLY_LOGPROBS:
+            raise InvalidRequestError(
+                f"The prompt's tokens and their alternatives are more than the limit of {limits.MAX_REPLY_LOGPROBS} "
+                "log-probabilities. Ask for fewer alternatives."
+            )
         self._check_ids("logit_bias", sampling.logit_bias)
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
-        room = min(limits.max_new_tokens, limits.max_total_tokens - num_prompt_tokens)
+        room = min(self._limits.max_new_tokens, self._limits.max_total_tokens - num_prompt_tokens)
         return msgspec.structs.replace(
             sampling,
             max_new_tokens=max(1, min(sampling.max_new_tokens, room)),
@@ -56,31 +78,57 @@ class Prompts:
             prompt_logprobs=False,
         )
 
-    def spans(self, text: str, truncate: int | None) -> list[tuple[int, int, int]]:
+    def spans(self, text: str, truncate: int | None) -> list[Span]:
+        """The text may be longer than the window, since clients ask in order to find that out."""
         if not self._tokenizer.is_fast:
             raise InvalidRequestError("This model's tokenizer cannot say where in a text its tokens are.")
-        encoded = self._encode(text, None, True, return_offsets_mapping=True)
+        most = max(self._limits.max_prompt_tokens, limits.MAX_LISTED_TOKENS)
+        encoded = self._encode(self._part_to_tokenize(text, None, most), True, return_offsets_mapping=True)
         spans = [(token, *span) for token, span in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)]
-        return spans[-truncate:] if truncate else spans
+        return _truncated(spans, truncate, spans[: len(self._start_ids)])
 
-    def _encode(self, text: str, truncate: int | None, add_special_tokens: bool, **options: bool) -> Any:
-        # Tokenizing takes far more memory than the text does, so text that cannot possibly fit is never tokenized.
-        max_characters = (self._limits.max_prompt_tokens + 1) * self._longest_token
-        if len(text) > max_characters:
-            if not truncate:
-                raise self._too_long(f"at least {len(text) // self._longest_token}")
-            text = text[-max_characters:]
+    def _part_to_tokenize(self, text: str, truncate: int | None, most_tokens: int) -> str:
+        """Tokenizing takes 300 times the text's size in memory, so a long text is first counted in pieces.
+
+        The count runs from the end, and stops once the text has all that `truncate` keeps or has too many tokens.
+        """
+        if len(text) <= _PIECE_LENGTH:
+            return text
+        window = self._limits.max_prompt_tokens
+        most_characters = max(limits.SHORT_TEXT_LENGTH, limits.MAX_CHARACTERS_PER_TOKEN * window)
+        start, count = len(text), 0
+        while start > 0:
+            start, end = max(0, start - _PIECE_LENGTH), start
+            # A cut can split a token, so the count is kept below the true one.
+            count += max(0, len(self._encode(text[start:end], False)["input_ids"]) - self._longest_token)
+            if truncate and truncate <= min(count, most_tokens):
+                break
+            if count > most_tokens:
+                raise self._too_long(f"at least {count}", most_tokens)
+            if len(text) - start > most_characters:
+                raise InvalidRequestError(
+                    f"The prompt has {len(text)} characters, and the limit is {most_characters}. Shorten the prompt."
+                )
+        return text[start:]
+
+    def _encode(self, text: str, add_special_tokens: bool, **options: bool) -> Any:
         return self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False, **options)
 
-    def _too_long(self, count: str) -> InvalidRequestError:
-        limits = self._limits
-        window = f" (its context window is {limits.max_total_tokens} tokens)" if limits.continues_prompt else ""
+    def _too_long(self, count: str, most: int) -> InvalidRequestError:
+        shares_window = self._limits.continues_prompt and most == self._limits.max_prompt_tokens
+        window = f" (its context window is {self._limits.max_total_tokens} tokens)" if shares_window else ""
         return InvalidRequestError(
-            f"The prompt has {count} tokens, and this model takes at most {limits.max_prompt_tokens}{window}. "
-            "Shorten the prompt."
+            f"The prompt has {count} tokens, and this model takes at most {most}{window}. Shorten the prompt."
         )
 
     def _check_ids(self, what: str, ids: Iterable[int]) -> None:
         size = self._limits.vocab_size
         if (bad := next((i for i in ids if not 0 <= i < size), None)) is not None:
             raise InvalidRequestError(f"{what} has token id {bad}, but this model's ids run from 0 to {size - 1}.")
+
+
+def _truncated(tokens: list[T], length: int | None, start: list[T]) -> list[T]:
+    """Keeps the last tokens, behind `start` if there is room for both."""
+    if not length or len(tokens) <= length:
+        return tokens
+    return start + tokens[len(start) - length :] if len(start) < length else tokens[-length:]

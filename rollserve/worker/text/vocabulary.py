@@ -16,7 +16,7 @@ class Vocabulary:
         added = [i for i, token in tokenizer.added_tokens_decoder.items() if token.special]
         self.special_ids = frozenset([*tokenizer.all_special_ids, *added])
         self.tool_marker_ids = marker_ids(tokenizer)
-        self.byte_ids = frozenset(i for piece, i in pieces.items() if _BYTE_TOKEN.fullmatch(piece))
+        self.byte_values = {i: int(piece[3:5], 16) for piece, i in pieces.items() if _BYTE_TOKEN.fullmatch(piece)}
         self.longest_token = max(map(len, pieces))
         self._exists = bytearray(max(pieces.values()) + 1)
         for token in pieces.values():
@@ -28,6 +28,7 @@ class Vocabulary:
             else functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         )
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False)
+        self._spellings: dict[int, str] = {}
 
     def has_text(self, token: int) -> bool:
         """Models often have more outputs than their tokenizer has tokens."""
@@ -39,4 +40,6 @@ class Vocabulary:
         """Decodes one token as in mid-sentence, with its leading space."""
         if not self.has_text(token):
             return ""
-        return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
+        if token not in self._spellings:
+            self._spellings[token] = self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
+        return self._spellings[token]
