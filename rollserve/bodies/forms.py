@@ -3,6 +3,7 @@
 import base64
 import quopri
 import re
+from collections.abc import Callable
 from urllib.parse import parse_qsl
 
 from python_multipart import MultipartParser
@@ -12,7 +13,10 @@ from rollserve import limits
 from rollserve.bodies.payloads import FORM, Payload
 from rollserve.errors import InvalidRequestError
 
-_TRANSFER_ENCODINGS = {b"base64": base64.b64decode, b"quoted-printable": quopri.decodestring}
+_TRANSFER_ENCODINGS: dict[bytes, Callable[[bytearray], bytes]] = {
+    b"base64": base64.b64decode,
+    b"quoted-printable": quopri.decodestring,
+}
 
 
 def read_fields(payload: Payload) -> list[tuple[str, bytes]]:

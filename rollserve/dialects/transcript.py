@@ -20,7 +20,7 @@ class Tokens:
     __slots__ = ("_count", "_lines")
 
     def __init__(self, *parts: "Tokens") -> None:
-        self._lines = bytearray().join(part._lines for part in parts)
+        self._lines: bytearray = bytearray().join(part._lines for part in parts)
         self._count = sum(map(len, parts))
 
     def extend(self, tokens: Sequence[Token]) -> None:

@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import operator
-from collections import OrderedDict
 from collections.abc import Callable
 
 from rollserve.engine.blocks import BlockPool
@@ -35,8 +34,8 @@ class Scheduler:
         on_release: Callable[[Sequence], None] = lambda _: None,
     ) -> None:
         self.blocks = blocks
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self.running: list[Sequence] = []  # Both are in order of arrival.
+        self.waiting: dict[int, Sequence] = {}
+        self.running: list[Sequence] = []  # in order of arrival
         self.num_preemptions = 0
         self._max_sequences = max_sequences
         self._max_prefill_tokens = max_prefill_tokens
@@ -139,9 +138,7 @@ class Scheduler:
     def _preempt_newest(self) -> None:
         sequence = self.running.pop()
         self._release(sequence)
-        self.waiting = OrderedDict(
-            (each.rid, each) for each in sorted([sequence, *self.waiting.values()], key=_ARRIVAL)
-        )
+        self.waiting[sequence.rid] = sequence
         self.num_preemptions += 1
 
     def _release(self, sequence: Sequence) -> None:

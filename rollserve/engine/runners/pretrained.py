@@ -135,10 +135,8 @@ def _dropped_weights(model: Any, unexpected: Iterable[str]) -> Iterator[str]:
     kinds |= {kind_of(f"{name}.bias") for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)}
     # Some checkpoints end with extra layers that only draft tokens for speculative decoding.
     config = model.config.get_text_config()
-    num_layers, num_drafting = (
-        getattr(config, key, 0) or 0 for key in ("num_hidden_layers", "num_nextn_predict_layers")
-    )
-    drafting = [f".layers.{num_layers + index}." for index in range(num_drafting)]
+    num_drafting = getattr(config, "num_nextn_predict_layers", None) or 0
+    drafting = [f".layers.{config.num_hidden_layers + index}." for index in range(num_drafting)]
     for name in unexpected:
         if ".N." in (kind := kind_of(name)) and kind in kinds and not any(layer in name for layer in drafting):
             yield name

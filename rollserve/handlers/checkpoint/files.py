@@ -88,7 +88,7 @@ class Checkpoint:
         self.check_tokenizer()
 
     def check_tokenizer(self) -> None:
-        """Checks that the tokenizer belongs to the model. An encoder and a decoder may have vocabularies of their own."""
+        """Checks that the tokenizer belongs to the model. An encoder may have a vocabulary of its own."""
         parts = (self.config, self.config.get_text_config(decoder=True), getattr(self.config, "encoder", None))
         sizes = (getattr(part, name, None) or 0 for part in parts for name in ("vocab_size", "src_vocab_size"))
         tokenizer, size = self.tokenizer, max(sizes)

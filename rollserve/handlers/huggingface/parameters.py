@@ -32,6 +32,10 @@ def _list(item: Any, most: int) -> Any:
     return Annotated[list[item], Meta(max_length=most)]
 
 
+def _pair(first: Any, second: Any) -> Any:
+    return tuple[first, second]
+
+
 def _each(shape: Any, *names: str) -> Shapes:
     return dict.fromkeys(names, shape)
 
@@ -59,7 +63,7 @@ TOKEN_IDS: Shapes = {
     **_each(_LENGTH | _IDS, "eos_token_id", "forced_eos_token_id"),
     **_each(_IDS, "suppress_tokens", "begin_suppress_tokens"),
     **_each(_list(_PHRASE, limits.MAX_TOKEN_IDS), "bad_words_ids", "force_words_ids"),
-    "sequence_bias": _list(tuple[_PHRASE, _NUMBER], limits.MAX_TOKEN_IDS),
+    "sequence_bias": _list(_pair(_PHRASE, _NUMBER), limits.MAX_TOKEN_IDS),
 }
 STOPS = _each(_STOPS, "stop", "stop_sequence", "stop_sequences", "stop_strings")
 _TOKENIZER: Shapes = {
@@ -84,7 +88,7 @@ _GENERATE: Shapes = {
     **_each(bool, "do_sample", "use_cache", "renormalize_logits", "remove_invalid_values", "low_memory"),
     **_each(bool, "return_dict_in_generate", "output_scores", "output_logits", "disable_compile"),
     "early_stopping": bool | Literal["never"],
-    "exponential_decay_length_penalty": tuple[_LENGTH, _NUMBER],
+    "exponential_decay_length_penalty": _pair(_LENGTH, _NUMBER),
     "prefill_chunk_size": _COUNT,
     "cache_implementation": Literal["dynamic"],
 }
@@ -135,7 +139,7 @@ _PIPELINES = {
             **_each(bool, "is_split_into_words", "grouped_entities", "ignore_subwords"),
             "ignore_labels": _WORDS,
             "stride": _LENGTH,
-            "offset_mapping": _list(_list(tuple[_LENGTH, _LENGTH], limits.MAX_INPUTS), limits.MAX_INPUTS),
+            "offset_mapping": _list(_list(_pair(_LENGTH, _LENGTH), limits.MAX_INPUTS), limits.MAX_INPUTS),
         }
     ),
     "FillMaskPipeline": _Allowed({"top_k": _LENGTH, "targets": _WORDS, "tokenizer_kwargs": _TOKENIZER}),
@@ -181,7 +185,7 @@ _PIPELINES = {
             **_each(bool, "return_language", "ignore_warning"),
             "generate_kwargs": _WHISPER,
             "chunk_length_s": _number(0, limits.MAX_AUDIO_SECONDS),
-            "stride_length_s": _number(0, 600) | tuple[_number(0, 600), _number(0, 600)],
+            "stride_length_s": _number(0, 600) | _pair(_number(0, 600), _number(0, 600)),
             "decoder_kwargs": {"beam_width": _integer(1, 1024), "hotwords": _WORDS, "hotword_weight": _NUMBER},
         }
     ),
@@ -225,7 +229,7 @@ _PIPELINES = {
             "question": _TEXT,
             "padding": _PADDING,
             "lang": Annotated[str, Meta(pattern=r"^[\w+]{1,64}$")],
-            "word_boxes": _list(tuple[_WORD, _list(_LENGTH, 4)], limits.MAX_INPUTS),
+            "word_boxes": _list(_pair(_WORD, _list(_LENGTH, 4)), limits.MAX_INPUTS),
         }
     ),
     "VisualQuestionAnsweringPipeline": _Allowed(

@@ -99,9 +99,9 @@ def load_service(code: UserCode, backend: Backend | None, context: LoadContext) 
     if code.role == "formatters" and inspect.iscoroutinefunction(handle) and names_async_service:
         fallback = formatted_service(backend, code.formatters, context)
         return AsyncService(_caller(module, handle, settings.handler), context, fallback)
-    return (
-        formatted_service(backend, code.formatters, context) if code.formatters else service_for(backend, context.model)
-    )
+    if not code.formatters:  # The front-end then parses requests, so it can resume them after a crash.
+        return service_for(backend, context.model)
+    return formatted_service(backend, code.formatters, context)
 
 
 def import_handler(context: LoadContext) -> ModuleType:

@@ -154,8 +154,8 @@ class GenerationService(Service):
         output = Output(
             request.id, generation, prompt.token_ids, self._vocabulary, continues_prompt=continues, parser=parser
         )
-        matcher = prompt.grammar and Matcher(prompt.grammar, partial(self._preparer.submit, request.first_id))
-        self._engine.add(request.id, token_ids, sampling, matcher)
+        submit = partial(self._preparer.submit, request.first_id)
+        self._engine.add(request.id, token_ids, sampling, Matcher(prompt.grammar, submit) if prompt.grammar else None)
         return output
 
     def _event(self, delta: Delta) -> Update | Failure | None:

@@ -25,6 +25,8 @@ class Detokenizer:
         self._vocabulary = vocabulary
         self._skipped = vocabulary.special_ids if skipped is None else skipped
         self._pending: list[int] = []
+        self._context: list[int] = []
+        self._context_text = ""
         self._is_character_held = False  # The context ends in a U+FFFD that has not been released.
         self._byte_run = bytearray()  # what the byte tokens at the end stand for
         self._set_context(filter(self._has_text, reversed(prompt_ids)))

@@ -130,7 +130,9 @@ class Grammars:
         with ThreadPoolExecutor(1, "grammar") as thread, _STACK_LOCK:
             usual = threading.stack_size(_STACK_BYTES)
             try:
-                compiled = thread.submit(llguidance.LLMatcher, self._tokenizer, source, 0, _PARSER_LIMITS)
+                compiled = thread.submit(
+                    llguidance.LLMatcher, self._tokenizer, source, log_level=0, limits=_PARSER_LIMITS
+                )
             finally:
                 threading.stack_size(usual)
         matcher = compiled.result()

@@ -23,9 +23,7 @@ class Prompts:
         self._limits = backend.engine.limits
         self.eos_token_ids = frozenset(i for i in backend.eos_token_ids if 0 <= i < self._limits.vocab_size)
         self._longest_token = longest_token
-        marked, plain = (
-            list(self._encode("a", add_special_tokens)["input_ids"]) for add_special_tokens in (True, False)
-        )
+        marked, plain = (list(self._encode("a", is_marked)["input_ids"]) for is_marked in (True, False))
         self._start_ids = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []  # usually BOS
         self._start_text = self._tokenizer.decode(self._start_ids) if self._start_ids else ""
 
@@ -34,9 +32,8 @@ class Prompts:
         if isinstance(prompt, str):
             text = self._part_to_tokenize(prompt, truncate, self._limits.max_prompt_tokens)
             ids = list(self._encode(text, not is_chat)["input_ids"])
-            ids = _truncated(
-                ids, truncate, self._start_ids if not is_chat or prompt.startswith(self._start_text) else []
-            )
+            has_start = not is_chat or prompt.startswith(self._start_text)
+            ids = _truncated(ids, truncate, self._start_ids if has_start else [])
         else:
             ids = _truncated(prompt, truncate, [])
         if not ids:
