@@ -26,9 +26,19 @@ class Server:
 
 
 @contextlib.contextmanager
-def rollserve(model: str, environ: Mapping[str, str] = {}) -> Iterator[Server]:
-    """Gives the server once its model is ready."""
-    command = [sys.executable, "-m", "rollserve", "serve", model, "--host", "127.0.0.1", "--port", "0"]
+def rollserve(model: str | None, environ: Mapping[str, str] = {}) -> Iterator[Server]:
+    """Gives the server once its models are ready. Without `model`, the variables name them."""
+    command = [
+        sys.executable,
+        "-m",
+        "rollserve",
+        "serve",
+        *([model] if model else []),
+        "--host",
+        "127.0.0.1",
+        "--port",
+        "0",
+    ]
     launched = time.perf_counter()
     with subprocess.Popen(command, env={**os.environ, **environ}, stderr=subprocess.PIPE, text=True) as server:
         try:

@@ -36,7 +36,7 @@ def server(tmp_path_factory):
     """Needs the key. `echo` runs one sequence at a time, and `mirror` is a custom handler."""
     folder = tmp_path_factory.mktemp("console")
     scripted_model(folder / "echo", "option.max_rolling_batch_size=1", chats=True)
-    write(folder / "mirror", handle(MIRROR, f"option.greeting={MARKUP}", "option.api_token=hidden-value"))
+    write(folder / "mirror", handle(MIRROR, f"option.revision={MARKUP}", "option.api_token=hidden-value"))
     with Server(folder, "-m", "echo=./echo", "mirror:v1=./mirror", env={"SERVING_API_KEY": KEY}) as server:
         server.folder = folder / "echo"
         yield server.wait_until_ready()
@@ -191,7 +191,7 @@ def test_settings_have_their_sources_and_no_secrets(console):
     console.get_by_label("Show defaults").check()
     expect(setting("job_queue_size")).to_have_text(["job_queue_size=1000", "default"])
     console.locator("#model").select_option("mirror:v1")
-    expect(setting("option.greeting").first).to_have_text(f"option.greeting={MARKUP}")
+    expect(setting("option.revision").first).to_have_text(f"option.revision={MARKUP}")
     expect(setting("api_key")).to_have_text(["api_key=<hidden>", "SERVING_API_KEY"])
     assert not re.search(f"{KEY}|hidden-value", console.content())
 

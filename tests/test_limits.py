@@ -25,14 +25,16 @@ from djl_python import Input
 from djl_python.np_util import from_nd_list, to_nd_list
 from rollserve import limits
 from rollserve.bodies import arrays, media
-from rollserve.bodies.payloads import CSV, JSON, JSON_LINES, Payload
+from rollserve.bodies.forms import read_fields
+from rollserve.bodies.payloads import CSV, FORM, JSON, JSON_LINES, Payload
 from rollserve.config.model import ModelConfig, ModelSettings
 from rollserve.config.secrets import hide_secrets_in
 from rollserve.dialects import invocations
 from rollserve.dialects.embeddings import EmbeddingCall
+from rollserve.dialects.transcript import ReplySize, Transcript
 from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.backend import PipelineBackend
-from rollserve.protocol import Grammar, Invocation
+from rollserve.protocol import Grammar, Invocation, Token, Update
 from rollserve.sources.archives import unpack
 from rollserve.sources.fetch import fetch_file
 from rollserve.worker.services.predictions import Predictions
@@ -187,6 +189,10 @@ REQUESTS = {
         "limit of 134217728",
         lambda: generate({"prompt": ["a"] * 8192, "guided_json": {"title": "a" * 100_000}}),
     ),
+    "prompt size": ("limit of 16777216", lambda: generate({"prompt": "a" * (17 * MB)})),
+    "fields": ("limit is 1024", lambda: generate({"inputs": "a", "parameters": dict.fromkeys(range(1025))})),
+    "form fields": ("limit of 131072", lambda: read_fields(Payload(b"a=&" * (20 * MB), FORM))),
+    "aspect": ("limit of 500 times", lambda: media.prepare([png(60_000, 1)], SEES)),
     "messages": ("<= 16384", lambda: generate({"messages": [HI] * 100_000})),
     "tools": ("<= 128", lambda: generate({"messages": [HI], "tools": [{"function": {"name": "f"}}] * 129})),
     "integers": ("limit of 64 bits", lambda: generate(with_tool_call({"a": 2**64}))),
@@ -245,30 +251,63 @@ def test_a_long_sound_is_resampled_as_if_whole():
 
 
 @pytest.mark.parametrize(
-    ("parameters", "message"),
+    ("name", "parameters", "message"),
     [
-        ({"num_return_sequences": 10**6}, "limit is 128"),
-        ({"generate_kwargs": {"num_beams": 10**6}}, "limit is 128"),
-        ({"stop_sequences": ["a"] * 65}, "limit of 64 strings of 1024"),
-        ({"stop": "a" * 1025}, "limit of 64 strings of 1024"),
-        ({"candidate_labels": "a," * 70_000}, "limit of 131072"),
+        ("TextGeneration", {"num_return_sequences": 10**6}, "<= 128"),
+        ("TextGeneration", {"generate_kwargs": {"num_beams": 10**6}}, "<= 128"),
+        ("TextGeneration", {"num_beams": 128, "max_new_tokens": 10**6}, "limit of 65536"),
+        ("TextGeneration", {"stop_sequences": ["a"] * 65}, "<= 64"),
+        ("TextGeneration", {"stop": "a" * 1025}, "<= 1024"),
+        ("TextGeneration", {"stop": ["a" * 1000] * 2}, "limit of 1024"),
+        ("TextGeneration", {"bad_words_ids": [[1], [2, 50257]]}, "ids run from 0 to 50256"),
+        ("TextGeneration", {"cache_config": {}}, "cannot be set"),
+        ("ZeroShotClassification", {"candidate_labels": "a," * 70_000}, "limit of 131072"),
+        ("ZeroShotClassification", {"hypothesis_template": "{:>999999999999}"}, "hypothesis_template"),
+        ("TokenClassification", {"stride": 510}, "Lower parameters.stride"),
+        ("FillMask", {"tokenizer_kwargs": {"stride": 1}}, "tokenizer_kwargs.stride cannot be set"),
     ],
 )
-def test_a_pipelines_parameters_are_limited_too(parameters, message):
-    from rollserve.handlers.huggingface.pipelines import checked_inputs
+def test_a_pipelines_parameters_are_limited_too(name, parameters, message):
+    import transformers
 
-    with pytest.raises(InvalidRequestError, match=message):
-        checked_inputs(["a", "b"], parameters, SimpleNamespace(task="text-generation"))
+    from rollserve.handlers.huggingface.pipelines import checked_call
+
+    pipeline = object.__new__(getattr(transformers, f"{name}Pipeline"))
+    pipeline.task, pipeline.model = "text", SimpleNamespace(config=transformers.GPT2Config())
+    pipeline.tokenizer = SimpleNamespace(model_max_length=512, num_special_tokens_to_add=lambda: 2)
+    with pytest.raises(InvalidRequestError, match=message), checked_call(pipeline, ["a", "b"], parameters):
+        pass
+
+
+def reply_of(num_sequences, num_tokens, num_top):
+    """Records and writes a chat's reply as the front-end does."""
+    body = {"messages": [HI], "n": num_sequences, "logprobs": True, "top_logprobs": num_top}
+    call = invocations.parse(Payload(as_bytes(body)), None, MODEL)
+    size, transcripts = ReplySize(call.generations, None), [Transcript() for _ in range(num_sequences)]
+    update = Update(1, [Token(9000, " word", -1 / 3, top=(Token(9000, " word", -1 / 3),) * num_top)])
+    for transcript in transcripts:
+        for _ in range(num_tokens):
+            size.add(update)
+            transcript.record(update)
+    return len(call.body(transcripts))
+
+
+@pytest.mark.parametrize(("num_sequences", "num_tokens", "num_top"), [(128, 390, 20), (8, 131072, 0)])
+def test_the_largest_reply_takes_under_250_mb(num_sequences, num_tokens, num_top):
+    assert capped(reply_of, num_sequences, num_tokens, num_top, spare_mb=250) > 64 * MB
+    with pytest.raises(InvalidRequestError, match="limit of 1048576"):
+        reply_of(1, 49933, 20)
 
 
 @pytest.mark.parametrize(
     ("kind", "source", "message"),
     [
         ("regex", "a?" * 60_000, "limit is 8192"),
+        ("regex", r"\w?" * 2700, "limit of 1024"),
         ("json", json.dumps({"items": {"pattern": "a?" * 60_000}}), "limit is 8192"),
         ("json", json.dumps({"properties": {f"p{i}": {} for i in range(9000)}}), "limit of 2048"),
     ],
-    ids=["regex", "pattern", "properties"],
+    ids=["regex", "optional parts", "pattern", "properties"],
 )
 def test_a_grammar_that_compiles_in_quadratic_time_is_refused(kind, source, message):
     with pytest.raises(InvalidRequestError, match=message):

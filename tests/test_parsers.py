@@ -6,6 +6,7 @@ The examples are the same in every run. For a longer search among new ones:
 """
 
 import contextlib
+import gzip
 import io
 import json
 import os
@@ -18,9 +19,12 @@ from hypothesis import example, given, settings, strategies as st
 from hypothesis.extra import numpy as np_st
 
 from djl_python.np_util import from_nd_list, to_nd_list
+from rollserve.bodies.compression import Decompressor
+from rollserve.bodies.forms import read_fields
 from rollserve.bodies.payloads import CSV, JSON, JSON_LINES, TEXT, Payload, check_json_size
 from rollserve.config.entries import Entry, printable
 from rollserve.config.model import ModelConfig, ModelSettings
+from rollserve.config.secrets import shown_location
 from rollserve.config.specs import is_name, parse_specs
 from rollserve.dialects import invocations
 from rollserve.dialects.chat import ChatRequest
@@ -90,7 +94,11 @@ def read_frames(message_type, pieces):
 
 
 @fuzzed
-@given(damaged(joined(*map(frame, MESSAGES), max_size=3)), st.sampled_from([ToWorker, FromWorker]), st.integers(1, 9))
+@given(
+    damaged(joined(*(bytes(frame(message)) for message in MESSAGES), max_size=3)),
+    st.sampled_from([ToWorker, FromWorker]),
+    st.integers(1, 9),
+)
 def test_damaged_frames_read_the_same_however_they_are_cut(data, message_type, size):
     assert read_frames(message_type, cut(data, size)) == read_frames(message_type, [data])
 
@@ -100,6 +108,58 @@ def test_damaged_frames_read_the_same_however_they_are_cut(data, message_type, s
 def test_a_whole_frame_of_any_shape_gives_one_message_or_a_refusal(tag, fields):
     payload = msgpack.packb({"type": tag, **fields}, default=str)
     assert len(read_frames(ToWorker, [struct.pack(">I", len(payload)) + payload])) == 1
+
+
+# Compressed bodies and forms
+
+
+def decompressed(pieces):
+    decompressor = Decompressor("gzip")
+    try:
+        body = b"".join(part for piece in pieces for part in decompressor.feed(piece))
+        decompressor.finish()
+    except InvalidRequestError:
+        return None
+    return body
+
+
+MEMBERS = st.lists(st.binary(max_size=20) | st.just(bytes(3 << 20)), min_size=1, max_size=2)
+
+
+@fuzzed
+@given(MEMBERS, st.data(), st.sampled_from([1, 7, 1 << 16]))
+def test_gzip_is_read_whole_or_refused_however_it_is_cut_or_damaged(members, data, size):
+    packed = b"".join(gzip.compress(member, mtime=0) for member in members)
+    assert decompressed(cut(packed, size)) == b"".join(members)
+    changed = data.draw(damaged(st.just(packed)) | st.integers(1, len(packed)).map(lambda end: packed[:end]))
+    body = decompressed(cut(changed, size))
+    assert body is None or body == gzip.decompress(changed)
+
+
+FIELDS = st.lists(
+    st.tuples(st.text("aß ;=", max_size=4), joined(b"\r\n", b"--", b"A", b"\xff", b"\n--B")), min_size=1, max_size=3
+).filter(lambda fields: not any(b"\r\n--B" in b"\r\n" + value for _, value in fields))
+
+
+@fuzzed
+@given(FIELDS, st.data())
+def test_a_form_is_read_as_written_and_half_of_one_is_refused(fields, data):
+    head = b'--B\r\nContent-Disposition: form-data; name="%s"\r\n\r\n'
+    body = b"".join(head % name.encode() + value + b"\r\n" for name, value in fields) + b"--B--"
+    content_type = "multipart/form-data; boundary=B"
+    assert read_fields(Payload(body, content_type)) == fields
+    with pytest.raises(InvalidRequestError):
+        read_fields(Payload(body[: data.draw(st.integers(0, len(body) - 1))], content_type))
+    with contextlib.suppress(InvalidRequestError):
+        read_fields(Payload(data.draw(damaged(st.just(body))), content_type))
+
+
+@fuzzed
+@given(
+    st.text("a1/?#@:% ", max_size=4), st.text("a/.@ ", max_size=4), st.sampled_from(["?SECRET", "?a=b c@d&e=SECRET"])
+)
+def test_no_password_or_query_is_shown(password, path, query):
+    assert "SECRET" not in shown_location(f"https://me:SECRET{password}SECRET@host/{path}{query}")
 
 
 # Load specs

@@ -1,7 +1,7 @@
 import pytest
 
 from djl_python.test_model import create_text_request
-from rollserve.bodies.payloads import Payload
+from rollserve.bodies.payloads import CSV, JSON, JSON_LINES, Payload, preferred
 from rollserve.errors import InvalidRequestError
 
 TEXTS = ["Café, au lait", 'He said "no";\nthen left', "007"]
@@ -65,3 +65,21 @@ def test_json_and_a_named_charset_take_no_fallback():
 
 def test_an_empty_text_is_no_failure(caplog):
     assert (Payload(b"", "text/plain").text(), caplog.text) == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("accept", "chosen"),
+    [
+        ("text/csv;q=0, application/json", JSON),
+        ("text/csv;q=0", JSON),
+        ("application/json; q=0.5, text/csv", CSV),
+        ("text/csv, application/json", CSV),
+        ("*/*, text/csv", CSV),
+        ("text/csv;q=0.1, */*", JSON),
+        ("application/json;q=0", JSON_LINES),
+        ("text/html", JSON),
+        (None, JSON),
+    ],
+)
+def test_accept_is_read_with_its_qualities(accept, chosen):
+    assert preferred(accept, (JSON, JSON_LINES, CSV), JSON) == chosen

@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 from rollserve.config.deployment import Flags, load_deployment
+from rollserve.config.model import resolve_model
 from rollserve.config.properties import read_properties
+from rollserve.config.server import resolve_server
 from rollserve.errors import StartupError
 
 PLAIN = (
@@ -97,6 +99,9 @@ def test_a_misnamed_file_is_pointed_out(tmp_path):
     ("line", "shown"),
     [
         ("option.hf_token=hf_abc", "option.hf_token=<hidden>"),
+        ("option.db_pass=1234", "option.db_pass=<hidden>"),
+        ("option.use_db=true", "option.use_db=true"),
+        ("option.device_map=auto", "option.device_map=auto"),
         ("api_key=abc", "api_key=<hidden>"),
         ("option.aws_secret_access_key=abc", "option.aws_secret_access_key=<hidden>"),
         ("option.env=HF_TOKEN=abc", "option.env=<hidden>"),
@@ -106,7 +111,9 @@ def test_a_misnamed_file_is_pointed_out(tmp_path):
 )
 def test_secrets_are_hidden(tmp_path, line, shown):
     (tmp_path / "file").write_text(line)
-    assert read_properties(tmp_path / "file")[0].shown == shown
+    resolve = resolve_server if line.startswith(("api_key", "load_models")) else resolve_model
+    settings = resolve(read_properties(tmp_path / "file"))
+    assert [entry.shown for entry in (*settings.given.values(), *settings.extra)] == [shown]
 
 
 def test_the_example_loads_with_and_without_its_commented_lines(tmp_path):

@@ -187,3 +187,5 @@ def test_an_async_handler_falls_back_to_the_built_in(deploy):
         )
     )
     assert [reply.json for reply in model.together([BODY, {"mine": 1}])] == [{"generated_text": TEXT}, {"mine": True}]
+    body = {"model": model.name, "prompt": PROMPT, "max_tokens": 3, "temperature": 0}
+    assert model.server.post("/v1/completions", body).json["choices"][0]["text"] == TEXT

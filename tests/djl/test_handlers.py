@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from djl_python.np_util import from_nd_list, to_nd_list
-from tests.support.deploy import ECHO, djl, handle
+from rollserve.sources import requirements
+from tests.support.deploy import ECHO, djl, handle, write
 from tests.support.server import eventually
 
 ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
@@ -133,6 +134,26 @@ def test_bundled_requirements_are_installed_once_outside_the_folder(deploy):
     assert Path(iniconfig.__file__).exists()
 
 
+@pytest.mark.parametrize(
+    ("line", "changed"),
+    [
+        ("-r base.txt", "base.txt"),
+        ("--requirement=base.txt  # shared", "pins/all.in"),
+        ('-c "pins/all.in"', "pins/all.in"),
+        ("./own[extra]", "own/own/__init__.py"),
+        ("-e ./own", "own/pyproject.toml"),
+    ],
+)
+def test_packages_are_installed_again_when_a_file_that_pip_reads_changes(tmp_path, line, changed):
+    files = {"base.txt": "-c pins/all.in\n-r requirements.txt", "pins/all.in": "a==1", "notes.txt": ""}
+    write(tmp_path, files | {"own/pyproject.toml": "", "own/own/__init__.py": "", "requirements.txt": line})
+    before = requirements._key(tmp_path / "requirements.txt")
+    write(tmp_path, {"notes.txt": "changed"})
+    assert requirements._key(tmp_path / "requirements.txt") == before
+    write(tmp_path, {changed: "a==2"})
+    assert requirements._key(tmp_path / "requirements.txt") != before
+
+
 def test_a_pin_of_numpy_takes_effect(deploy):
     pinned = wheel("numpy", "99", "__version__ = '99'")
     files = handle("import numpy\nreturn Output().add(numpy.__version__)") | pinned
@@ -186,6 +207,65 @@ def test_forms_and_tensors(deploy):
     assert model.post(b"file=%FF+&name=a", {"Content-Type": "application/x-www-form-urlencoded"}).body == b"\xff a"
     doubled = model.post(bytes(to_nd_list(np.arange(3))), {"Content-Type": "tensor/ndlist"})
     assert from_nd_list(doubled.body)[0].tolist() == [0, 2, 4]
+
+
+def test_each_part_of_a_form_arrives_as_sent_or_the_form_is_refused(deploy):
+    body = """
+        output = Output()
+        for index, request in enumerate(inputs.get_batches()):
+            items = {key: request.get_as_string(key) for key in request.get_content().keys}
+            output.add_as_json(items, batch_index=index if inputs.is_batch() else None)
+        return output
+    """
+    model, mail = deploy(handle(body, "batch_size=2", "max_batch_delay=60000")), "Subject: a\r\n\r\nb\n"
+    parts = ['name="größe"\r\n\r\n1', f'name="mail"\r\nContent-Type: message/rfc822\r\n\r\n{mail}']
+    form = "".join(f"--B\r\nContent-Disposition: form-data; {part}\r\n" for part in parts).encode()
+    calls = [model.send(data, {"Content-Type": "multipart/form-data; boundary=B"}) for data in (form + b"--B--", form)]
+    whole, cut_short = (call.finish() for call in calls)
+    assert whole.json == {"größe": "1", "mail": mail}
+    assert (cut_short.status, "no closing boundary" in cut_short.json["error"]) == (424, True)
+
+
+def test_a_comment_does_not_make_a_handler_a_rolling_one(deploy):
+    files = handle('"""It does not use Output.binary_encode."""\nreturn Output().add("plain")  # nor binary_encode')
+    assert deploy(files).post("a").body == b"plain"
+
+
+def test_a_panic_in_a_library_fails_one_call(deploy):
+    model = deploy(handle("raise BaseException('as a Rust library raises')"))
+    assert [model.post("a").status for _ in range(2)] == [424, 424]
+    assert model.log.count("loaded in") == 1
+
+
+def test_an_async_handler_that_is_cancelled_from_within_has_failed(deploy):
+    source = """
+        import asyncio, sys
+        from djl_python.async_utils import create_non_stream_output, create_stream_chunk_output
+
+        async def cancelled():
+            (task := asyncio.create_task(asyncio.sleep(600))).cancel()
+            await task
+
+        async def chunks():
+            yield create_stream_chunk_output({"index": 0}, False)
+            await cancelled()
+
+        async def leave():
+            sys.exit(1)
+
+        async def handle(inputs):
+            if inputs.is_empty():
+                return None
+            if (wish := inputs.get_as_string()) == "stream":
+                return chunks()
+            await {"cancel": cancelled, "exit": lambda: asyncio.create_task(leave())}.get(wish, asyncio.Lock().acquire)()
+            return create_non_stream_output("done")
+    """
+    model = deploy(djl(source))
+    whole, stream = model.post("cancel"), model.post("stream")
+    assert (whole.status, "CancelledError" in whole.json["error"]) == (424, True)
+    assert (stream.events[0], "CancelledError" in stream.events[-1]["error"]) == ({"index": 0}, True)
+    assert [model.post(wish).status for wish in ("exit", "nothing")] == [424, 200]
 
 
 class Bomb:

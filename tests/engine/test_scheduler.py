@@ -27,10 +27,44 @@ def test_a_long_prompt_is_split_and_running_sequences_keep_decoding():
     scheduler.add(request(1, [1] * 5))
     assert step(scheduler) == [(1, 0, 5)]
     scheduler.add(request(2, [2] * 150))
-    scheduler.add(request(3, [3] * 50))
+    scheduler.add(request(3, [3] * 90))
     assert step(scheduler) == [(1, 5, 6), (2, 0, 64)]
     assert step(scheduler) == [(1, 6, 7), (2, 64, 128)]
     assert step(scheduler) == [(1, 7, 8), (2, 128, 150), (3, 0, 42)]
+
+
+def test_a_short_prompt_passes_long_ones_in_a_small_step():
+    scheduler = make(num_blocks=1000, busy_prefill_tokens=16)
+    for rid in range(4):
+        scheduler.add(request(rid, [rid] * 2000))
+    assert step(scheduler) == [(0, 0, 64)]
+    scheduler.add(medium := request(4, [4] * 100))
+    assert step(scheduler) == [(4, 0, 32), (0, 64, 96)]
+    scheduler.add(request(5, [5] * 5))
+    assert step(scheduler) == [(5, 0, 5), (4, 32, 59), (0, 96, 128)]
+    scheduler.remove(medium)
+    scheduler.remove(scheduler.running[-1])
+    scheduler.add(request(6, [6] * 5))
+    assert step(scheduler) == [(6, 0, 5), (0, 128, 139)]
+
+
+def test_a_flood_of_short_prompts_leaves_the_oldest_half_of_each_step():
+    scheduler = make(num_blocks=1000)
+    scheduler.add(long := request(0, [0] * 640))
+    for rid in range(1, 1000):
+        scheduler.add(request(rid, [rid] * 20))
+    for _ in range(20):
+        step(scheduler)
+        for sequence in [each for each in scheduler.running if each.num_generated and each is not long]:
+            scheduler.remove(sequence)
+    assert long.num_generated
+
+
+def test_a_short_prompt_waits_for_a_prefix_that_a_long_one_is_computing():
+    scheduler = make()
+    scheduler.add(request(0, [*range(96), *[0] * 900]))
+    scheduler.add(request(1, [*range(96), 1, 1]))
+    assert [step(scheduler) for _ in range(3)] == [[(0, 0, 64)], [(0, 64, 128)], [(1, 96, 98), (0, 128, 190)]]
 
 
 def test_prompts_get_a_smaller_budget_while_streams_run():
@@ -133,8 +167,11 @@ def test_any_traffic(requests, spare_blocks, max_idle_blocks, max_sequences, bud
         now += 1
         chunks = scheduler.schedule()
 
-        assert [chunk.sequence.rid for chunk in chunks] == list(live)[: len(chunks)], "first come, first served"
-        assert bool(chunks) == bool(live), "the oldest request advances at every step"
+        served = [chunk.sequence for chunk in chunks]
+        assert len(set(served)) == len(served)
+        assert bool(chunks) == bool(live)
+        assert not live or next(iter(live.values())) in served, "the oldest request advances at every step"
+        assert all(sequence in served for sequence in scheduler.running if sequence.num_pending <= 1 or not paged)
         assert len(chunks) <= max_sequences
         assert all(chunk.end > chunk.start for chunk in chunks)
         if paged:
@@ -144,10 +181,9 @@ def test_any_traffic(requests, spare_blocks, max_idle_blocks, max_sequences, bud
         assert all(0 <= block < num_blocks for block in held)
 
         for chunk in chunks:
-            for position in range(chunk.start, chunk.end):
-                memory[slot(chunk.sequence, position)] = chunk.sequence.token_ids[: position + 1]
-        for chunk in chunks:
             sequence, spec = chunk.sequence, requests[chunk.sequence.rid]
+            for position in range(chunk.start, chunk.end):
+                memory[slot(sequence, position)] = sequence.token_ids[: position + 1]
             assert all(memory[slot(sequence, p)] == sequence.token_ids[: p + 1] for p in range(chunk.end))
             logit_positions[sequence.rid] += range(chunk.end - chunk.num_logits, chunk.end)
             if not sequence.num_pending:

@@ -24,6 +24,12 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
+def resave(folder, model_type, **options):
+    """Replaces the weights, and keeps config.json."""
+    config = (folder / "config.json").read_text()
+    (models.save_tiny(folder, model_type, **options) / "config.json").write_text(config)
+
+
 def test_end_of_text_ids_come_from_every_file(tiny):
     (tiny / "generation_config.json").write_text('{"eos_token_id": 9}')
     assert load_backend(context_for(tiny)).eos_token_ids == {2, 7, 8, 9}
@@ -36,6 +42,10 @@ def test_end_of_text_ids_come_from_every_file(tiny):
         (lambda f: (f / "config.json").write_text("{"), r"Cannot read .*config\.json"),
         (lambda f: edit_config(f, model_type="mine", auto_map={"AutoConfig": "a.B"}), "option.trust_remote_code=true"),
         (lambda f: edit_config(f, intermediate_size=64), "do not fit its config.json"),
+        (lambda f: edit_config(f, num_hidden_layers=1), r"9 weights .* no place for, such as model\.layers\.1\."),
+        (lambda f: resave(f, "llama", vocab_size=49152, attention_bias=True), r"no place for, such as .*_proj\.bias"),
+        (lambda f: models.save_tiny(f, "llama", vocab_size=128), "only 128 embeddings"),
+        (lambda f: models.save_tiny(f, "t5", vocab_size=128, decoder_start_token_id=0), "only 128 embeddings"),
         (lambda f: [(f / name).unlink() for name in ("tokenizer.json", "tokenizer_config.json")], "save_pretrained"),
         (lambda f: (f / "model.safetensors").unlink(), "Cannot load the weights"),
         (lambda f: (f / "model.safetensors").write_bytes((f / "model.safetensors").read_bytes()[:9999]), "cut short"),

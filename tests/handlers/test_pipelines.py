@@ -2,9 +2,11 @@
 
 import base64
 import io
+import itertools
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +18,9 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from djl_python.streaming_utils import StreamingUtils
-from rollserve.errors import StartupError
+from rollserve.errors import InvalidRequestError, StartupError
+from rollserve.handlers.huggingface import costs
+from rollserve.handlers.huggingface.parameters import PIPELINES, check_parameters
 from rollserve.protocol import Invocation
 from rollserve.worker.services.predictions import Predictions
 from tests.support import models
@@ -62,12 +66,76 @@ def sentiment():
 
 
 def test_every_label(sentiment):
-    ways = ({"top_k": None}, {"return_all_scores": True}, {"top_k": "2"})
-    by_score, by_id, quoted = sentiment.batch(*({"inputs": TEXTS[0], "parameters": way} for way in ways))
+    ways = ({"top_k": None}, {"return_all_scores": True}, {"top_k": "2"}, {"top_k": 1.5})
+    by_score, by_id, quoted, fraction = sentiment.batch(*({"inputs": TEXTS[0], "parameters": way} for way in ways))
     assert close(by_score, sentiment.direct(TEXTS[:1], top_k=None))
     assert [label["label"] for label in by_score[0]] == ["POSITIVE", "NEGATIVE"]
     assert close(by_id, [by_score[0][::-1]])
-    assert "top_k must be a whole number" in quoted["error"]
+    assert close(quoted, by_score)
+    assert "parameters.top_k: expected int, got float" in fraction["error"]
+
+
+def test_only_listed_and_bounded_parameters_reach_the_library(sentiment):
+    ways = [
+        {"padding": "max_length", "max_length": 16, "truncation": True, "pad_to_multiple_of": 8, "batch_size": 9},
+        {"wait_for_model": True, "return_overflowing_tokens": True, "stride": 2**40},
+        {"padding": True, "pad_to_multiple_of": 2**40},
+        {"padding": "max_length", "max_length": 2**31 - 1},
+        {"num_workers": 9},
+    ]
+    harmless, unknown, *refused = sentiment.batch(*({"inputs": TEXTS[0], "parameters": way} for way in ways))
+    assert close([harmless, unknown], [sentiment.direct(TEXTS[:1])] * 2)
+    messages = ("pad_to_multiple_of: expected int <= 4096", "max_length pads to more than", "num_workers cannot be set")
+    assert all(message in reply["error"] for message, reply in zip(messages, refused, strict=True))
+
+
+def test_every_task_of_the_library_has_its_parameters_listed():
+    kinds = {task["impl"] for task in transformers.pipelines.PIPELINE_REGISTRY.supported_tasks.values()}
+    names = {kind.rpartition(":")[2].rpartition(".")[2] if isinstance(kind, str) else kind.__name__ for kind in kinds}
+    assert names - PIPELINES.keys() == {"DecisionPipeline"}  # It has no parameters.
+
+
+def test_a_users_own_pipeline_gets_its_own_parameters(sentiment):
+    class Own(transformers.TextClassificationPipeline):
+        def _sanitize_parameters(self, **parameters):
+            return super()._sanitize_parameters(**parameters)
+
+    own = Own(sentiment.backend.pipeline.model, tokenizer=sentiment.backend.pipeline.tokenizer)
+    assert check_parameters({"mine": [1], "top_k": 2}, own) == {"mine": [1], "top_k": 2}
+    with pytest.raises(InvalidRequestError, match="pad_to_multiple_of"):
+        check_parameters({"pad_to_multiple_of": 2**40}, own)
+
+
+def test_a_long_input_is_refused_before_the_model_runs(sentiment):
+    tokens, characters = sentiment.batch({"inputs": ["a " * 5000, "b"]}, {"inputs": "a" * 3_000_000})
+    assert "5002 tokens, and this model takes at most 512" in tokens["error"]
+    assert "the limit is 2097152" in characters["error"]
+
+
+def test_a_request_that_takes_too_long_fails_and_its_neighbours_do_not(sentiment, monkeypatch):
+    clock = SimpleNamespace(monotonic=itertools.count(step=10).__next__)  # Each pass of the model takes ten seconds.
+    monkeypatch.setattr(costs, "time", clock)
+    slow, good = sentiment.batch({"inputs": ["a"] * 1000}, {"inputs": TEXTS[0]})
+    assert (slow["code"], "longer than 240 s (option.predict_timeout)" in slow["error"]) == (503, True)
+    assert close(good, sentiment.direct(TEXTS[:1]))
+
+
+@pytest.mark.parametrize(("error", "status"), [(RuntimeError, 500), (BaseException, 500), (InvalidRequestError, 400)])
+def test_a_fault_in_an_embedding_model_is_not_blamed_on_the_client(deploy, error, status):
+    source = f"""
+        from types import SimpleNamespace
+        from rollserve.errors import InvalidRequestError
+        from rollserve.handlers.backend import PipelineBackend
+
+        def predict(inputs, parameters):
+            raise {error.__name__}("no vector")
+
+        def load_backend(context):
+            return PipelineBackend("text-embedding", SimpleNamespace(as_text=str), predict)
+    """
+    model = deploy({"model.py": source})
+    reply = model.server.post("/v1/embeddings", {"model": model.name, "input": "a"})
+    assert (reply.status, "no vector" in reply.json["error"]["message"]) == (status, True)
 
 
 def test_a_batch_with_differing_parameters_and_a_bad_request(sentiment):
@@ -124,6 +192,13 @@ def test_question_answering():
     )
     assert far["context"][distant["start"] : distant["end"]] == "Berlin"
     assert "needs a question and a context" in bad["error"]
+
+    long, too_long = (
+        {"question": "so " * count + pair["question"], "context": far["context"][-900:]} for count in (250, 380)
+    )
+    (answered,), refused = served.batch(long, too_long)
+    assert long["context"][answered["start"] : answered["end"]] == answered["answer"] != ""
+    assert "leaves no room for the context" in refused["error"]
 
 
 def hidden_states(folder, text):

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from benchmarks import chaos
-from tests.support.deploy import handle, write
+from tests.support.deploy import djl, handle, write
 from tests.support.models import SMOLLM
 from tests.support.scripted import journal
 from tests.support.server import added, eventually, is_running, scripted_model
@@ -60,13 +60,14 @@ def test_real_streams_outlive_their_worker_unchanged(start):
     assert server.metric("resumed_total") == 5
 
 
-def test_a_stream_moves_to_another_worker_and_fails_in_its_second_crash(start, tmp_path):
+def test_a_stream_moves_to_another_worker_and_fails_if_that_dies_before_it_progresses(start, tmp_path):
     server = start(scripted_model(tmp_path, "minWorkers=2"))
     eventually(lambda: len(server.worker_pids) == 2)
     call = server.begin("FOREVER a b", stream=True, max_new_tokens=50_000)
     call.first_line()
     first, second = server.worker_pids
-    (tmp_path / "block-loading").touch()
+    for name in ("block-loading", "paused"):
+        (tmp_path / name).touch()
     os.kill(first, signal.SIGKILL)
     assert [pid for _, pid in added(tmp_path, 2)] == [first, second]
     assert server.get("/ping").status == 200
@@ -77,6 +78,54 @@ def test_a_stream_moves_to_another_worker_and_fails_in_its_second_crash(start, t
     assert "two crashes" in error["error"]
     assert "SIGKILL, which often means that memory ran out" in error["error"]
     assert server.metric("requests_total", route="/invocations", status="503") == 1
+
+
+def test_a_stream_outlives_every_crash_that_others_cause(start, tmp_path):
+    server = start(scripted_model(tmp_path, "retry_threshold=0"))
+    call = server.begin("FOREVER a b", stream=True, max_new_tokens=50_000)
+    call.first_line()
+    poisons = [server.begin("a b SEGFAULT") for _ in range(2)]
+    assert [poison.finish().status for poison in poisons] == [503, 503]
+    assert server.invoke("a b SEGFAULT").status == 503
+    before = server.metric("generated_tokens_total")
+    eventually(lambda: server.metric("generated_tokens_total") > before + 5)
+    assert server.metric("lost_total") == 3
+    call.hang_up()
+
+
+@pytest.mark.parametrize("ending", ["os._exit(3)", "raise SystemExit(3)"])
+def test_calls_that_end_their_worker_fail_at_once_and_never_end_the_model(deploy, ending):
+    source = f"""
+        import threading
+        threading.Thread(target=time.sleep, args=[600]).start()
+        print("called with", inputs.get_as_string())
+        if inputs.get_as_string() == "exit":
+            {ending}
+        return Output().add("done")
+    """
+    model = deploy(handle(source, "retry_threshold=1"))
+    for _ in range(3):
+        assert "exited with code 3" in model.post("exit").json["message"]
+    assert model.post("next").body == b"done"
+    assert model.log.count("called with exit") == 3
+
+
+def test_a_worker_that_keeps_dying_by_itself_is_given_up(deploy):
+    source = "import threading\nthreading.Timer(1, os._exit, [3]).start()\ndef handle(inputs): pass"
+    model = deploy(djl(source, "retry_threshold=1"))
+    eventually(lambda: "not restarting it again" in model.log)
+    assert "retry_threshold=1" in model.post("a").json["message"]
+
+
+def test_a_model_py_without_a_handler_does_not_keep_streams_from_resuming(start, tmp_path):
+    chaos.save_tiny_model(tmp_path)
+    server = start(write(tmp_path, {"model.py": "HELPER = 1"}))
+    options = {"stream": True, "max_new_tokens": 2000, "ignore_eos": True}
+    undisturbed, call = server.invoke("a", **options), server.begin("a", **options)
+    call.first_line()
+    kill_worker(server)
+    assert call.finish().events == undisturbed.events
+    assert server.metric("resumed_total") == 1
 
 
 @pytest.mark.parametrize(
@@ -99,11 +148,11 @@ def test_a_request_that_kills_workers_fails_alone(start, tmp_path, poison, endin
     before, reply, after = (call.finish() for call in calls)
     assert [streamed_text(before), streamed_text(after)] == texts
     assert (reply.status, reply.json["type"]) == (503, "WlmException")
-    assert f"two crashes, and may be their cause. The second worker {ending}" in reply.json["message"]
+    assert f"the last of them alone, so it is the likely cause. Its worker {ending}" in reply.json["message"]
     assert server.text("again") == "again"
-    assert server.log.count(f"{ending}; restarting it") == 2
-    assert not any(map(psutil.pid_exists, server.worker_pids[:2]))  # not even as zombies
-    assert (server.metric("restarts_total"), server.metric("lost_total")) == (2, 1)
+    assert server.log.count(f"{ending}; restarting it") == 3  # in the batch, rejoining it, and alone
+    assert not any(map(psutil.pid_exists, server.worker_pids[:3]))  # not even as zombies
+    assert (server.metric("restarts_total"), server.metric("lost_total")) == (3, 1)
 
 
 def test_what_cannot_be_resumed_exactly_fails_at_once(start, tmp_path):

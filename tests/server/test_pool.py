@@ -2,7 +2,9 @@
 
 import os
 import signal
+import time
 
+from tests.support.deploy import djl, handle, write
 from tests.support.scripted import journal
 from tests.support.server import added, eventually, scripted_model
 
@@ -45,6 +47,57 @@ def test_requests_go_to_the_least_loaded_worker(start, tmp_path):
     assert [pid for _, pid in added(tmp_path, 5)] == [first, second, first, second, second]
     for call in calls:
         call.hang_up()
+
+
+def test_a_silent_worker_gets_no_new_requests_until_it_answers(start, tmp_path):
+    server = start(scripted_model(tmp_path, "minWorkers=2"))
+    eventually(lambda: len(server.worker_pids) == 2)
+    first, second = server.worker_pids
+    os.kill(first, signal.SIGSTOP)
+    impatient = {"X-Request-Timeout": "0.2"}
+    assert server.post("/invocations", {"inputs": "lost"}, impatient).status == 504
+    eventually(lambda: server.post("/invocations", {"inputs": "a"}, impatient).status == 200)
+    assert [server.text("b") for _ in range(3)] == ["b"] * 3
+    assert {pid for _, pid in journal(tmp_path, "add")} == {second}
+    os.kill(first, signal.SIGCONT)
+    eventually(lambda: server.text("c") and journal(tmp_path, "add")[-1] == ("c", first))
+    assert server.metric("restarts_total") == 0
+
+
+def test_a_second_worker_that_dies_while_it_loads_is_replaced(start, tmp_path):
+    source = """
+        if os.path.exists("loaded") and not os.path.exists("died"):
+            open("died", "w").close()
+            os.kill(os.getpid(), 9)
+        open("loaded", "w").close()
+        def handle(inputs): pass
+    """
+    server = start(write(tmp_path, djl(source, "minWorkers=2")))
+    eventually(lambda: len(server.worker_pids) == 2)
+    assert (server.metric("restarts_total"), server.get("/ping").status) == (1, 200)
+
+
+def test_unloading_waits_for_a_retiring_worker(deploy):
+    source = """
+        print("began")
+        while not os.path.exists(inputs.get_as_string()):
+            time.sleep(0.01)
+        return Output().add("done")
+    """
+    model = deploy(handle(source, "minWorkers=2"))
+    eventually(lambda: model.log.count("loaded in") == 2)
+    calls = {}
+    for name in ("staying", "retiring"):
+        calls[name] = model.send(name)
+        eventually(lambda: model.log.count("began") == len(calls))
+    model.server.send(f"/models/{model.name}?max_worker=1", method="PUT").finish()
+    eventually(lambda: "[1]: retiring" in model.log)
+    unloading = model.server.send(f"/models/{model.name}", method="DELETE")
+    for name, call in calls.items():
+        (model.folder / name).touch()
+        assert call.finish().body == b"done"
+        time.sleep(3 if name == "staying" else 0)  # A worker that was told to end would be gone by now.
+    assert unloading.finish().status == 200
 
 
 def test_a_disconnect_frees_the_slot(start, tmp_path):

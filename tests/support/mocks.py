@@ -5,6 +5,7 @@ import io
 import tarfile
 import threading
 import zipfile
+from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 DUMMY_AWS = {
@@ -17,11 +18,19 @@ DUMMY_AWS = {
 
 @contextlib.contextmanager
 def web_server():
-    """Answers from `server.pages`, each path to (status, headers, body), and notes each request in `server.seen`."""
+    """Answers from `server.pages`, each path to (status, headers, body), and notes each request in `server.seen`.
+
+    Within `with server.holding(path)`, requests for that path wait.
+    """
+
+    locks = defaultdict(threading.Lock)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             server.seen.append(self.path)
+            server.authorizations += self.headers.get_all("Authorization", [])
+            with locks[self.path]:
+                pass
             status, headers, body = server.pages.get(self.path.partition("?")[0], (404, {}, b""))
             self.send_response(status)
             for name, value in ({"Content-Length": len(body)} | headers).items():
@@ -34,6 +43,7 @@ def web_server():
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.pages, server.seen, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
+        server.authorizations, server.holding = [], locks.__getitem__
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

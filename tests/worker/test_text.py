@@ -13,6 +13,7 @@ from rollserve.protocol import Generation
 from rollserve.sampling import Sampling
 from rollserve.worker.text.detokenizer import Detokenizer
 from rollserve.worker.text.output import Output
+from rollserve.worker.text.stops import find_stop
 from rollserve.worker.text.vocabulary import Vocabulary
 from tests.support import models
 
@@ -155,3 +156,26 @@ def test_the_stream_is_the_text_up_to_the_first_stop(kind, source, stops, burst,
     sent_ids = [token.id for update in updates if update for token in update.tokens]
     assert ("".join(texts(updates)), updates[-1].finish) == (expected, finish)
     assert sent_ids == (ids if finish == "length" else ids[: len(sent_ids)])
+
+
+@pytest.mark.parametrize("kind", [BYTE_LEVEL, BYTE_FALLBACK])
+@settings(max_examples=200)
+@given(data=st.data(), stop=st.sampled_from([(), ("\n",), ("😀\n", "t😀😀😀😀😀")]))
+def test_long_runs_of_bytes_give_the_text_of_decoding_after_each_token(kind, data, stop):
+    text = text_for(kind)
+    emoji, newline = (text.encode(f"t{piece}")[1:] for piece in ("😀", "\n"))
+    runs = st.sampled_from([emoji * 5, emoji[:-1] * 9, emoji[-1:] * 17, emoji[-1:], newline, text.encode("t")])
+    ids = [token for run in data.draw(st.lists(runs, min_size=1, max_size=6)) for token in run]
+    wholes = (text.decode(ids[:count]) for count in range(1, len(ids) + 1))
+    cut = next((whole[: found[0]] for whole in wholes if (found := find_stop(whole, stop))), text.decode(ids))
+    assert "".join(texts(text.updates(ids, stop=stop))) == cut
+
+
+@pytest.mark.parametrize(("kind", "piece"), [(BYTE_LEVEL, "ÿ"), (BYTE_FALLBACK, "<0xFF>")])
+def test_each_invalid_byte_is_decoded_a_bounded_number_of_times(kind, piece, monkeypatch):
+    text, lengths = text_for(kind), []
+    decode = text.vocabulary.decode
+    monkeypatch.setattr(text.vocabulary, "decode", lambda ids: lengths.append(len(ids)) or decode(ids))
+    updates = text.updates([text.tokenizer.convert_tokens_to_ids(piece)] * 8000, stop=("the",))
+    assert "".join(texts(updates)) == "\ufffd" * 8000
+    assert sum(lengths) < 40 * 8000

@@ -127,7 +127,7 @@ class _Allowed:
 
 
 # The key is the name of a pipeline's class, which covers a task's aliases and the pipelines that a model_fn builds.
-_PIPELINES = {
+PIPELINES = {
     "Embedder": _Allowed({"normalize": bool}),
     "Reranker": _Allowed({"sigmoid": bool}),
     "TextClassificationPipeline": _Allowed(
@@ -250,7 +250,7 @@ _warned: set[str] = set()
 def check_parameters(parameters: Any, pipeline: Any) -> dict[str, Any]:
     """Returns the parameters to call the pipeline with. The server chooses `batch_size`, so that one is dropped."""
     kind = type(pipeline)
-    allowed = next((_PIPELINES[base.__name__] for base in kind.__mro__ if base.__name__ in _PIPELINES), _Allowed({}))
+    allowed = next((PIPELINES[base.__name__] for base in kind.__mro__ if base.__name__ in PIPELINES), _Allowed({}))
     readers = (getattr(kind, name, check_parameters) for name in ("__call__", "_sanitize_parameters"))
     is_users = any(reader.__module__.split(".")[0] not in ("transformers", "rollserve") for reader in readers)
     others: _Others = "passed" if is_users else "ignored" if allowed.ignores_others else "refused"
