@@ -5,21 +5,22 @@ from pathlib import Path
 
 from benchmarks.workloads import DEFAULT_MODEL, checkpoint
 
+_BERT_LABELS = "BertForSequenceClassification"
 # Each kind has a real model, the class of its tiny stand-in, and its settings.
 KINDS = {
     "generation": (DEFAULT_MODEL, "LlamaForCausalLM", ""),
     "embedding": ("sentence-transformers/all-MiniLM-L6-v2", "BertModel", "option.task=text-embedding"),
-    "classification": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "BertForSequenceClassification", ""),
-    "ranking": ("cross-encoder/ms-marco-MiniLM-L6-v2", "BertForSequenceClassification", "reranking=true"),
+    "classification": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", _BERT_LABELS, ""),
+    "ranking": ("cross-encoder/ms-marco-MiniLM-L6-v2", _BERT_LABELS, "reranking=true"),
     "entities": ("dslim/bert-base-NER", "BertForTokenClassification", ""),
     "answers": ("distilbert/distilbert-base-cased-distilled-squad", "BertForQuestionAnswering", ""),
     "masks": ("distilbert/distilbert-base-uncased", "BertForMaskedLM", ""),
-    "labels": ("cross-encoder/nli-MiniLM2-L6-H768", "BertForSequenceClassification", "option.task=zero-shot-classification"),
+    "labels": ("cross-encoder/nli-MiniLM2-L6-H768", _BERT_LABELS, "option.task=zero-shot-classification"),
     "text2text": ("google/flan-t5-small", "T5ForConditionalGeneration", "option.rolling_batch=disable"),
     "image": ("microsoft/resnet-50", "ResNetForImageClassification", ""),
     "speech": ("openai/whisper-tiny", None, ""),
     "handler": (None, None, ""),
-}  # fmt: skip
+}
 
 _HANDLER = """from djl_python import Output
 

@@ -22,7 +22,7 @@ class ServerSettings(Settings):
     max_request_size: int = setting("max_request_size", integer(1, 2**30), 64 << 20, "Largest body, in bytes")
     max_queued_bytes: int = setting("max_queued_bytes", _BYTES, 512 << 20, "Most body bytes of all unfinished requests")
     max_unread_bytes: int = setting(
-        "max_unread_bytes", _BYTES, 64 << 20, "Most bytes a handler may stream ahead of its client"
+        "max_unread_bytes", _BYTES, 64 << 20, "Most bytes of a stream that may wait for its client"
     )
     request_timeout_s: float | None = setting(
         "request_timeout", positive(), None, "Seconds from a request's arrival to its end, queue included"

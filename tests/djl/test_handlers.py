@@ -258,7 +258,8 @@ def test_an_async_handler_that_is_cancelled_from_within_has_failed(deploy):
                 return None
             if (wish := inputs.get_as_string()) == "stream":
                 return chunks()
-            await {"cancel": cancelled, "exit": lambda: asyncio.create_task(leave())}.get(wish, asyncio.Lock().acquire)()
+            if wish != "nothing":
+                await (cancelled() if wish == "cancel" else asyncio.create_task(leave()))
             return create_non_stream_output("done")
     """
     model = deploy(djl(source))
