@@ -28,8 +28,8 @@ from rollserve.protocol import FrameReader, Generation, Invocation, Invoke, Toke
 from rollserve.sampling import Sampling
 from rollserve.worker.text.output import Output
 from rollserve.worker.text.prompts import Prompts
-from rollserve.worker.text.vocabulary import Vocabulary
 from rollserve.worker.text.tools import HERMES, CallParser
+from rollserve.worker.text.vocabulary import Vocabulary
 
 MODEL = ModelConfig("model", None, None, ModelSettings())
 SENTENCE = 'She said "yes", and [then] the {meeting} went on for another hour. '
@@ -86,7 +86,7 @@ def prompt(num_sentences):
 
 
 def invalid_bytes(num_tokens):
-    vocabulary, delta = Vocabulary(tokenizer()), Delta(1, [tokenizer().convert_tokens_to_ids("ÿ")])
+    vocabulary, delta = Vocabulary(tokenizer()), Delta(1, [tokenizer().convert_tokens_to_ids("Ģ")])  # the byte 0x80
     generation = Generation(prompt="", sampling=Sampling(max_new_tokens=num_tokens), stop=("the end",))
 
     def run():

@@ -19,7 +19,7 @@ MAX_SEQUENCES = 8192  # prompts times candidates
 MAX_FAN_OUT_BYTES = 1 << 27  # of all sequences, each with its own copy of the prompt and parameters
 MAX_PROMPT_BYTES = 1 << 24  # of one sequence's prompt and parameters
 MAX_REPLY_TOKENS = 1 << 22  # of all sequences
-MAX_REPLY_LOGPROBS = 1 << 20  # of all sequences: one for each token, and one for each of its alternatives
+MAX_REPLY_LOGPROBS = 700_000  # of all sequences: one for each token, and one for each of its alternatives
 # A prompt's text may have this many characters for each token of the window, or SHORT_TEXT_LENGTH if that is more.
 MAX_CHARACTERS_PER_TOKEN = 16
 SHORT_TEXT_LENGTH = 1 << 20

@@ -137,13 +137,13 @@ def test_the_probe_runs_under_the_models_interpreter(tmp_path):
 
 
 def test_a_terminal_that_cannot_show_a_setting_gets_it_escaped(tmp_path):
-    folder = write(tmp_path / "model", djl("def handle(inputs): pass", "option.greeting=café"))
+    folder = write(tmp_path / "model", djl("def handle(inputs): pass", "option.revision=café"))
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     done = command(tmp_path, folder, **ascii_only)
     assert (done.returncode, done.stderr) == (0, "")
-    assert r"option.greeting=caf\xe9" in done.stdout
+    assert r"option.revision=caf\xe9" in done.stdout
     settings = json.loads(command(tmp_path, folder, "--json", **ascii_only).stdout)["models"][0]["settings"]
-    assert {setting["key"]: setting["value"] for setting in settings}["option.greeting"] == "café"
+    assert {setting["key"]: setting["value"] for setting in settings}["option.revision"] == "café"
 
 
 def test_code_that_hangs_is_ended_with_its_children(tmp_path):

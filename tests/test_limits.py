@@ -292,11 +292,14 @@ def reply_of(num_sequences, num_tokens, num_top):
     return len(call.body(transcripts))
 
 
-@pytest.mark.parametrize(("num_sequences", "num_tokens", "num_top"), [(128, 390, 20), (8, 131072, 0)])
+@pytest.mark.parametrize(("num_sequences", "num_tokens", "num_top"), [(128, 260, 20), (7, 100_000, 0)])
 def test_the_largest_reply_takes_under_250_mb(num_sequences, num_tokens, num_top):
-    assert capped(reply_of, num_sequences, num_tokens, num_top, spare_mb=250) > 64 * MB
-    with pytest.raises(InvalidRequestError, match="limit of 1048576"):
-        reply_of(1, 49933, 20)
+    assert capped(reply_of, num_sequences, num_tokens, num_top, spare_mb=250) > 50 * MB
+
+
+def test_a_reply_that_grows_past_its_limit_is_refused():
+    with pytest.raises(InvalidRequestError, match="limit of 700000"):
+        reply_of(1, 33_334, 20)
 
 
 @pytest.mark.parametrize(

@@ -226,7 +226,9 @@ class ModelSettings(Settings):
     job_queue_size: int = setting(
         "job_queue_size", integer(0), 1000, "Requests or sequences that may wait for a worker"
     )
-    retry_threshold: int = setting("retry_threshold", integer(0), 10, "Restarts in a row, at no request's fault, before giving up")
+    retry_threshold: int = setting(
+        "retry_threshold", integer(0), 10, "Restarts in a row, at no request's fault, before giving up"
+    )
     required_memory_mb: int = setting(
         "required_memory_mb", integer(0), 0, "MB of free memory needed to register the model over HTTP"
     )

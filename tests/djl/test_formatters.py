@@ -167,6 +167,9 @@ def test_a_wrapped_service_in_a_dynamic_batch(deploy):
     assert [r.json for r in model.together([BODY, short])] == [
         [{"generated_text": PROMPT + t}] for t in (TEXT, " Paris")
     ]
+    bad = [{"inputs": PROMPT, "parameters": {name: 1}} for name in ("first", "second")]
+    assert [reply.status for reply in model.together([BODY, bad[0]])] == [200, 424]
+    assert ["second" in reply.json["error"] for reply in model.together(bad)] == [False, True]
 
 
 def test_an_async_handler_falls_back_to_the_built_in(deploy):

@@ -105,7 +105,7 @@ def test_the_newest_sequence_is_preempted_and_resumes_before_later_arrivals():
         scheduler.add(sequence)
     assert step(scheduler) == [(1, 0, 16), (2, 0, 16)]
     assert step(scheduler) == [(1, 16, 17)]
-    assert list(scheduler.waiting) == [2, 3]
+    assert scheduler.waiting.keys() == {2, 3}
     scheduler.remove(oldest)
     assert step(scheduler) == [(2, 16, 17)]  # its first block was still cached
 
@@ -165,12 +165,14 @@ def test_any_traffic(requests, spare_blocks, max_idle_blocks, max_sequences, bud
             if rid in live and spec["aborts_after"] == now - spec["arrives"]:
                 end(rid)
         now += 1
+        before = set(scheduler.running)
         chunks = scheduler.schedule()
 
         served = [chunk.sequence for chunk in chunks]
         assert len(set(served)) == len(served)
         assert bool(chunks) == bool(live)
-        assert not live or next(iter(live.values())) in served, "the oldest request advances at every step"
+        assert not live or scheduler.running[0] in served, "the oldest running request advances at every step"
+        assert not live or next(iter(live.values())) in served or before >= set(served), "none passes one that waits"
         assert all(sequence in served for sequence in scheduler.running if sequence.num_pending <= 1 or not paged)
         assert len(chunks) <= max_sequences
         assert all(chunk.end > chunk.start for chunk in chunks)

@@ -150,9 +150,10 @@ def test_a_request_that_kills_workers_fails_alone(start, tmp_path, poison, endin
     assert (reply.status, reply.json["type"]) == (503, "WlmException")
     assert f"the last of them alone, so it is the likely cause. Its worker {ending}" in reply.json["message"]
     assert server.text("again") == "again"
-    assert server.log.count(f"{ending}; restarting it") == 3  # in the batch, rejoining it, and alone
-    assert not any(map(psutil.pid_exists, server.worker_pids[:3]))  # not even as zombies
-    assert (server.metric("restarts_total"), server.metric("lost_total")) == (3, 1)
+    crashes = server.log.count(f"{ending}; restarting it")
+    assert crashes in (2, 3)  # The second is the last if the first neighbour has finished by then.
+    assert not any(map(psutil.pid_exists, server.worker_pids[:-1]))  # not even as zombies
+    assert (server.metric("restarts_total"), server.metric("lost_total")) == (crashes, 1)
 
 
 def test_what_cannot_be_resumed_exactly_fails_at_once(start, tmp_path):

@@ -87,7 +87,7 @@ def test_a_large_grammar_is_served_or_is_the_clients_fault(smollm, grammar, stat
 def test_a_reply_past_its_limit_is_refused_before_the_work(echo):
     body = {"messages": [{"role": "user", "content": "never begun"}], "n": 128, "top_logprobs": 20, "max_tokens": 400}
     reply = echo.post("/v1/chat/completions", body)
-    assert (reply.status, "limit of 1048576" in reply.json["error"]["message"]) == (400, True)
+    assert (reply.status, "limit of 700000" in reply.json["error"]["message"]) == (400, True)
     assert not any("never begun" in prompt for prompt, _ in journal(echo.folder, "add"))
     del body["max_tokens"]
     assert len(echo.post("/v1/chat/completions", body).json["choices"]) == 128

@@ -196,8 +196,8 @@ def test_keys_aliases_choices_and_variables(tmp_path):
 
 def test_inert_keys_are_still_known(tmp_path):
     def remarks(where, key):
-        scopes = configure(tmp_path, where, f"{key}=1")
-        return "".join(note.partition(f"{key}=1")[2] for scope in scopes for note in scope.unused_notes)
+        scopes = configure(tmp_path, where, f"{key}=true")
+        return "".join(note.partition(f"{key}=true")[2] for scope in scopes for note in scope.unused_notes)
 
     def check(where, key):
         assert remarks(where, "zzzz") not in remarks(where, key), "it is taken for an unknown key"

@@ -171,7 +171,7 @@ def test_long_runs_of_bytes_give_the_text_of_decoding_after_each_token(kind, dat
     assert "".join(texts(text.updates(ids, stop=stop))) == cut
 
 
-@pytest.mark.parametrize(("kind", "piece"), [(BYTE_LEVEL, "ÿ"), (BYTE_FALLBACK, "<0xFF>")])
+@pytest.mark.parametrize(("kind", "piece"), [(BYTE_LEVEL, "Ģ"), (BYTE_FALLBACK, "<0xFF>")])
 def test_each_invalid_byte_is_decoded_a_bounded_number_of_times(kind, piece, monkeypatch):
     text, lengths = text_for(kind), []
     decode = text.vocabulary.decode

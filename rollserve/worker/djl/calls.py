@@ -18,6 +18,14 @@ _RESERVED = {"batch_size", "model_dir", "device_id", "handler", "reset_rollingba
 _BATCH_KEY = re.compile(r"batch_(\d+)[._](.*)")
 
 
+class BatchOutput(Output):
+    """A built-in service's answer to a batch. Each request keeps its own status, so a failure is no 200."""
+
+    def __init__(self, statuses: list[int]) -> None:
+        super().__init__(min(statuses))
+        self.statuses = statuses
+
+
 def base_properties(context: LoadContext) -> dict[str, Any]:
     """Returns the properties that every call to a handler has."""
     model = context.model
@@ -102,9 +110,10 @@ def to_response(result: Any) -> Response:
 
 
 def split_batch(result: Any, count: int) -> list[Response]:
-    """All requests share one status. Items are matched to requests by key, or by position if a key has no index."""
+    """Items are matched to requests by key, or by position if a key has no index. A handler gives all one status."""
     shared = to_response(result)
-    if shared.status >= 300 or result is None:
+    has_own_statuses = isinstance(result, BatchOutput) and shared.status == min(result.statuses)
+    if (shared.status >= 300 and not has_own_statuses) or result is None:
         return [replace(shared, finalize=None) for _ in range(count - 1)] + [shared]
     named = [_BATCH_KEY.fullmatch(str(key)) for key in result.content.keys]
     owners = [int(match[1]) for match in named if match] if all(named) else list(range(len(named)))
@@ -115,7 +124,8 @@ def split_batch(result: Any, count: int) -> list[Response]:
         )
         return [Response.error(problem, 500) for _ in range(count)]
     bodies = dict(zip(owners, result.content.values, strict=True))
-    responses = [Response(bytes(bodies[i]), shared.status, shared.reason, _headers(result, i)) for i in range(count)]
+    statuses = result.statuses if has_own_statuses else [shared.status] * count
+    responses = [Response(bytes(bodies[i]), statuses[i], shared.reason, _headers(result, i)) for i in range(count)]
     responses[-1].finalize = shared.finalize
     return responses
 

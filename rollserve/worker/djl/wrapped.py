@@ -144,16 +144,16 @@ def _merge_events(events: list[Event]) -> tuple[dict[str, Any], dict[str, str]]:
 
 def _answer(handle: Handle, inputs: Input) -> Output:
     responses = handle([calls.to_invocation(request) for request in inputs.get_batches()])
-    if len(responses) == 1 and not isinstance(responses[0].body, bytes):
-        output = Output().add_stream_content(responses[0].body, None)
-    else:
-        output = Output()
-        for index, response in enumerate(responses):
-            body = response.body if isinstance(response.body, bytes) else b"".join(response.body)
-            output.add(body, "data", index if inputs.is_batch() else None)
-    # A batch has one status, so a failure shows only in its own item.
-    output.code = min(response.status for response in responses)
-    output.properties.update(responses[0].headers)
+    if not inputs.is_batch():
+        (response,) = responses
+        output = Output(response.status)
+        output.properties.update(response.headers)
+        body = response.body
+        return output.add(body, "data") if isinstance(body, bytes) else output.add_stream_content(body, None)
+    output = calls.BatchOutput([response.status for response in responses])
+    for index, response in enumerate(responses):
+        output.add(response.body if isinstance(response.body, bytes) else b"".join(response.body), "data", index)
+        output.properties.update((f"batch_{index}_{name}", value) for name, value in response.headers.items())
     return output
 
 

@@ -14,6 +14,7 @@ from rollserve.sampling import Sampling
 T = TypeVar("T")
 Span = tuple[int, int, int]  # a token's id, and its start and end in the text
 
+_CHEAP_LENGTH = 1 << 17
 _PIECE_LENGTH = 1 << 15
 
 
@@ -89,7 +90,7 @@ class Prompts:
 
         The count runs from the end, and stops once the text has all that `truncate` keeps or has too many tokens.
         """
-        if len(text) <= _PIECE_LENGTH:
+        if len(text) <= _CHEAP_LENGTH:
             return text
         window = self._limits.max_prompt_tokens
         most_characters = max(limits.SHORT_TEXT_LENGTH, limits.MAX_CHARACTERS_PER_TOKEN * window)
