@@ -58,7 +58,10 @@ class Scheduler:
         budget = self._prefill_budget()
         chunks = self._decode()
         prompts = [*(sequence for sequence in self.running if sequence.num_pending > 1), *self.waiting.values()]
-        return chunks + self._prefill(sorted(prompts, key=_ARRIVAL), budget) if prompts else chunks
+        if prompts:
+            least_budget = budget if chunks else budget // 4  # A step that decodes has a small budget already.
+            chunks += self._prefill(sorted(prompts, key=_ARRIVAL), budget, least_budget)
+        return chunks
 
     def _decode(self) -> list[Chunk]:
         chunks, index = [], 0
@@ -73,11 +76,11 @@ class Scheduler:
             index += 1
         return chunks
 
-    def _prefill(self, prompts: list[Sequence], budget: int) -> list[Chunk]:
+    def _prefill(self, prompts: list[Sequence], budget: int, least_budget: int) -> list[Chunk]:
         chunks = self._overtake(prompts, budget) if self._admit(prompts[0]) else []
         spent = sum(chunk.end - chunk.start for chunk in chunks)
-        if any(not chunk.sequence.num_pending for chunk in chunks):  # A first token waits for this step.
-            budget = min(budget, max(self._busy_prefill_tokens, 2 * spent))
+        if any(not chunk.sequence.num_pending for chunk in chunks):  # A first token waits for this step to end.
+            budget = min(budget, max(2 * spent, least_budget))
         left, served, may_admit = max(1, budget - spent), {chunk.sequence for chunk in chunks}, True
         for sequence in (sequence for sequence in prompts if sequence not in served):
             if left <= 0:

@@ -34,7 +34,6 @@ def check_native(config: PretrainedConfig, weights: Weights) -> Architecture:
 
 class NativeRunner(Runner):
     name = "native"
-    default_prefill_tokens = 144
     busy_prefill_tokens = 32
 
     def __init__(
@@ -75,6 +74,8 @@ class NativeRunner(Runner):
         )
         weight_format = str(FORMATS[weights.head.format]).removeprefix("torch.")
         self.description = f"{weight_format} weights, {instruction_set} kernels"
+        # A step is as short as the threads can run efficiently, because a new request waits for its end.
+        self.default_prefill_tokens = min(144, max(48, 24 * num_threads))
         self.vocab_size = architecture.vocab_size
         self.bytes_per_token = len(weights.layers) * architecture.num_kv_heads * architecture.head_dim * 2 * 4
         self._logits = np.empty((0, self.vocab_size), np.float32)
