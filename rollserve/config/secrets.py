@@ -7,7 +7,7 @@ HIDDEN = "<hidden>"
 
 _TOKEN_VARIABLES = ("HF_TOKEN", "HF_API_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _TOKEN = re.compile(r"[\w+/=.-]{8,}")
-_NEXT_LOCATION = re.compile(r"([,\s]+)(?=[^,\s]{0,200}://)")
+_NEXT_LOCATION = re.compile(r"(?<![,\s])([,\s]++)(?=[^,\s]{0,200}://)")
 _AFTER_SCHEME = re.compile(r"(?<=://)[^\s\"<]+")
 _LONE_QUERY = re.compile(r"(?<=\?)[\w%.-]{1,100}=[^\s\"]*")  # Libraries often quote a URL without its scheme and host.
 

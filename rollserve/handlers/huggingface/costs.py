@@ -23,7 +23,7 @@ _NO_STATED_LENGTH = 1 << 24  # A tokenizer without a limit gives a huge number.
 
 def check_costs(inputs: list[Any], options: dict[str, Any], model: Any, tokenizer: Any) -> None:
     """Refuses what can be seen to cost too much without tokenizing it."""
-    longest = max(map(text_length, inputs), default=0) + text_length([options.get(name) for name in _ADDED_TEXT])
+    longest = _longest_input(inputs, options)
     if longest > limits.MAX_INPUT_LENGTH:
         raise InvalidRequestError(
             f"An input has {longest} characters, and the limit is {limits.MAX_INPUT_LENGTH}. Split the text."
@@ -33,7 +33,7 @@ def check_costs(inputs: list[Any], options: dict[str, Any], model: Any, tokenize
     window = longest_sequence(model, tokenizer)
     for group in _groups(options):
         _check_generation(group, model, window, len(inputs))
-    if (stride := options.get("stride")) is not None:
+    if isinstance(stride := options.get("stride"), int) and tokenizer is not None:
         length = tokenizer.model_max_length
         check_windows(longest, length, length - tokenizer.num_special_tokens_to_add() - stride, "stride")
     if getattr(tokenizer, "mask_token", None) and type(model).__name__.endswith("MaskedLM"):
@@ -79,7 +79,7 @@ def text_length(value: Any) -> int:
 
 def batch_size(inputs: list[Any], options: dict[str, Any], *, generates: bool) -> int:
     """Long texts and many beams make a batch smaller."""
-    longest = max(map(text_length, inputs)) + text_length([options.get(name) for name in _ADDED_TEXT])
+    longest = max(1, _longest_input(inputs, options))
     by_length = (_GENERATION_BATCH_CHARACTERS if generates else _BATCH_CHARACTERS) // longest
     return max(1, min(len(inputs), by_length, _MOST_IN_A_BATCH) // num_candidates(options))
 
@@ -160,6 +160,10 @@ def _before_each_pass(model: Any, check: Callable[[dict[str, Any]], None]) -> It
         for module in modules:
             hooks.enter_context(module.register_forward_pre_hook(lambda _, __, named: check(named), with_kwargs=True))
         yield
+
+
+def _longest_input(inputs: list[Any], options: dict[str, Any]) -> int:
+    return max(map(text_length, inputs), default=0) + sum(text_length(options.get(name)) for name in _ADDED_TEXT)
 
 
 def _groups(options: dict[str, Any]) -> list[dict[str, Any]]:
