@@ -5,9 +5,7 @@ import statistics
 import time
 
 from benchmarks.stress.models import KINDS
-from benchmarks.stress.run import run_stress
-
-_PING_LIMIT_MS = 200
+from benchmarks.stress.run import PING_LIMIT_MS, run_stress
 
 
 def main() -> int:
@@ -26,16 +24,15 @@ def main() -> int:
     for outcome, count in report.outcomes.most_common():
         print(f"  {outcome}: {count}")
     print(f"{report.num_streams} streams ran beside them")
-    num_slow = sum(ms > _PING_LIMIT_MS for ms in report.ping_ms)
+    num_slow = sum(ms > PING_LIMIT_MS for ms in report.ping_ms)
     print(
         f"{len(report.ping_ms)} pings: median {statistics.median(report.ping_ms):.1f} ms, "
-        f"slowest {max(report.ping_ms):.0f} ms, {num_slow} over {_PING_LIMIT_MS} ms"
+        f"slowest {max(report.ping_ms):.0f} ms, {num_slow} over {PING_LIMIT_MS} ms"
     )
     print("peak MB:", ", ".join(f"{name} {megabytes:.0f}" for name, megabytes in report.peak_mb.items()))
     for message, count in sorted(report.refusals.items()) if options.refusals else ():
         print(f"  {count} x {message}")
-    for fault in report.faults:
-        print("FAULT:", fault)
+    print(f"{len(report.faults)} other faults")
     return bool(report.faults or num_slow)
 
 

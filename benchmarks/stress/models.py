@@ -29,7 +29,8 @@ def handle(inputs):
 """
 _ENCODER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _SHAPES = {
-    "Llama": {**_ENCODER, "vocab_size": 49152, "max_position_embeddings": 256, "initializer_range": 0.5},
+    # The native runner needs heads of 16. On the others, a stream's text may depend on its neighbours.
+    "Llama": {**_ENCODER, "hidden_size": 32, "vocab_size": 49152, "max_position_embeddings": 256},
     "Bert": {**_ENCODER, "vocab_size": 30522},
     "T5": {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0},
     "ResNet": {"embedding_size": 4, "hidden_sizes": [4], "depths": [1]},

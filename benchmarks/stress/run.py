@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http.client
 import io
+import itertools
 import multiprocessing
 import random
 import re
@@ -25,13 +26,16 @@ from benchmarks.stress.requests import make_request
 
 SERVED, REFUSED, TIMED_OUT = "served", "refused with a 4xx", "timed out, with 503 or 504"
 MEMORY_CAP_MB = 4000  # for each process
+PING_LIMIT_MS = 200
 
 _CLIENTS = 6
 _WITNESS = {"prompt": "Once upon a time", "max_tokens": 32, "seed": 1, "ignore_eos": True, "stream": True}
 _LATE = re.compile(rb"option\.predict_timeout\)\. Split|X-Request-Timeout")
 _OVERLOADED = b"is full (job_queue_size"
 # DJL's and TGI's routes give a 4xx for the server's own faults too, and a stream has sent its status before it fails.
-_FAULT = re.compile(rb"(prompt|request|output) failed: |No token could be chosen|server_error|PanicException|allocate")
+_FAULT = re.compile(
+    rb"(prompt|request|output) failed: |No token could be chosen|server_error|PanicException|CPUAllocator"
+)
 
 
 @dataclass
@@ -42,6 +46,10 @@ class Report:
     num_streams: int = 0
     ping_ms: list[float] = field(default_factory=list)
     peak_mb: dict[str, float] = field(default_factory=dict)
+
+    def add_fault(self, fault: str) -> None:
+        print(f"FAULT after {self.outcomes.total()} requests: {fault}", flush=True)
+        self.faults.append(fault)
 
 
 def run_stress(numbers: Sequence[int], kinds: Sequence[str], *, is_real: bool = False, seed: int = 0) -> Report:
@@ -75,6 +83,8 @@ def _time_pings(port: int, stop: Path) -> list[float]:
             connection.request("GET", "/ping")
             connection.getresponse().read()
             times.append(1000 * (time.perf_counter() - began))
+            if times[-1] > PING_LIMIT_MS:
+                print(f"FAULT at {time.strftime('%X')}: /ping took {times[-1]:.0f} ms", flush=True)
             time.sleep(0.05)
     return times
 
@@ -101,7 +111,7 @@ class _Stress:
             async with self._http.get("/status") as reply:
                 for model in (await reply.json())["models"]:
                     if model["restarts"]:
-                        self.report.faults.append(f"{model['name']} lost a worker: {model['workers'][0]['last_error']}")
+                        self.report.add_fault(f"{model['name']} lost a worker: {model['workers'][0]['last_error']}")
 
     async def _send(self, number: int) -> None:
         rng = random.Random(f"{self._seed} {number}")
@@ -115,7 +125,7 @@ class _Stress:
             status >= 500 or b"Received server error" in ending or _FAULT.search(ending)
         ) and _OVERLOADED not in ending:
             outcome = "failed"
-            self.report.faults.append(f"request {number}, to {kind} on {request.path}: {status} {ending[-400:]!r}")
+            self.report.add_fault(f"request {number}, to {kind} on {request.path}: {status} {ending[-400:]!r}")
         else:
             outcome = SERVED if status < 300 else REFUSED
         if outcome == REFUSED:
@@ -129,7 +139,8 @@ class _Stress:
     async def _watch_stream(self, expected: list[object]) -> None:
         while not self._is_done:
             if (events := await self._stream()) != expected:
-                self.report.faults.append(f"the stream beside the requests changed, and ended with {events[-2:]}")
+                change = next(pair for pair in itertools.zip_longest(expected, events) if pair[0] != pair[1])
+                self.report.add_fault(f"the stream beside the requests changed: {change}")
             self.report.num_streams += 1
             await asyncio.sleep(0.05)
 
@@ -144,6 +155,6 @@ class _Stress:
                     name, megabytes = names.get(process.pid, "other"), process.memory_info().rss / 1e6
                     self.report.peak_mb[name] = max(megabytes, self.report.peak_mb.get(name, 0))
                     if megabytes > MEMORY_CAP_MB:
-                        self.report.faults.append(f"{name} took more than {MEMORY_CAP_MB} MB")
+                        self.report.add_fault(f"{name} took more than {MEMORY_CAP_MB} MB")
                         process.kill()
             await asyncio.sleep(0.2)

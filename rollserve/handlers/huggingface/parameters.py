@@ -28,6 +28,11 @@ def _text(most: int) -> Any:
     return Annotated[str, Meta(max_length=most)]
 
 
+def _choice(*names: str) -> Any:
+    """In upper or lower case, which Literal would not allow."""
+    return Annotated[str, Meta(pattern=f"(?i)^({'|'.join(names)})$")]
+
+
 def _list(item: Any, most: int) -> Any:
     return Annotated[list[item], Meta(max_length=most)]
 
@@ -104,7 +109,7 @@ _WHISPER: Shapes = {
     "temperature": _NUMBER | _list(_NUMBER, 16),
     "return_timestamps": bool | Literal["word", "char", "segment"],
 }
-_LABELS: Shapes = {"top_k": _LENGTH, "function_to_apply": _WORD}
+_LABELS: Shapes = {"top_k": _LENGTH, "function_to_apply": _choice("sigmoid", "softmax", "none")}
 _ZERO_SHOT: Shapes = {"candidate_labels": _WORDS, "hypothesis_template": _TEMPLATE}
 _ANSWERS: Shapes = {
     **_each(_COUNT, "max_answer_len", "max_seq_len", "max_question_len"),
@@ -135,7 +140,8 @@ PIPELINES = {
     ),
     "TokenClassificationPipeline": _Allowed(
         {
-            **_each(_WORD, "aggregation_strategy", "delimiter"),
+            "aggregation_strategy": _choice("none", "simple", "first", "average", "max"),
+            "delimiter": _WORD,
             **_each(bool, "is_split_into_words", "grouped_entities", "ignore_subwords"),
             "ignore_labels": _WORDS,
             "stride": _LENGTH,

@@ -128,6 +128,12 @@ def _predict(task: str, pipeline: Any, inputs: list[Any], parameters: dict[str, 
     with checked_call(pipeline, inputs, parameters) as (inputs, options):
         if options.get("top_k", 0) is None and task != "text-classification":  # Only there does None mean all labels.
             del options["top_k"]
+        if any(isinstance(item, int | float | None) for item in inputs):
+            raise InvalidRequestError(f"An input is a number, a boolean or null, which {task} cannot read. Send text.")
+        if task.startswith("zero-shot") and not options.get("candidate_labels", options.get("text_queries")):
+            raise InvalidRequestError(
+                'This task needs its labels, as in "parameters": {"candidate_labels": ["a", "b"]}.'
+            )
         if task in (EMBEDDING, RERANKING):
             return list(pipeline(inputs, **options))
         if wants_every_label(pipeline, options):

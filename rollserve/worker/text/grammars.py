@@ -179,6 +179,8 @@ def _check_patterns(patterns: Collection[str]) -> None:
 
 def _reason(matcher: llguidance.LLMatcher) -> str:
     """Returns llguidance's error without the lines that quote our wrapper grammar."""
+    if "NoExtension" in matcher.get_error():
+        return "no text matches it"
     lines = (line.strip() for line in matcher.get_error().partition("<state>")[0].splitlines())
     kept = [line for line in lines if line.strip("^ ") and " | " not in line[:8]]
     return " ".join(kept).split("): ", 1)[-1][:500].rstrip(".")
