@@ -25,7 +25,7 @@ from benchmarks.workloads import DEFAULT_MODEL, checkpoint
 
 CLIENTS = 24
 CASES = 60
-CORRECT, REFUSED, ABANDONED, TWO_CRASHES = "correct", "malformed, refused", "abandoned", "lost to the two-crash rule"
+CORRECT, REFUSED, ABANDONED, TWO_CRASHES = "correct", "malformed, refused", "abandoned", "blamed for two crashes"
 
 _SCHEMA = {"type": "array", "items": {"enum": ["red", "grün", "파랑"]}, "minItems": 4, "maxItems": 9}
 _MALFORMED = [

@@ -24,7 +24,7 @@ from rollserve.dialects import invocations
 from rollserve.dialects.transcript import Transcript
 from rollserve.engine.interface import Delta, Limits
 from rollserve.handlers.backend import GenerationBackend
-from rollserve.protocol import FrameReader, Generation, Invocation, Invoke, Token, ToWorker, Update, frame
+from rollserve.protocol import FrameReader, Generation, Invocation, Invoke, Token, ToWorker, Update, frame, in_parts
 from rollserve.sampling import Sampling
 from rollserve.worker.text.output import Output
 from rollserve.worker.text.prompts import Prompts
@@ -49,7 +49,7 @@ def tool_call(num_tokens):
 
 
 def frames(megabytes):
-    data = frame(Invoke(1, Invocation(bytes(megabytes << 20))))
+    data = b"".join(map(frame, in_parts(Invoke(1, Invocation(bytes(megabytes << 20))))))
 
     def run():
         reader = FrameReader(ToWorker)
@@ -123,7 +123,7 @@ JOBS = {
     "tokens in a reply, each with 20 alternatives": (1000, reply),
     "seconds of sound": (30, sound),
     "tokens in a tool call": (2000, tool_call),
-    "MB in a frame": (6, frames),
+    "MB sent to a worker": (6, frames),
     "characters in a log line": (100_000, lambda n: functools.partial(printable, "some text\n" * (n // 10))),
 }
 

@@ -17,7 +17,9 @@ MAX_EMBEDDING_INPUTS = 2048  # OpenAI's limit
 MAX_CANDIDATES = 128  # n, best_of, num_return_sequences, num_beams
 MAX_SEQUENCES = 8192  # prompts times candidates
 MAX_FAN_OUT_BYTES = 1 << 27  # of all sequences, each with its own copy of the prompt and parameters
-MAX_PROMPT_BYTES = 1 << 24  # of one sequence's prompt and parameters
+MAX_PROMPT_BYTES = 1 << 23  # of one sequence's prompt and parameters
+MAX_PROMPT_IDS = 1 << 21  # in all the prompts that are given as token ids
+MAX_CHAT_VALUES = 1 << 18  # JSON values in all the messages, with the arguments of past calls
 MAX_REPLY_TOKENS = 1 << 22  # of all sequences
 MAX_REPLY_LOGPROBS = 700_000  # of all sequences: one for each token, and one for each of its alternatives
 # A prompt's text may have this many characters for each token of the window, or SHORT_TEXT_LENGTH if that is more.

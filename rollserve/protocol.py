@@ -7,6 +7,8 @@ for the whole batch after each step. It answers a Ping with a Pong as soon as it
 
 There are two kinds of work. Generate is answered with Updates of tokens, which the front-end renders in the caller's
 dialect. Invoke is bytes in and bytes out, and is answered with Replies. Each gets exactly one terminal event.
+
+A large body travels ahead of its Invoke or Reply, in BodyParts, so that no frame holds up the front-end for long.
 """
 
 import struct
@@ -18,7 +20,9 @@ import msgspec
 from rollserve.config.model import ModelConfig
 from rollserve.sampling import Sampling
 
-MAX_FRAME_BYTES = 2**30 + 2**20  # the largest body that can be configured, and its envelope
+MAX_FRAME_BYTES = 2**30 + 2**20
+_PART_BYTES = 1 << 20
+_MANY_TOKENS = 4096
 _LENGTH = struct.Struct(">I")
 
 FinishReason = Literal["eos_token", "length", "stop_sequence", "abort"]
@@ -30,6 +34,11 @@ class ProtocolError(Exception):
 
 class _Message(msgspec.Struct, tag=True, omit_defaults=True):
     pass
+
+
+class BodyPart(_Message):
+    id: int
+    data: bytes
 
 
 # From the front-end
@@ -233,8 +242,8 @@ class Step(_Message):
 
 
 Request = Generate | Invoke | Cancel | Ping
-ToWorker = Load | Request
-FromWorker = Progress | Ready | LoadFailed | Step | Pong
+ToWorker = Load | Request | BodyPart
+FromWorker = Progress | Ready | LoadFailed | Step | Pong | BodyPart
 M = TypeVar("M", ToWorker, FromWorker)
 
 _encode_into = msgspec.msgpack.Encoder().encode_into
@@ -244,6 +253,31 @@ def frame(message: ToWorker | FromWorker) -> bytearray:
     _encode_into(message, data := bytearray(_LENGTH.size), _LENGTH.size)
     _LENGTH.pack_into(data, 0, _checked_length(len(data) - _LENGTH.size))
     return data
+
+
+def in_parts(message: ToWorker | FromWorker) -> Iterator[ToWorker | FromWorker]:
+    """Splits what is large off a message. The receiver puts each body together again."""
+    if isinstance(message, Invoke) and len(body := message.invocation.body) > _PART_BYTES:
+        yield from _body_parts(message.id, body)
+        yield Invoke(message.id, msgspec.structs.replace(message.invocation, body=b""))
+    elif isinstance(message, Step) and any(map(_is_large, message.events)):
+        for event in message.events:
+            if isinstance(event, Reply) and _is_large(event):
+                yield from _body_parts(event.id, event.body)
+                event = msgspec.structs.replace(event, body=b"")
+            yield Step([event], message.usage)
+    else:
+        yield message
+
+
+def _body_parts(rid: int, body: bytes) -> Iterator[BodyPart]:
+    return (BodyPart(rid, body[start : start + _PART_BYTES]) for start in range(0, len(body), _PART_BYTES))
+
+
+def _is_large(event: Event) -> bool:
+    if isinstance(event, Update):
+        return event.prompt is not None and len(event.prompt.tokens) + len(event.prompt.spans) > _MANY_TOKENS
+    return isinstance(event, Reply) and len(event.body) > _PART_BYTES
 
 
 class FrameReader(Generic[M]):

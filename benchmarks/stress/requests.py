@@ -181,7 +181,8 @@ def _embedding(rng: random.Random) -> Request:
 
 
 def _image(rng: random.Random) -> Request:
-    size = rng.choice([(1, 1), (32, 20), (1, near(rng, limits.MAX_IMAGE_ASPECT)), (60_000, 1), (300, 200)])
+    sizes = [(1, 1), (32, 20), (300, 200), (60_000, 1), (1, near(rng, limits.MAX_IMAGE_ASPECT))]
+    size = rng.choices(sizes, [30, 30, 30, 5, 1])[0]
     size = (10_000, near(rng, 12_000)) if rng.random() < 0.0005 else size
     Image.new(rng.choice(["1", "L", "RGBA", "P"]) if size[0] < 1000 else "1", size).save(file := io.BytesIO(), "PNG")
     return _media(rng, "image", "ImageClassificationPipeline", file.getvalue(), "image/png")

@@ -29,6 +29,7 @@ MEMORY_CAP_MB = 4000  # for each process
 PING_LIMIT_MS = 200
 
 _CLIENTS = 6
+_NOTABLE_S = 10
 _WITNESS = {"prompt": "Once upon a time", "max_tokens": 32, "seed": 1, "ignore_eos": True, "stream": True}
 _LATE = re.compile(rb"option\.predict_timeout\)\. Split|X-Request-Timeout")
 _OVERLOADED = b"is full (job_queue_size"
@@ -117,8 +118,11 @@ class _Stress:
         rng = random.Random(f"{self._seed} {number}")
         kind = rng.choices(self._kinds, [6 if kind == "generation" else 1 for kind in self._kinds])[0]
         request = make_request(rng, kind)
+        began = time.perf_counter()
         async with self._http.post(request.path, data=io.BytesIO(request.body), headers=request.headers) as reply:
             status, ending = reply.status, (await reply.read())[-2000:]
+        if (seconds := time.perf_counter() - began) > _NOTABLE_S:
+            print(f"{time.strftime('%X')}: request {number}, to {kind}, took {seconds:.0f} s", flush=True)
         if _LATE.search(ending):
             outcome = TIMED_OUT
         elif (

@@ -45,6 +45,7 @@ _JUNK = (
     {},
     {"": None},
 )
+_LARGEST_LIST = 1 << 26  # in characters
 _LONG_LENGTHS = (1 << 15, 1 << 18, limits.SHORT_TEXT_LENGTH, limits.MAX_INPUT_LENGTH, limits.MAX_PROMPT_BYTES)
 
 
@@ -97,7 +98,8 @@ def value(rng: random.Random, kind: inspect.Type, *, is_item: bool = False) -> A
             is_long = kind.max_length and rng.random() < (0.2 if kind.max_length <= 4096 else 0.002)
             return "a" * near(rng, kind.max_length) if is_long else rng.choice([*_WORDS, "simple", "sigmoid", "user"])
         case inspect.ListType():
-            return [value(rng, kind.item_type, is_item=True)] * _count(rng, kind)
+            item = value(rng, kind.item_type, is_item=True)
+            return [item] * min(_count(rng, kind), _LARGEST_LIST // len(repr(item)))
         case inspect.TupleType():
             return [value(rng, each, is_item=True) for each in kind.item_types]
         case inspect.DictType():

@@ -35,6 +35,7 @@ class CompletionCall(OpenAICall):
         if count < request.n or (count > request.n and request.stream):
             raise InvalidRequestError("best_of must be at least n, and equal to n when streaming.")
         super().__init__(request, model, candidates_per_prompt=count)
+        request.prompt = ""  # The generations have it, and a list of token ids is costly to keep twice.
         generations = request.generations(
             prompts,
             count,

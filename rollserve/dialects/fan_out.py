@@ -7,7 +7,7 @@ import msgspec
 
 from rollserve import limits
 from rollserve.errors import InvalidRequestError
-from rollserve.protocol import Generation
+from rollserve.protocol import Chat, Generation
 
 
 def check_num_sequences(count: int) -> None:
@@ -22,7 +22,7 @@ class FanOut:
     """A running total. Sequences share their prompt here, but a worker is sent a copy for each."""
 
     def __init__(self) -> None:
-        self._num_sequences = self._num_bytes = 0
+        self._num_sequences = self._num_bytes = self._num_ids = self._num_values = 0
 
     def add(self, generations: Sequence[Generation]) -> None:
         """The generations have the same parameters."""
@@ -40,6 +40,29 @@ class FanOut:
             if num_bytes > limits.MAX_PROMPT_BYTES:
                 raise InvalidRequestError(
                     f"A prompt is larger than the limit of {limits.MAX_PROMPT_BYTES} bytes. Shorten the prompt."
+                )
+            if isinstance(first.prompt, list):
+                self._count_ids(first.prompt)
+            elif isinstance(first.prompt, Chat):
+                self._count_values(first.prompt)
+
+    def _count_ids(self, prompt: list[int]) -> None:
+        self._num_ids += len(prompt)
+        if self._num_ids > limits.MAX_PROMPT_IDS:
+            raise InvalidRequestError(
+                f"The prompts have more token ids than the limit of {limits.MAX_PROMPT_IDS}. Split the request."
+            )
+
+    def _count_values(self, chat: Chat) -> None:
+        pending: list[object] = [chat.messages]
+        while pending:
+            if isinstance(value := pending.pop(), dict | list):
+                self._num_values += len(value)
+                pending += value.values() if isinstance(value, dict) else value
+            if self._num_values > limits.MAX_CHAT_VALUES:
+                raise InvalidRequestError(
+                    f"The messages and their tool calls have more JSON values than the limit of "
+                    f"{limits.MAX_CHAT_VALUES}. Send fewer."
                 )
 
 

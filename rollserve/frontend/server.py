@@ -8,6 +8,7 @@ import logging
 import os
 import shlex
 import signal
+import sys
 import time
 
 import uvloop
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 DRAIN_S = 25.0  # SageMaker and Kubernetes send SIGKILL after 30
 _YOUNG_OBJECTS = 20_000  # This exceeds what requests in flight hold, so most objects die before a collection.
+_SWITCH_INTERVAL_S = 0.0005  # While a thread writes a large reply, each of the event loop's callbacks waits this long.
 _FAILURE_LINGER_S = 1.5  # lets a health check read why loading failed before the port closes
 
 
@@ -58,6 +60,7 @@ async def _serve(deployment: Deployment, host: Host) -> int:
         models = [registry.add(spec, is_from_startup=True) for spec in deployment.specs]
         gc.freeze()  # Imported objects never die, so collections can skip them.
         gc.set_threshold(_YOUNG_OBJECTS)
+        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         announcing = asyncio.create_task(_announce(models, address, has_key=bool(deployment.server.api_key)))
         stack.callback(announcing.cancel)
         if await _serve_until(stop, models):

@@ -9,7 +9,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from rollserve.protocol import FrameReader, FromWorker, Load, Request, ToWorker, frame
+import msgspec
+
+from rollserve.protocol import BodyPart, FrameReader, FromWorker, Invoke, Load, Request, ToWorker, frame, in_parts
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ class Channel:
         self._sending = threading.Lock()
         self._loads: queue.SimpleQueue[Load] = queue.SimpleQueue()
         self._receiver: Receiver | None = None
+        self._parts: list[bytes] = []  # of the next Invoke's body
         threading.Thread(target=self._read, name="channel", daemon=True).start()
 
     def wait_for_load(self) -> Load:
@@ -38,7 +41,8 @@ class Channel:
 
     def send(self, message: FromWorker) -> None:
         with self._sending, contextlib.suppress(ConnectionError):  # The reading thread handles a disconnect.
-            self._connection.sendall(frame(message))
+            for part in in_parts(message):
+                self._connection.sendall(frame(part))
 
     def _read(self) -> None:
         frames: FrameReader[ToWorker] = FrameReader(ToWorker)
@@ -58,6 +62,11 @@ class Channel:
     def _deliver(self, message: ToWorker) -> None:
         if isinstance(message, Load):
             self._loads.put(message)
+        elif isinstance(message, BodyPart):
+            self._parts.append(message.data)
         else:
+            if self._parts and isinstance(message, Invoke):
+                message.invocation = msgspec.structs.replace(message.invocation, body=b"".join(self._parts))
+                self._parts = []
             assert self._receiver, "the front-end sends no request before Ready"
             self._receiver(message)

@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import random
 import signal
 import zlib
 
@@ -10,7 +11,7 @@ import psutil
 import pytest
 
 from benchmarks.stress import run
-from tests.support.deploy import ECHO, write
+from tests.support.deploy import ECHO, handle, write
 from tests.support.mocks import tar_gz, web_server
 from tests.support.scripted import journal
 from tests.support.server import added, eventually, is_running, scripted_model
@@ -33,6 +34,18 @@ def test_a_compressed_body_is_served_whole_or_not_at_all(deploy):
             reply = model.post(body[:end], {"Content-Encoding": encoding})
             assert (reply.status, "ends in the middle" in reply.json["error"]) == (424, True)
     assert model.post(b"a", {"Content-Encoding": "br"}).status == 415
+
+
+def test_large_bodies_reach_a_handler_and_return_whole(deploy):
+    source = """
+        output = Output()
+        for index, request in enumerate(inputs.get_batches()):
+            output.add(request.get_as_bytes(), batch_index=index)
+        return output
+    """
+    bodies = [random.Random(size).randbytes(size) for size in (3 << 20, 5, (1 << 20) + 1)]
+    model = deploy(handle(source, "batch_size=3", "max_batch_delay=60000"))
+    assert [reply.body for reply in model.together(bodies)] == bodies
 
 
 def test_a_large_body_is_parsed_while_the_server_answers(start, tmp_path):

@@ -186,8 +186,8 @@ def test_an_unknown_parameter_is_logged_once_as_text(start, tmp_path):
 
 
 def test_a_huge_prompt_is_refused_without_being_tokenized(echo):
-    assert "The prompt has at least" in echo.invoke("word " * 3_000_000).json["error"]
-    assert "limit of 16777216 bytes" in echo.invoke("word " * 4_000_000).json["error"]
+    assert "The prompt has at least" in echo.invoke("word " * 1_500_000).json["error"]
+    assert "limit of 8388608 bytes" in echo.invoke("word " * 4_000_000).json["error"]
 
 
 def test_front_end_errors(echo):

@@ -10,14 +10,14 @@ import sys
 from asyncio import StreamReader, StreamWriter
 from asyncio.subprocess import DEVNULL, Process
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 from rollserve import logs, reaper
 from rollserve.config.entries import printable
 from rollserve.config.environment import Environment
 from rollserve.config.model import ModelSettings
 from rollserve.config.secrets import hide_secrets_in
-from rollserve.protocol import FrameReader, FromWorker, Placement, ToWorker, frame
+from rollserve.protocol import BodyPart, FrameReader, FromWorker, Placement, Reply, Step, ToWorker, frame, in_parts
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class WorkerProcess:
         self._process = process
         self._reader, self._writer = reader, writer
         self._kill_reason: str | None = None
-        self._outgoing: deque[ToWorker] = deque()
+        self._outgoing: deque[Iterator[ToWorker | FromWorker]] = deque()
         self._relay = asyncio.create_task(self._relay_output(output))
         self._reaper = asyncio.create_task(self._reap(tag))
 
@@ -69,15 +69,18 @@ class WorkerProcess:
 
     def send(self, message: ToWorker) -> None:
         """Small messages from one turn of the event loop go out in one write. Large ones get a turn each."""
-        self._outgoing.append(message)
+        self._outgoing.append(in_parts(message))
         if len(self._outgoing) == 1:
             asyncio.get_running_loop().call_soon(self._flush)
 
     def _flush(self) -> None:
         frames, size = [], 0
         while self._outgoing and size < _WRITE_BYTES:
-            frames.append(frame(self._outgoing.popleft()))
-            size += len(frames[-1])
+            if (message := next(self._outgoing[0], None)) is None:
+                self._outgoing.popleft()
+            else:
+                frames.append(frame(message))
+                size += len(frames[-1])
         if self._writer.is_closing():
             self._outgoing.clear()
         else:
@@ -88,9 +91,16 @@ class WorkerProcess:
     async def messages(self) -> AsyncIterator[FromWorker]:
         """Ends when the worker does."""
         frames: FrameReader[FromWorker] = FrameReader(FromWorker)
+        parts: dict[int, list[bytes]] = {}
         with contextlib.suppress(ConnectionError):
             while data := await self._reader.read(_READ_BYTES):
                 for message in frames.feed(data):
+                    if isinstance(message, BodyPart):
+                        parts.setdefault(message.id, []).append(message.data)
+                        continue
+                    for event in message.events if parts and isinstance(message, Step) else ():
+                        if isinstance(event, Reply) and event.id in parts:
+                            event.body = await asyncio.to_thread(b"".join, parts.pop(event.id))  # without the GIL
                     yield message
 
     def hang_up(self) -> None:

@@ -236,11 +236,12 @@ class Worker:
         while True:
             await asyncio.sleep(_WATCH_INTERVAL_S)
             silence = time.monotonic() - self._last_heard
+            grace_s = _PONG_WITHIN_S if self.is_responsive else 0  # A live worker may end the request itself.
             if self._is_ending and not self._owes_events:
                 self._process.hang_up()
             elif not self.is_ready and silence > settings.loading_timeout_s:
                 self._process.kill(f"was stuck for {settings.loading_timeout_s:g} s (option.model_loading_timeout)")
-            elif self._owes_events and silence > settings.predict_timeout_s:
+            elif self._owes_events and silence > settings.predict_timeout_s + grace_s:
                 self._process.kill(f"was stuck for {settings.predict_timeout_s:g} s (option.predict_timeout)")
             elif self._pinged_at is not None:
                 self.is_responsive = time.monotonic() - self._pinged_at < _PONG_WITHIN_S
