@@ -13,6 +13,8 @@ from transformers.models.auto.auto_factory import _get_model_class
 from rollserve.engine.weights import Weights
 from rollserve.errors import StartupError
 
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.)")  # of a layer or an expert, in a weight's name
+
 
 def load_pretrained(
     folder: Path,
@@ -126,17 +128,18 @@ def _load(loader: Any, folder: Path, optional: tuple[str, ...], **options: Any) 
 
 
 def _dropped_weights(model: Any, unexpected: Iterable[str]) -> Iterator[str]:
-    """Finds further layers, experts or biases of the kinds that the model has. Another task's head is harmless."""
-
-    def kind_of(name: str) -> str:
-        return re.sub(r"\.\d+\.", ".N.", name.removeprefix(f"{model.base_model_prefix}."))
-
-    kinds = {kind_of(name) for name, _ in model.named_parameters()}
-    kinds |= {kind_of(f"{name}.bias") for name, part in model.named_modules() if isinstance(part, torch.nn.Linear)}
+    """Finds the weights of further layers or experts, and biases that a layer lacks. Other heads are harmless."""
+    prefix = f"{model.base_model_prefix}."
+    modules = {name.removeprefix(prefix): module for name, module in model.named_modules()}
+    kinds = {_INDEX.sub("N", name.removeprefix(prefix)) for name, _ in model.named_parameters()}
     # Some checkpoints end with extra layers that only draft tokens for speculative decoding.
     config = model.config.get_text_config()
     num_drafting = getattr(config, "num_nextn_predict_layers", None) or 0
-    drafting = [f".layers.{config.num_hidden_layers + index}." for index in range(num_drafting)]
+    drafting = tuple(f"layers.{config.num_hidden_layers + index}." for index in range(num_drafting))
     for name in unexpected:
-        if ".N." in (kind := kind_of(name)) and kind in kinds and not any(layer in name for layer in drafting):
+        path = name.removeprefix(prefix)
+        layers = [path[: index.end()] for index in _INDEX.finditer(path)]
+        is_further = any(layer not in modules for layer in layers) and _INDEX.sub("N", path) in kinds
+        is_bias = path.endswith(".bias") and isinstance(modules.get(path.removesuffix(".bias")), torch.nn.Linear)
+        if layers and (is_further or is_bias) and not path.startswith(drafting):
             yield name
