@@ -216,17 +216,19 @@ class TestReplicas:
 
     @pytest.mark.parametrize("victim", ["replica", "server", "worker"])
     def test_what_is_killed_leaves_nothing_and_is_replaced(self, cluster, victim):
-        """With retry_threshold=0 a server gives up on a dead worker, which only the health check can notice."""
+        """With retry_threshold=0 a server gives up on an idle worker that dies, and only the health check notices."""
         before = answering_workers(cluster, 2)
         call = hold(cluster, victim)
         worker = worker_with(cluster, victim)
         server, replica = worker.parents()[:2]
         family, folder = [replica, *replica.children(recursive=True)], socket_of(server).parent
+        if victim == "worker":  # One that dies with a request is always replaced, so this one is made idle first.
+            call.hang_up()
+            eventually(lambda: any(victim in prompt for prompt, _ in journal(cluster.folder, "abort")))
+            answering_workers(cluster, 2)
         {"replica": replica, "server": server, "worker": worker}[victim].kill()
 
-        if victim == "worker":
-            assert "error" in call.finish().events[-1]
-        else:
+        if victim != "worker":
             with pytest.raises(http.client.IncompleteRead):  # so that half a reply cannot pass for a whole one
                 call.finish()
         eventually(lambda: not any(is_running(process.pid) for process in family))

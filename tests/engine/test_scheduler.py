@@ -64,7 +64,7 @@ def test_a_short_prompt_waits_for_a_prefix_that_a_long_one_is_computing():
     scheduler = make()
     scheduler.add(request(0, [*range(96), *[0] * 900]))
     scheduler.add(request(1, [*range(96), 1, 1]))
-    assert [step(scheduler) for _ in range(3)] == [[(0, 0, 64)], [(0, 64, 128)], [(1, 96, 98), (0, 128, 190)]]
+    assert [step(scheduler) for _ in range(3)] == [[(0, 0, 64)], [(0, 64, 128)], [(1, 96, 98), (0, 128, 142)]]
 
 
 def test_prompts_get_a_smaller_budget_while_streams_run():

@@ -161,8 +161,9 @@ class GenerationService(Service):
     def _event(self, delta: Delta) -> Update | Failure | None:
         prepared, output = self._running[delta.rid]
         if delta.finish == "error":
-            with about(prepared.request.request_id):
-                logger.warning("the engine gave up on the request: %s", delta.error)
+            if not delta.is_invalid:
+                with about(prepared.request.request_id):
+                    logger.warning("the engine gave up on the request: %s", delta.error)
             return Failure(delta.rid, delta.error, delta.is_invalid)
         try:
             return output.update(delta)
