@@ -15,7 +15,7 @@ _decode = msgspec.json.Decoder(Token).decode
 
 
 class Tokens:
-    """Holds tokens as lines of JSON, which take a sixth of the memory that the objects do."""
+    """Holds tokens as lines of JSON, which take far less memory than the objects do."""
 
     __slots__ = ("_count", "_lines")
 
