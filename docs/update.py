@@ -7,13 +7,17 @@ from rollserve.config import environment
 from rollserve.config.model import ModelSettings
 from rollserve.config.schema import Settings
 from rollserve.config.server import ServerSettings
+from rollserve.config.tasks import TaskSettings
+from rollserve.config.vendors import VendorSettings
 
 PAGE = Path(__file__).with_name("configuration.md")
 
 
 def updated(page: str) -> str:
     tables = {
-        "model keys": _keys(ModelSettings()),
+        "model keys": _keys(ModelSettings(), without=(TaskSettings, VendorSettings)),
+        "task keys": _keys(TaskSettings()),
+        "vendor keys": _keys(VendorSettings()),
         "server keys": _keys(ServerSettings()),
         "sagemaker variables": _variables(environment.SAGEMAKER_MODEL),
         "fallback variables": _variables(environment.MODEL_FALLBACKS),
@@ -23,9 +27,11 @@ def updated(page: str) -> str:
     return page
 
 
-def _keys(defaults: Settings) -> str:
+def _keys(defaults: Settings, without: tuple[type[Settings], ...] = ()) -> str:
     rows = ["| Key | Default | Accepts | Meaning |", "|---|---|---|---|"]
     for field, key in defaults.keys().items():
+        if any(field in group.keys() for group in without):  # noqa: SIM118
+            continue
         names = ", ".join(f"`{name}`" for name in (key.name, *key.aliases))
         accepts = key.kind.accepts.removesuffix(f" to {2**31 - 1}")
         rows.append(f"| {names} | {_shown(getattr(defaults, field))} | {accepts} | {key.meaning} |")

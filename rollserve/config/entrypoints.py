@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Entrypoint:
     djl_names: tuple[str, ...] = ()  # DJL's values of option.entryPoint, without their "djl_python." prefix
     rolling_batch: str | None = None  # the value of option.rolling_batch that selects it
-    model_file: str | None = None  # a file among the weights that selects it
+    model_files: tuple[str, ...] = ()  # patterns of files among the weights, any of which selects it
     settings: tuple[str, ...] = ()  # fields of ModelSettings; a field that no row lists is read by every entrypoint
 
 
@@ -21,7 +21,7 @@ ENTRYPOINTS = {
     "trtllm": Entrypoint(
         djl_names=("tensorrt_llm", "tensorrt_llm_python", "lmi_trtllm.trtllm_async_service"),
         rolling_batch="trtllm",
-        model_file="rank0.engine",
+        model_files=("rank0.engine", "1/*.engine", "*/1/*.engine"),
         settings=(
             *(*_LENGTHS, "prefix_caching", "chunked_prefill"),
             *("kv_free_fraction", "tokens_per_block", "scheduler_policy"),
@@ -36,7 +36,7 @@ ENTRYPOINTS = {
         ),
     ),
     "openvino": Entrypoint(
-        model_file="openvino_model.xml", settings=(*_LENGTHS, "kv_cache_mb", "prefix_caching", "openvino_device")
+        model_files=("openvino_model.xml",), settings=(*_LENGTHS, "kv_cache_mb", "prefix_caching", "openvino_device")
     ),
     "vllm": Entrypoint(
         settings=(*_LENGTHS, "gpu_memory_utilization", "kv_cache_mb", "prefix_caching", "executor", "enforce_eager")

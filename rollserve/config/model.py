@@ -1,6 +1,5 @@
 """A model's settings."""
 
-import functools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,7 +10,9 @@ from rollserve.config import kinds
 from rollserve.config.entries import Entry
 from rollserve.config.entrypoints import ENTRYPOINTS
 from rollserve.config.kinds import BOOLEAN, TEXT, choice, integer, positive
-from rollserve.config.schema import Settings, resolve, setting
+from rollserve.config.schema import built_in, resolve, setting
+from rollserve.config.tasks import INERT_TASK_KEYS, TaskSettings
+from rollserve.config.vendors import INERT_VENDOR_KEYS, VendorSettings
 from rollserve.host import NEURON_PREFIX
 
 _DJL_NAMES = {djl_name: name for name, entrypoint in ENTRYPOINTS.items() for djl_name in entrypoint.djl_names}
@@ -24,27 +25,26 @@ def _entrypoint(text: str) -> str:
 
 _ENTRYPOINT = kinds.Kind("a built-in name, DJL's name for one, a module, or a .py file or its URL", _entrypoint)
 _ONLY_FALSE = kinds.Kind("false", lambda text: choice("false").parse(text) != "false")
-_ENGINE = choice("Python", aliases={"MPI": "Python", "DeepSpeed": "Python"})
 _ROLLING_BATCH = choice(
     "auto", "disable", "vllm", "trtllm", "tnx", aliases=dict.fromkeys(("scheduler", "lmi-dist", "deepspeed"), "auto")
 )
 _QUANTIZE = kinds.Kind(
     "int8, or another that the entrypoint has", lambda text: {"static_int8": "int8"}.get(text.lower(), text.lower())
 )
-_LENGTHS = kinds.Kind(
-    "a list such as 256,1024",
-    lambda text: tuple(sorted({integer(2).parse(part.strip()) for part in text.strip("[]").split(",")})),
-)
 _DTYPE = choice(
     "auto", "fp32", "fp16", "bf16", "int8", aliases={"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 )
 
 
-_built_in = functools.partial(setting, built_in=True)
-
-
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings(Settings):
+class ModelSettings(TaskSettings, VendorSettings):
+    compat: str = setting(
+        "compat",
+        choice("djl-0.29", "djl-0.36", "hf-toolkit"),
+        "djl-0.29",
+        "The container whose defaults and replies apply",
+    )
+
     # What to load
     model_id: str | None = setting(
         "option.model_id",
@@ -53,30 +53,24 @@ class ModelSettings(Settings):
         "Hub id, folder, archive or `s3://` URL (default: the model's folder)",
         "option.s3url",
     )
-    revision: str | None = _built_in("option.revision", TEXT, None, "Branch, tag or commit on the Hub")
-    trust_remote_code: bool = _built_in(
-        "option.trust_remote_code", BOOLEAN, False, "Run code that comes with the model"
-    )
-    engine: str = setting("engine", _ENGINE, "Python", "All values mean Python; JVM engines are not served")
+    revision: str | None = built_in("option.revision", TEXT, None, "Branch, tag or commit on the Hub")
+    trust_remote_code: bool = built_in("option.trust_remote_code", BOOLEAN, False, "Run code that comes with the model")
     entrypoint: str | None = setting("option.entryPoint", _ENTRYPOINT, None, "The handler that workers load")
     handler: str = setting("option.handler", TEXT, "handle", "The function to call in a custom handler")
-    task: str | None = _built_in("option.task", TEXT, None, "The task (default: from the architecture)")
-    chat_template: str | None = _built_in(
+    chat_template: str | None = built_in(
         "option.chat_template", kinds.FREE_TEXT, None, "A Jinja template, or a file with one, in place of the model's"
     )
-    normalize: bool = _built_in("normalize", BOOLEAN, True, "Scale embeddings to length 1", "option.normalize")
-    reranking: bool = _built_in("reranking", BOOLEAN, False, "Same as `option.task=text-ranking`", "option.reranking")
 
     # The engine
     rolling_batch: str = setting("option.rolling_batch", _ROLLING_BATCH, "auto", "Which engine batches generation")
-    runner: str = _built_in(
+    runner: str = built_in(
         "option.runner", choice("auto", "native", "torch", "fallback"), "auto", "Which runner computes the model"
     )
-    dtype: str = _built_in("option.dtype", _DTYPE, "auto", "Width of the weights; on CPU, arithmetic is always fp32")
-    quantize: str | None = _built_in(
+    dtype: str = built_in("option.dtype", _DTYPE, "auto", "Width of the weights; on CPU, arithmetic is always fp32")
+    quantize: str | None = built_in(
         "option.quantize", _QUANTIZE, None, "Weight quantization; on our own engine, `int8` needs the native runner"
     )
-    load_in_8bit: bool = _built_in(
+    load_in_8bit: bool = built_in(
         "option.load_in_8bit", _ONLY_FALSE, False, "bitsandbytes is not supported", "option.load_in_4bit"
     )
     max_sequences: int = setting(
@@ -88,14 +82,14 @@ class ModelSettings(Settings):
         "option.max_num_sequences",
         "option.max_batch_size",
     )
-    max_prefill_tokens: int | None = _built_in(
+    max_prefill_tokens: int | None = built_in(
         "option.max_rolling_batch_prefill_tokens",
         integer(1),
         None,
         "Prompt tokens in one step (default: the runner chooses)",
         "option.max_num_tokens",
     )
-    max_model_len: int | None = _built_in(
+    max_model_len: int | None = built_in(
         "option.max_model_len",
         integer(2),
         None,
@@ -103,13 +97,13 @@ class ModelSettings(Settings):
         "option.max_seq_len",
         "option.n_positions",
     )
-    kv_cache_mb: float | None = _built_in(
+    kv_cache_mb: float | None = built_in(
         "option.kv_cache_mb", positive(), None, "MB of KV cache for each worker (default: sized from free memory)"
     )
-    gpu_memory_utilization: float = _built_in(
+    gpu_memory_utilization: float = built_in(
         "option.gpu_memory_utilization", positive(1), 0.9, "Part of a GPU's memory for weights and KV cache"
     )
-    prefix_caching: bool = _built_in(
+    prefix_caching: bool = built_in(
         "option.enable_prefix_caching",
         BOOLEAN,
         True,
@@ -117,67 +111,6 @@ class ModelSettings(Settings):
         "option.enable_block_reuse",
         "option.enable_kv_cache_reuse",
     )
-
-    # Vendors' engines
-    max_input_len: int | None = _built_in(
-        "option.max_input_len", integer(1), None, "Most prompt tokens on trtllm, neuronx, openvino and vllm"
-    )
-    max_output_len: int | None = _built_in(
-        "option.max_output_len", integer(1), None, "Most output tokens on trtllm, neuronx, openvino and vllm"
-    )
-    max_beam_width: int = _built_in(
-        "option.max_beam_width", kinds.Kind("1", integer(1, 1).parse), 1, "Beam search is not supported"
-    )
-    chunked_prefill: bool = _built_in(
-        "option.enable_chunked_prefill", BOOLEAN, True, "trtllm: split long prompts", "option.enable_chunked_context"
-    )
-    kv_free_fraction: float = _built_in(
-        "option.kv_cache_free_gpu_mem_fraction",
-        positive(1),
-        0.9,
-        "trtllm: part of the free memory for the KV cache",
-        "option.free_gpu_memory_fraction",
-    )
-    tokens_per_block: int | None = _built_in("option.tokens_per_block", integer(1), None, "trtllm: size of a KV block")
-    scheduler_policy: str | None = _built_in(
-        "option.batch_scheduler_policy",
-        choice("max_utilization", "guaranteed_no_evict"),
-        None,
-        "trtllm: whether a running request may be paused",
-    )
-    model_loader: str = _built_in(
-        "option.model_loader",
-        choice("auto", "nxdi", "tnx", aliases={"vllm": "auto"}),
-        "auto",
-        "neuronx: library to use",
-    )
-    buckets: tuple[int, ...] = _built_in(
-        "option.context_length_estimate", _LENGTHS, (), "neuronx: lengths to compile for (default: powers of two)"
-    )
-    compiled_graph_path: str | None = _built_in(
-        "option.compiled_graph_path", TEXT, None, "neuronx: the compiler's cache, a folder or `s3://` URL"
-    )
-    optimize_level: int | None = _built_in(
-        "option.neuron_optimize_level", integer(1, 3), None, "neuronx: the compiler's `-O` level"
-    )
-    mixed_accumulation: bool = _built_in(
-        "option.enable_mixed_precision_accumulation", BOOLEAN, False, "neuronx: pass the compiler flag of this name"
-    )
-    saturate_infinity: bool = _built_in(
-        "option.enable_saturate_infinity", BOOLEAN, False, "neuronx: pass the compiler flag of this name"
-    )
-    fuse_qkv: bool = _built_in("option.fuse_qkv", BOOLEAN, False, "neuronx: fuse the Q, K and V projections")
-    group_query_attention: str | None = _built_in(
-        "option.group_query_attention",
-        choice("shard-over-heads", "shard-over-batch", "replicated-heads", "all-gather-heads"),
-        None,
-        "neuronx, with transformers-neuronx: how KV heads are spread over cores",
-    )
-    openvino_device: str = _built_in("option.openvino_device", TEXT, "CPU", "openvino: `CPU`, `GPU` or `GPU.1`")
-    executor: str | None = _built_in(
-        "option.distributed_executor_backend", choice("mp", "ray"), None, "vllm: `ray` spans a cluster's machines"
-    )
-    enforce_eager: bool = _built_in("option.enforce_eager", BOOLEAN, False, "vllm: turn CUDA graphs off")
 
     # Without a rolling batch
     batch_size: int = setting(
@@ -196,11 +129,11 @@ class ModelSettings(Settings):
     )
 
     # Replies
-    output_formatter: str | None = _built_in(
+    output_formatter: str | None = built_in(
         "option.output_formatter", choice("json", "jsonlines", "sse"), None, "LMI reply format, overriding `stream`"
     )
-    tgi_compat: bool = _built_in("option.tgi_compat", BOOLEAN, False, "Reply in TGI's format on the LMI routes")
-    enable_streaming: str = _built_in(
+    tgi_compat: bool = built_in("option.tgi_compat", BOOLEAN, False, "Reply in TGI's format on the LMI routes")
+    enable_streaming: str = built_in(
         "option.enable_streaming",
         choice("false", "true", "huggingface"),
         "false",
@@ -312,6 +245,7 @@ class ModelConfig:
 
 # Model keys that config.properties and SERVING_* variables may set for every model.
 SERVER_WIDE_KEYS = (
+    "compat",
     "minWorkers",
     "maxWorkers",
     "retry_threshold",
@@ -332,19 +266,8 @@ _INERT = (
     "option.mpi_mode",
     "option.paged_attention",
     "option.parallel_loading",
-    # TensorRT-LLM's
-    "option.backend",
-    "option.enable_trt_overlap",
-    "option.multi_block_mode",
-    "option.use_custom_all_reduce",
-    "option.use_fused_mlp",
-    # Neuron's
-    "option.load_split_model",
-    "option.rolling_batch_strategy",
-    "option.save_mp_checkpoint_path",
-    "option.speculative_draft_model",
-    "option.speculative_length",
-    "option.unroll",
+    *INERT_TASK_KEYS,
+    *INERT_VENDOR_KEYS,
 )
 _REFUSED = {"option.enable_lora": "LoRA adapters are not supported. Merge the adapter into the model, and remove this."}
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -29,6 +30,9 @@ class Key:
 def setting(name: str, kind: Kind[Any], default: T, meaning: str, *aliases: str, built_in: bool = False) -> T:
     key = Key(name, kind, meaning, aliases, built_in)
     return dataclasses.field(default_factory=lambda: default, metadata={"key": key})
+
+
+built_in = functools.partial(setting, built_in=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Chooses a model's built-in entrypoint, and asks it for a plan."""
 
+import glob
 import importlib.util
 import logging
 import os
@@ -29,7 +30,7 @@ def entrypoint_name(model: ModelConfig) -> str:
             return "neuronx"
         weights = Path(model.folder or ".", settings.model_id or ".")
         for name, entrypoint in ENTRYPOINTS.items():
-            if entrypoint.model_file and os.path.isfile(weights / entrypoint.model_file):  # noqa: PTH113
+            if any(glob.glob(pattern, root_dir=weights) for pattern in entrypoint.model_files):  # noqa: PTH207
                 return name
     return "vllm" if settings.prefers_vllm and importlib.util.find_spec("vllm") else "huggingface"
 
