@@ -89,6 +89,21 @@ class Payload:
         check_json_size(text, "The body", max_depth=None)
         return [(number, _parse_json(line.removeprefix("\ufeff"), f"Line {number}")) for number, line in lines]
 
+    def records(self) -> Sequence[tuple[int | None, Any]]:
+        """The values of a JSON or JSON Lines body, each with its line number. A lone JSON value has none.
+
+        Batch transform joins a file's lines into one body, whose label may be plain JSON.
+        """
+        if self.media_type == JSON_LINES:
+            return self.json_lines()
+        try:
+            return [(None, self.json())]
+        except InvalidRequestError:
+            first, *rest = _LINE_BREAK.split(self.text(strict=True).strip(), maxsplit=1)
+            if not (rest and _is_json(first)):
+                raise
+        return self.json_lines()
+
     def csv_inputs(self) -> list[Any]:
         """Returns the `inputs` column or a lone `text` column. Without either, each row is a dict."""
         text = self.text()
@@ -201,6 +216,14 @@ def _parse_json(text: str, what: str) -> Any:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidRequestError(f'{what} is not valid JSON: {error}. Send, say, {{"inputs": "Hi"}}.') from error
+
+
+def _is_json(text: str) -> bool:
+    try:
+        _parse_json(text, "The line")
+    except InvalidRequestError:
+        return False
+    return True
 
 
 def _check_num_lines(text: str) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollserve.config import kinds
+from rollserve.config.compat import CONTAINERS, DEFAULT, Container
 from rollserve.config.entries import Entry
 from rollserve.config.entrypoints import ENTRYPOINTS
 from rollserve.config.kinds import BOOLEAN, TEXT, choice, integer, positive
@@ -38,12 +39,7 @@ _DTYPE = choice(
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(TaskSettings, VendorSettings):
-    compat: str = setting(
-        "compat",
-        choice("djl-0.29", "djl-0.36", "hf-toolkit"),
-        "djl-0.29",
-        "The container whose defaults and replies apply",
-    )
+    compat: str = setting("compat", choice(*CONTAINERS), DEFAULT, "The container whose defaults and replies apply")
 
     # What to load
     model_id: str | None = setting(
@@ -178,9 +174,30 @@ class ModelSettings(TaskSettings, VendorSettings):
     env: dict[str, str] | None = setting("option.env", kinds.VARIABLES, None, "Added to each worker's environment")
 
     @property
+    def container(self) -> Container:
+        return CONTAINERS[self.compat]
+
+    @property
+    def is_async(self) -> bool:
+        """Whether DJL would serve a generative model in its async mode."""
+        return self.async_mode or (
+            self.container.is_async_by_default and self.rolling_batch == "auto" and not self._names_library
+        )
+
+    @property
+    def _names_library(self) -> bool:
+        return "rolling_batch" in self.given and self.given["rolling_batch"].value.lower() != "auto"
+
+    @property
+    def answers_as_vllm(self) -> bool:
+        """Whether replies have the shapes of recent DJL's async mode."""
+        return self.container.is_async_by_default and self.is_async
+
+    @property
     def allows_rolling_batch(self) -> bool:
-        is_disabled = self.rolling_batch == "disable" and not self.async_mode  # DJL's async mode asks for "disable"
-        return not is_disabled and self.batch_size == 1 and self.enable_streaming == "false"
+        """DJL's async mode asks for option.rolling_batch=disable, and does not read option.enable_streaming."""
+        is_disabled = self.rolling_batch == "disable" or self.enable_streaming != "false"
+        return self.batch_size == 1 and (self.is_async or not is_disabled)
 
     @property
     def named_entrypoint(self) -> str | None:
