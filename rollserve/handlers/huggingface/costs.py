@@ -13,7 +13,7 @@ from rollserve.errors import InvalidRequestError, UnavailableError
 from rollserve.handlers.huggingface.parameters import STOPS, TOKEN_IDS
 
 _MOST_IN_A_BATCH = 16
-_BATCH_CHARACTERS = 1 << 17
+BATCH_CHARACTERS = 1 << 17
 _GENERATION_BATCH_CHARACTERS = 1 << 14  # T5's attention takes memory in the square of the length.
 _PREDICTION_CHARACTERS = 256  # what a fill-mask prediction costs besides its copy of the text
 _REPORT_INTERVAL_S = 0.25
@@ -80,7 +80,7 @@ def text_length(value: Any) -> int:
 def batch_size(inputs: list[Any], options: dict[str, Any], *, generates: bool) -> int:
     """Long texts and many beams make a batch smaller."""
     longest = max(1, _longest_input(inputs, options))
-    by_length = (_GENERATION_BATCH_CHARACTERS if generates else _BATCH_CHARACTERS) // longest
+    by_length = (_GENERATION_BATCH_CHARACTERS if generates else BATCH_CHARACTERS) // longest
     return max(1, min(len(inputs), by_length, _MOST_IN_A_BATCH) // num_candidates(options))
 
 
