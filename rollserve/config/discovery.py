@@ -9,7 +9,8 @@ from rollserve.config.server import ServerSettings
 from rollserve.config.specs import ModelSpec, is_archive, locate, name_for, parse_specs
 from rollserve.errors import StartupError
 
-_MODEL_FILES = ("serving.properties", "config.json", "model.py", "code/inference.py")
+_MODEL_FILES = ("serving.properties", "config.json", "modules.json", "model.py", "code/inference.py", "*.onnx")
+_UNSERVED_FILES = ("adapter_config.json", "*.gguf")  # A store skips these, and alone they get their own refusal.
 
 
 def find_models(server: ServerSettings, environment: Environment, argument: str | None) -> list[ModelSpec]:
@@ -50,7 +51,7 @@ def _with_hub_model(
         return [dataclasses.replace(specs[0], fallbacks=(model_id, *options))]
     if found.folder and any(spec.folder == found.folder for spec in specs):
         return specs
-    return [*specs, dataclasses.replace(found, fallbacks=options)]
+    return [*specs, dataclasses.replace(found, fallbacks=(*found.fallbacks, *options))]
 
 
 def _scan_store(server: ServerSettings) -> list[ModelSpec]:
@@ -68,7 +69,7 @@ def _scan_store(server: ServerSettings) -> list[ModelSpec]:
 def model_root(folder: Path) -> Path:
     """An unpacked archive often wraps the model in one more folder."""
     children = _children(folder) if folder.is_dir() and not _is_model(folder) else []
-    return children[0] if len(children) == 1 and _is_model(children[0]) else folder
+    return children[0] if len(children) == 1 and _has(children[0], *_MODEL_FILES, *_UNSERVED_FILES) else folder
 
 
 def _children(folder: Path) -> list[Path]:
@@ -79,7 +80,11 @@ def _children(folder: Path) -> list[Path]:
 
 
 def _is_model(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _MODEL_FILES)
+    return _has(folder, *_MODEL_FILES)
+
+
+def _has(folder: Path, *patterns: str) -> bool:
+    return any(path.is_file() for pattern in patterns for path in folder.glob(pattern))
 
 
 def _check_unique(specs: list[ModelSpec]) -> None:

@@ -3,11 +3,12 @@
 import dataclasses
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from rollserve.config.entries import Entry
+from rollserve.config.entries import Entry, fold
 from rollserve.config.schema import refusal
 from rollserve.config.secrets import shown_location
 
@@ -16,7 +17,7 @@ _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _ARCHIVE = re.compile(r"\.(zip|tar|tar\.gz|tgz)$")
 _FETCHED_URLS = ("s3://", "http://", "https://")
-_DJL_HUB = "djl://ai.djl.huggingface.pytorch/"
+_ZOO_URL = re.compile(r"djl://ai\.djl\.huggingface\.(pytorch|onnxruntime|rust)/(.*)")
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,13 @@ def locate(location: str, entry: Entry) -> ModelSpec:
     if location.startswith(_FETCHED_URLS):
         last_part = re.split("[?#]", shown)[0].rstrip("/").rpartition("/")[2]
         return ModelSpec(name_for(_ARCHIVE.sub("", last_part)), remote=location)
+    if location.startswith("djl://"):
+        model_id, engine = _from_zoo(dataclasses.replace(entry, value=location))
+        return ModelSpec(name_for(model_id.value), overrides=(model_id,), fallbacks=(engine,))
     if location.startswith("file:"):
         path, hub_id = Path(unquote(location.removeprefix("file:").removeprefix("//").removeprefix("localhost"))), ""
     else:
-        path, hub_id = Path(os.path.expanduser(location)), location.removeprefix(_DJL_HUB)  # noqa: PTH111
+        path, hub_id = Path(os.path.expanduser(location)), location  # noqa: PTH111
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         return ModelSpec(name_for(path.resolve().name), folder=path.resolve())
     if os.path.isfile(path):  # noqa: PTH113
@@ -58,6 +62,17 @@ def locate(location: str, entry: Entry) -> ModelSpec:
             entry, f"there is no folder or archive {shown}, and it is not a Hub id, nor an s3 or http URL. Check it."
         )
     return ModelSpec(name_for(hub_id), overrides=(Entry("option.model_id", hub_id, entry.source),))
+
+
+def without_zoo_urls(entries: Iterable[Entry]) -> list[Entry]:
+    """Turns a djl:// URL in option.model_id into a Hub id, and an engine that any other entry overrides."""
+    kept, engines = [], []
+    for entry in entries:
+        if fold(entry.key) == fold("option.model_id") and entry.value.startswith("djl://"):
+            entry, engine = _from_zoo(entry)
+            engines.append(engine)
+        kept.append(entry)
+    return [*kept, *engines]
 
 
 def needs_fetching(location: str) -> bool:
@@ -78,6 +93,18 @@ def is_name(text: str) -> bool:
 
 def name_for(text: str) -> str:
     return re.sub(r"\W", "_", text, flags=re.ASCII) or "model"
+
+
+def _from_zoo(entry: Entry) -> tuple[Entry, Entry]:
+    """The model id and the engine of a URL in DJL's model zoo, whose Hugging Face part mirrors the Hub."""
+    url = _ZOO_URL.fullmatch(entry.value)
+    if not (url and is_hub_id(url[2])):
+        raise refusal(
+            dataclasses.replace(entry, is_public=True),
+            "of DJL's model zoo, only djl://ai.djl.huggingface.ENGINE/HUB_ID is served. Name the same model on the "
+            "Hugging Face Hub, or export it to ONNX.",
+        )
+    return Entry("option.model_id", url[2], entry.source), Entry("engine", url[1], entry.source)
 
 
 def _parse_spec(text: str, entry: Entry) -> ModelSpec:

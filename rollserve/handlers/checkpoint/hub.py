@@ -25,8 +25,9 @@ from rollserve.sources.cache import megabytes
 logger = logging.getLogger(__name__)
 
 _WORTH_REPORTING = 10e6  # bytes
-_WANTED = re.compile(r"(\d+_\w+/)?[^/]+")  # at the top, or in a module of sentence-transformers
-_SMALL_FILES = ("*/*", "*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py")
+_MODULE_FILE = re.compile(r"((\d+_\w+|\w+_\d+_[A-Z]\w*)/)+[^/]+")  # of sentence-transformers: 1_Pooling, query_0_Dense
+_WANTED = re.compile(rf"(onnx/)?[^/]+|additional_chat_templates/[^/]+\.jinja|{_MODULE_FILE.pattern}")
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py")
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")  # the first kind that is there
 
 
@@ -66,7 +67,7 @@ class ModelSource:
                 self._folder = self._cached_copy(error)
                 return self._folder
             self.hub_sizes = {f.rfilename: f.size for f in info.siblings or () if _WANTED.fullmatch(f.rfilename)}
-            folder = self._download(self._matching(*_SMALL_FILES))
+            folder = self._download([*self._matching(*_SMALL_FILES), *filter(_MODULE_FILE.fullmatch, self.hub_sizes)])
         self._commit = folder.name  # so that both stages see the same files
         return folder
 
@@ -82,12 +83,19 @@ class ModelSource:
             return dict(ChainMap(*threads.map(fetch, files)))
         return {}
 
-    def fetch_weights(self) -> Path:
-        """The same folder, now complete."""
+    def sizes(self, folder: Path) -> dict[str, int]:
+        """Of the files at the top of the model and in its onnx/, fetched or not. The Hub may not say, which gives 0."""
+        if self.hub_sizes:
+            return {name: size or 0 for name, size in self.hub_sizes.items()}
+        paths = filter(Path.is_file, (*folder.glob("*"), *folder.glob("onnx/*")))
+        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+
+    def fetch_weights(self, *patterns: str) -> Path:
+        """The same folder, now complete. It gets the first of `patterns` that matches, or transformers' weights."""
         if self._folder:
             return self._folder
         with self._explained():
-            return self._download(next(filter(None, map(self._matching, _WEIGHT_FILES)), []))
+            return self._download(next(filter(None, map(self._matching, patterns or _WEIGHT_FILES)), []))
 
     def _matching(self, *patterns: str) -> list[str]:
         return [name for name in self.hub_sizes if any(fnmatch(name, pattern) for pattern in patterns)]
@@ -105,8 +113,9 @@ class ModelSource:
         )
 
     def _cached_copy(self, cause: Exception) -> Path:
-        config = huggingface_hub.try_to_load_from_cache(self.name, "config.json", revision=self._commit)
-        if not isinstance(config, str):
+        names = ("config.json", "modules.json")
+        cached = (huggingface_hub.try_to_load_from_cache(self.name, name, revision=self._commit) for name in names)
+        if (config := next((path for path in cached if isinstance(path, str)), None)) is None:
             raise cause
         logger.warning("the Hub did not answer (%s); using the cached copy of %s", type(cause).__name__, self.name)
         return Path(config).parent
