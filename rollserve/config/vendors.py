@@ -1,8 +1,9 @@
-"""The settings that only vendors' engines read."""
+"""The settings that come from vendors' engines."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from rollserve.config import kinds
+from rollserve.config import kinds, vllm_arguments
 from rollserve.config.kinds import BOOLEAN, TEXT, choice, integer, positive
 from rollserve.config.schema import Settings, built_in
 
@@ -14,17 +15,13 @@ _LENGTHS = kinds.Kind(
 
 @dataclass(frozen=True, kw_only=True)
 class VendorSettings(Settings):
-    max_input_len: int | None = built_in(
-        "option.max_input_len", integer(1), None, "Most prompt tokens on trtllm, neuronx, openvino and vllm"
-    )
-    max_output_len: int | None = built_in(
-        "option.max_output_len", integer(1), None, "Most output tokens on trtllm, neuronx, openvino and vllm"
-    )
+    max_input_len: int | None = built_in("option.max_input_len", integer(1), None, "Most prompt tokens")
+    max_output_len: int | None = built_in("option.max_output_len", integer(1), None, "Most output tokens")
     max_beam_width: int = built_in(
         "option.max_beam_width", kinds.Kind("1", integer(1, 1).parse), 1, "Beam search is not supported"
     )
     chunked_prefill: bool = built_in(
-        "option.enable_chunked_prefill", BOOLEAN, True, "trtllm: split long prompts", "option.enable_chunked_context"
+        "option.enable_chunked_prefill", BOOLEAN, True, "trtllm, vllm: split long prompts", "option.enable_chunked_context"
     )
     kv_free_fraction: float = built_in(
         "option.kv_cache_free_gpu_mem_fraction",
@@ -73,9 +70,28 @@ class VendorSettings(Settings):
         "option.distributed_executor_backend", choice("mp", "ray"), None, "vllm: `ray` spans a cluster's machines"
     )
     enforce_eager: bool = built_in("option.enforce_eager", BOOLEAN, False, "vllm: turn CUDA graphs off")
+    kv_transfer_config: dict[str, Any] | None = built_in(
+        "option.kv_transfer_config",
+        replace(kinds.JSON_OBJECT, is_secret=True),
+        None,
+        "vLLM's KV connector; `LMCacheConnectorV1` turns on [LMCache](backends.md#lmcache)",
+    )
+    lmcache_config_file: str | None = built_in(
+        "option.lmcache_config_file", TEXT, None, "LMCache's YAML file, relative to the model's folder"
+    )
+    lmcache_auto_config: bool = built_in(
+        "option.lmcache_auto_config", BOOLEAN, False, "Turn on LMCache, and size it from what is free"
+    )
+    kv_offloading_size: float | None = built_in(
+        "option.kv_offloading_size", positive(), None, "GiB of the host's memory for finished requests' prefixes"
+    )
 
 
 INERT_VENDOR_KEYS = (
+    # DJL's own scheduler's
+    "option.disable_flash_attn",
+    "option.max_sparsity",
+    "option.max_splits",
     # TensorRT-LLM's
     "option.backend",
     "option.enable_trt_overlap",
@@ -89,4 +105,8 @@ INERT_VENDOR_KEYS = (
     "option.speculative_draft_model",
     "option.speculative_length",
     "option.unroll",
+    # vLLM's. Those that would change the output are refused when a model is planned.
+    *vllm_arguments.TUNING,
+    *vllm_arguments.OWNED,
+    *vllm_arguments.ONLY_ON_VLLM,
 )

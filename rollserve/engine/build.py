@@ -30,6 +30,8 @@ _IDLE_WINDOWS = 2  # how much finished requests' prefixes may add to memory, unl
 def build_engine(folder: Path, plan: EnginePlan, report: Callable[[str], None] = lambda _: None) -> RollingBatchEngine:
     options, num_windows = plan.options, sizing.windows_per_sequence(plan)
     torch.set_num_threads(options.num_threads)
+    # cuDNN's attention builds a plan for each new shape, and the number of keys grows at every step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     runner = _load_runner(folder, plan, report)
 
     cache_bytes, block_bytes = _cache_bytes(runner, options), runner.bytes_per_token * BLOCK_SIZE
@@ -37,7 +39,10 @@ def build_engine(folder: Path, plan: EnginePlan, report: Callable[[str], None] =
     if remedy:
         logger.warning("The KV cache is small, so the context window is cut to %d tokens. %s.", window, remedy)
     num_blocks, blocks_per_sequence = cache_bytes // block_bytes, blocks_for(window * num_windows)
-    max_idle_blocks = num_blocks if options.kv_cache_mb or options.num_gpus else _IDLE_WINDOWS * blocks_per_sequence
+    max_idle_blocks = num_blocks
+    if not (options.kv_cache_mb or options.num_gpus):
+        asked = int(min(options.prefix_cache_mb * sizing.MB, cache_bytes)) // block_bytes
+        max_idle_blocks = max(asked, _IDLE_WINDOWS * blocks_per_sequence)
     num_blocks = min(num_blocks, options.max_sequences * blocks_per_sequence + max_idle_blocks)
     runner.allocate(num_blocks)
     num_tokens, megabytes = num_blocks * BLOCK_SIZE, num_blocks * block_bytes // sizing.MB

@@ -32,6 +32,7 @@ class EngineOptions:
     max_model_len: int | None = None
     kv_cache_mb: float | None = None
     prefix_caching: bool = True
+    prefix_cache_mb: float = 0  # raises what finished requests' prefixes may take on a CPU, within the KV cache
     num_threads: int = 1
     num_gpus: int = 0
     gpu_memory_utilization: float = 0.9

@@ -1,5 +1,6 @@
 """Which files hold a checkpoint's weights, and which tensors are in them, without reading the numbers."""
 
+import errno
 import json
 import math
 import re
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 from safetensors import safe_open
 
-from rollserve.errors import StartupError
+from rollserve.errors import OutOfMemoryError, StartupError
 
 _FILE_NAMES = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers looks for them
 _FLOATS = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
@@ -86,6 +87,8 @@ def read_weights(folder: Path, config: Mapping[str, Any]) -> Weights:
 
 
 def unreadable(folder: Path, problem: object) -> StartupError:
+    if isinstance(problem, OSError) and problem.errno == errno.ENOMEM:
+        return OutOfMemoryError(f"There is too little memory to load the weights in {folder}. Give the server more.")
     return StartupError(
         f"Cannot load the weights in {folder}: {problem}. If a file is missing or cut short, fetch it again."
     )

@@ -1,6 +1,7 @@
 """An entrypoint's context, its plan, and the three kinds of back-end."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -17,6 +18,9 @@ from rollserve.protocol import Invocation, Placement, Reply
 
 logger = logging.getLogger(__name__)
 
+# What the system, torch's allocators, CUDA, cuBLAS and C++ say when they raise an error of a general type.
+_OUT_OF_MEMORY = re.compile(r"(Cannot|can't) allocate memory|CUDA error: out of memory|_ALLOC_FAILED|std::bad_alloc")
+
 
 @dataclass(frozen=True)
 class LoadContext:
@@ -24,6 +28,8 @@ class LoadContext:
     placement: Placement
     report: Callable[[str], None]  # shows progress in the log and in /ping, and restarts the loading timeout
     notes: Notes = field(default_factory=Notes)
+    # An engine that runs in other processes adds a check, which raises once they have died. That ends the worker.
+    health_checks: list[Callable[[], None]] = field(default_factory=list, kw_only=True)
     # A worker sees the memory that others have taken. `rollserve check` sets these for workers that have not started.
     num_workers: int = 1
     reserved_bytes: int = 0
@@ -113,4 +119,9 @@ def as_bytes(body: Any) -> bytes:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return any(kind.__name__ in ("MemoryError", "OutOfMemoryError") for kind in type(error).__mro__)
+    """Whether this error, or one that caused it, says that memory ran out."""
+    return (
+        any(kind.__name__ in ("MemoryError", "OutOfMemoryError") for kind in type(error).__mro__)
+        or (isinstance(error, RuntimeError | OSError) and bool(_OUT_OF_MEMORY.search(str(error))))
+        or (error.__cause__ is not None and error.__cause__ is not error and is_out_of_memory(error.__cause__))
+    )

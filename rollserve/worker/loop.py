@@ -4,12 +4,15 @@ import contextlib
 import ctypes
 import gc
 import queue
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rollserve.engine.interface import Usage
 from rollserve.protocol import Cancel, Event, Generate, Invoke, Ping, Pong, Ready, Request, Step
+
+_HEALTH_INTERVAL_S = 1.0
 
 
 class Service(ABC):
@@ -50,9 +53,13 @@ class Service(ABC):
 
 
 class Loop:
-    def __init__(self, service: Service, send: Callable[[Step | Pong], None]) -> None:
+    def __init__(
+        self, service: Service, send: Callable[[Step | Pong], None], health_checks: Sequence[Callable[[], None]] = ()
+    ) -> None:
+        """The `health_checks` run every second, even while the worker is idle. One that raises ends the loop."""
         self.send = send  # thread-safe
         self._service = service
+        self._health_checks, self._checked_at = health_checks, time.monotonic()
         self._inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         service.start(self)
         gc.unfreeze()
@@ -68,10 +75,13 @@ class Loop:
     def run(self) -> None:
         service = self._service
         while True:
+            self._check_health()
+            timeout_s = service.poll_timeout_s()
             try:
-                item = self._inbox.get(timeout=service.poll_timeout_s())
+                item = self._inbox.get(timeout=_HEALTH_INTERVAL_S if timeout_s is None else timeout_s)
             except queue.Empty:
-                self.send(Step(service.step(), service.usage()))  # Even an empty step shows progress.
+                if timeout_s is not None:
+                    self.send(Step(service.step(), service.usage()))  # Even an empty step shows progress.
                 continue
             if item is None:
                 return
@@ -79,3 +89,9 @@ class Loop:
                 service.when_free(lambda: self.send(Pong()))
             elif events := service.cancel(item.id) if isinstance(item, Cancel) else service.add(item):
                 self.send(Step(events, service.usage()))
+
+    def _check_health(self) -> None:
+        if time.monotonic() - self._checked_at >= _HEALTH_INTERVAL_S:
+            self._checked_at = time.monotonic()
+            for check in self._health_checks:
+                check()

@@ -1,6 +1,7 @@
 """The torch runner: transformers' own model, with our paged attention in its attention hook."""
 
 import inspect
+import logging
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from rollserve.engine.runners.paged_attention import Batch, PagedBatch, PagedCac
 from rollserve.engine.runners.pretrained import describe
 from rollserve.engine.sampler import Floats
 from rollserve.engine.sequence import Chunk, Sequence
+
+logger = logging.getLogger(__name__)
 
 _HOOK = "rollserve"
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -50,6 +53,7 @@ class HookedModel:
         config = model.config.get_text_config()
         check_hookable(model.config, type(model))
         self.device: torch.device = model.device
+        self.is_split = len({weight.device for weight in model.parameters()}) > 1
         self._model = model
         self._selects_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._needs_window = 0 < (getattr(config, "sliding_window", None) or 0) < max_length
@@ -57,16 +61,18 @@ class HookedModel:
 
     def __call__(self, batch: Batch, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
         """Returns the logits at `rows` of the packed tokens. `rows` must not be empty."""
+        # accelerate moves a tensor to the first device, and the hidden states that it would index are on the last.
+        index = rows.tolist() if self.is_split else rows
         logits: Tensor = self._model(
             input_ids=token_ids[None],
             position_ids=positions[None],
             use_cache=False,
             paged_batch=batch,
-            **({"logits_to_keep": rows} if self._selects_logits else {}),
+            **({"logits_to_keep": index} if self._selects_logits else {}),
         ).logits[0]
         if self._needs_window and not batch.has_seen_window:
             raise UnsupportedModelError("the model keeps its sliding window from the attention hook")
-        return logits if self._selects_logits else logits[rows]
+        return logits if self._selects_logits else logits[index]
 
     def run(self, cache: PagedCache, chunks: list[Chunk]) -> Tensor:
         """Computes the chunks' logits with torch's attention."""
@@ -105,8 +111,9 @@ class HookedModel:
                 raise UnsupportedModelError("paged attention does not reproduce the model's own logits")
         except Exception as error:
             model.set_attn_implementation(own_attention)
-            if isinstance(error, UnsupportedModelError):
+            if isinstance(error, UnsupportedModelError | torch.OutOfMemoryError):
                 raise
+            logger.warning("The torch runner cannot serve, as the trial of paged attention failed: %r", error)
             raise UnsupportedModelError(f"the model fails with paged attention: {error!r}") from error
         self.vocab_size: int = min(vocab_size, expected.shape[-1])
         self.bytes_per_token = cache.bytes_per_token

@@ -20,7 +20,7 @@ from rollserve.engine.runners.paged_attention import PagedCache
 from rollserve.engine.runners.pretrained import describe
 from rollserve.engine.sampler import Draw, Drawn, Floats
 from rollserve.engine.sequence import Chunk, Sequence, blocks_for
-from rollserve.errors import StartupError
+from rollserve.errors import OutOfMemoryError
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class CudaRunner(DeviceRunner):
         self._graphs: DecodeGraphs | None = None
         self.uses_kernels = self._kernels_work()
         # A graph belongs to one device, and torch's attention has other shapes at every step.
-        self.uses_graphs = self.uses_kernels and len({weight.device for weight in model.parameters()}) == 1
+        self.uses_graphs = self.uses_kernels and not self._model.is_split
         self.description = f"{describe(model)}, {'Triton' if self.uses_kernels else 'torch'} attention"
         self.vocab_size = self._model.vocab_size
         self.bytes_per_token = self._model.bytes_per_token.total()
@@ -102,6 +102,8 @@ class CudaRunner(DeviceRunner):
     def _kernels_work(self) -> bool:
         try:
             check_kernels(self._model, self._num_processors)
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:  # The installed compiler and driver may raise anything.
             logger.warning("Serving with torch's attention, which is slower, as the Triton kernels failed: %r", error)
             return False
@@ -158,4 +160,4 @@ def _refusing_if_full(what: str, settings: str) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise StartupError(f"The GPU has too little memory left for {what}. Lower {settings}.") from error
+        raise OutOfMemoryError(f"The GPU has too little memory left for {what}. Lower {settings}.") from error
