@@ -1,3 +1,3 @@
-from rollserve.worker.djl.api.np_util import from_nd_list, to_nd_list
+from rollserve.bodies.ndlist import from_nd_list, to_nd_list
 
 __all__ = ["from_nd_list", "to_nd_list"]

@@ -88,7 +88,7 @@ class Input:
         return open_image(self.get_as_bytes(key), formats=None)
 
     def get_as_numpy(self, key: str | None = None) -> list[Any]:
-        from rollserve.worker.djl.api.np_util import from_nd_list
+        from rollserve.bodies.ndlist import from_nd_list
 
         return from_nd_list(self.get_as_bytes(key))
 

@@ -62,7 +62,7 @@ class Output:
         return self.add(to_json(val, indent=2), key, batch_index)
 
     def add_as_numpy(self, np_list: Any, key: str | None = None, batch_index: int | None = None) -> Self:
-        from rollserve.worker.djl.api.np_util import to_nd_list
+        from rollserve.bodies.ndlist import to_nd_list
 
         return self.add(to_nd_list(np_list), key, batch_index)
 
