@@ -16,6 +16,13 @@ from rollserve.bodies.arrays import check_decoded_size
 from rollserve.errors import InvalidRequestError
 
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF")
+_TAKE_AN_IMAGE_WITH_FIELDS = (
+    "visual-question-answering",
+    "vqa",
+    "document-question-answering",
+    "zero-shot-object-detection",
+)
+_IMAGE_FIELDS = ("image", "question", "candidate_labels", "word_boxes")
 _BYTES_PER_PIXEL = 4  # Pillow pads RGB
 _BYTES_PER_SAMPLE = 4
 _BLOCK_SAMPLES = 1 << 20
@@ -25,21 +32,46 @@ def prepare(items: list[Any], pipeline: Any) -> list[Any]:
     """Decodes a pipeline's inputs, since transformers would open a string as a URL or a path."""
     task = pipeline.task
     if task.endswith(("audio-classification", "speech-recognition")):
-        files, rate = list(map(_bytes, items)), pipeline.feature_extractor.sampling_rate
-        check_decoded_size(round(sum(map(_duration_s, files)) * rate) * _BYTES_PER_SAMPLE)
-        return [_samples(file, rate) for file in files]
+        return _sounds(items, pipeline.feature_extractor.sampling_rate)
+    if task in _TAKE_AN_IMAGE_WITH_FIELDS and all(isinstance(item, dict) for item in items):
+        return _images_with_fields(items)
     processors = (getattr(pipeline, name, None) for name in ("image_processor", "video_processor", "processor"))
-    if any(processor is not None for processor in processors) and not task.startswith("text"):
-        pictures = [item if hasattr(item, "getpixel") else open_image(_bytes(item)) for item in items]
-        check_decoded_size(sum(picture.width * picture.height for picture in pictures) * _BYTES_PER_PIXEL)
-        if any(max(picture.size) > limits.MAX_IMAGE_ASPECT * min(picture.size) for picture in pictures):
-            raise InvalidRequestError(
-                f"An image's sides differ by more than the limit of {limits.MAX_IMAGE_ASPECT} times. Crop it."
-            )
-        return [item if item is picture else _pixels(picture) for item, picture in zip(items, pictures, strict=True)]
+    has_processor = any(processor is not None for processor in processors) and not task.startswith("text")
+    if has_processor or task in _TAKE_AN_IMAGE_WITH_FIELDS:
+        return _images(items)
     if any(isinstance(item, bytes) for item in items):
         raise InvalidRequestError(f"This model does {task}, which takes text. Send JSON or plain text.")
     return items
+
+
+def _images(items: list[Any]) -> list[Any]:
+    """An input_fn may have decoded an image already."""
+    if all(isinstance(item, np.ndarray) for item in items):
+        return items
+    pictures = [item if hasattr(item, "getpixel") else open_image(_bytes(item)) for item in items]
+    check_decoded_size(sum(picture.width * picture.height for picture in pictures) * _BYTES_PER_PIXEL)
+    if any(max(picture.size) > limits.MAX_IMAGE_ASPECT * min(picture.size) for picture in pictures):
+        raise InvalidRequestError(
+            f"An image's sides differ by more than the limit of {limits.MAX_IMAGE_ASPECT} times. Crop it."
+        )
+    return [item if item is picture else _pixels(picture) for item, picture in zip(items, pictures, strict=True)]
+
+
+def _images_with_fields(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if any(item.keys() - _IMAGE_FIELDS for item in items):
+        raise InvalidRequestError(f"An input may have only these fields: {', '.join(_IMAGE_FIELDS)}.")
+    pictures = iter(_images([item["image"] for item in items if item.get("image") is not None]))
+    return [item if item.get("image") is None else item | {"image": next(pictures)} for item in items]
+
+
+def _sounds(items: list[Any], sampling_rate: int) -> list[Any]:
+    """An input_fn may have decoded a sound already, to its samples or to a dict that has them."""
+    values = (item.get("raw", item.get("array")) if isinstance(item, dict) else item for item in items)
+    if all(isinstance(value, np.ndarray) for value in values):
+        return items
+    files = list(map(_bytes, items))
+    check_decoded_size(round(sum(map(_duration_s, files)) * sampling_rate) * _BYTES_PER_SAMPLE)
+    return [_samples(file, sampling_rate) for file in files]
 
 
 def image(data: bytes) -> Any:
@@ -108,6 +140,8 @@ def _open_sound(data: bytes) -> Iterator[Any]:
 
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as sound:
+            if not sound.frames:
+                raise InvalidRequestError("The sound has no samples. Send a longer one.")
             if sound.frames > limits.MAX_AUDIO_SECONDS * sound.samplerate:
                 raise InvalidRequestError(
                     f"The sound is longer than the limit of {limits.MAX_AUDIO_SECONDS} seconds, "

@@ -10,6 +10,7 @@ import torch
 from rollserve import limits
 from rollserve.bodies.payloads import check_num_inputs
 from rollserve.errors import InvalidRequestError, UnavailableError
+from rollserve.handlers.huggingface import generating
 from rollserve.handlers.huggingface.parameters import STOPS, TOKEN_IDS
 
 _MOST_IN_A_BATCH = 16
@@ -19,6 +20,14 @@ _PREDICTION_CHARACTERS = 256  # what a fill-mask prediction costs besides its co
 _REPORT_INTERVAL_S = 0.25
 _ADDED_TEXT = ("prefix", "text_pair", "tools", "documents")  # parameters that become part of each input
 _NO_STATED_LENGTH = 1 << 24  # A tokenizer without a limit gives a huge number.
+_SHORT_SOUND_SAMPLES = 1 << 13  # Models that read samples begin with convolutions, which span fewer than these.
+_TRUNCATES = {  # the parameters with which each kind of pipeline cuts a long text
+    "TextClassificationPipeline": '{{"truncation": true, "max_length": {0}}}',
+    "FillMaskPipeline": '{{"tokenizer_kwargs": {{"truncation": true, "max_length": {0}}}}}',
+    "FeatureExtractionPipeline": '{{"tokenize_kwargs": {{"truncation": true, "max_length": {0}}}}}',
+    "TextGenerationPipeline": '{{"handle_long_generation": "hole"}}',
+    **dict.fromkeys(("TextToText", "Text2TextGenerationPipeline"), '{{"truncation": true}}'),
+}
 
 
 def check_costs(inputs: list[Any], options: dict[str, Any], model: Any, tokenizer: Any) -> None:
@@ -33,12 +42,19 @@ def check_costs(inputs: list[Any], options: dict[str, Any], model: Any, tokenize
     window = longest_sequence(model, tokenizer)
     for group in _groups(options):
         _check_generation(group, model, window, len(inputs))
+    check_beams(generating.stated(model) | generating.flattened(options), window)
     if isinstance(stride := options.get("stride"), int) and tokenizer is not None:
         length = tokenizer.model_max_length
         check_windows(longest, length, length - tokenizer.num_special_tokens_to_add() - stride, "stride")
     if getattr(tokenizer, "mask_token", None) and type(model).__name__.endswith("MaskedLM"):
         top_k = min(options.get("top_k") or 5, len(tokenizer))
         _check_predictions([text for text in inputs if isinstance(text, str)], top_k, tokenizer.mask_token)
+
+
+def check_beams(options: dict[str, Any], window: int) -> None:
+    """Beam search allocates the whole length at the start."""
+    if (candidates := num_candidates(options)) > 1:
+        _check_candidate_tokens(candidates * _num_new_tokens(options), window)
 
 
 def check_one_batch(inputs: list[Any]) -> None:
@@ -93,37 +109,42 @@ def num_candidates(options: dict[str, Any]) -> int:
 
 def longest_sequence(model: Any, tokenizer: Any) -> int:
     """A model with relative positions takes more tokens than it states, so every model is allowed a few thousand."""
-    config = model.config.get_text_config()
-    stated = (getattr(config, "max_position_embeddings", None), getattr(tokenizer, "model_max_length", None))
-    return max([limits.SHORT_SEQUENCE_TOKENS, *(length for length in stated if length and length < _NO_STATED_LENGTH)])
+    return max([limits.SHORT_SEQUENCE_TOKENS, *_stated_lengths(model, tokenizer)])
 
 
 @contextmanager
-def token_limits(model: Any, tokenizer: Any, options: dict[str, Any], *, lists_states: bool = False) -> Iterator[None]:
+def token_limits(model: Any, tokenizer: Any, options: dict[str, Any], *, kind: str = "") -> Iterator[None]:
     """Refuses a sequence that is too long just before the model would compute it, when its length is known.
 
-    `lists_states` says that the reply has the hidden state of every token.
+    A shorter one may still be too long for the model, which shows up as a mismatch of tensors. That is explained too.
     """
-    window, candidates, num_tokens = longest_sequence(model, tokenizer), num_candidates(options), 0
+    window, candidates = longest_sequence(model, tokenizer), num_candidates(options)
+    most = min(_stated_lengths(model, tokenizer), default=window)
+    num_tokens, likely_cause = 0, None
 
     def check(arguments: dict[str, Any]) -> None:
-        nonlocal num_tokens
-        if (samples := arguments.get("input_values")) is not None and samples.shape[-1] > limits.MAX_WHOLE_SAMPLES:
-            raise InvalidRequestError(
-                f"The sound has more samples than the limit of {limits.MAX_WHOLE_SAMPLES} for one pass of the model. "
-                "Split it, or for speech recognition set parameters.chunk_length_s."
-            )
+        nonlocal num_tokens, likely_cause
+        if (samples := arguments.get("input_values")) is not None:
+            likely_cause = _check_samples(samples.shape[-1])
         if (ids := arguments.get("input_ids")) is None:
             return
         if (length := ids.shape[-1]) > window:
-            raise too_long(length, min(window, tokenizer.model_max_length))
+            raise _too_long(length, most, kind)
+        mask = arguments.get("attention_mask")  # In a later step of a generation, only this has the whole length.
+        whole_length = mask.shape[-1] if isinstance(mask, torch.Tensor) else length
+        likely_cause = _too_long(length, most, kind) if whole_length > most else None
         _check_candidate_tokens(candidates * length, window)
-        if lists_states:
+        if kind == "FeatureExtractionPipeline":  # Its reply has the hidden state of every token.
             num_tokens += ids.numel()
             check_reply_numbers(num_tokens * model.config.get_text_config().hidden_size)
 
-    with _before_each_pass(model, check):
-        yield
+    try:
+        with _before_each_pass(model, check):
+            yield
+    except (RuntimeError, IndexError) as error:
+        if likely_cause is None:
+            raise
+        raise likely_cause from error
 
 
 @contextmanager
@@ -143,11 +164,33 @@ def time_limit(model: Any, seconds: float, report: Callable[[str], None]) -> Ite
         yield
 
 
-def too_long(num_tokens: int, most: int) -> InvalidRequestError:
-    return InvalidRequestError(
-        f"An input has {num_tokens} tokens, and this model takes at most {most}. "
-        'Shorten it, or send "parameters": {"truncation": true}.'
-    )
+def _stated_lengths(model: Any, tokenizer: Any) -> list[int]:
+    config = model.config.get_text_config()
+    stated = (getattr(config, "max_position_embeddings", None), getattr(tokenizer, "model_max_length", None))
+    return [length for length in stated if length and 0 < length < _NO_STATED_LENGTH]
+
+
+def _too_long(num_tokens: int, most: int, kind: str) -> InvalidRequestError:
+    truncation = f', or send "parameters": {_TRUNCATES[kind].format(most)}' if kind in _TRUNCATES else ""
+    if num_tokens <= most:
+        problem = f"The prompt and its reply would pass this model's {most} tokens. Lower max_new_tokens"
+    else:
+        problem = f"An input has {num_tokens} tokens, and this model takes at most {most}. Shorten it"
+    return InvalidRequestError(f"{problem}{truncation}.")
+
+
+def _check_samples(count: int) -> InvalidRequestError | None:
+    """Refuses a long sound. For a short one, returns the error to give if the model fails."""
+    if count > limits.MAX_WHOLE_SAMPLES:
+        raise InvalidRequestError(
+            f"The sound has more samples than the limit of {limits.MAX_WHOLE_SAMPLES} for one pass of the model. "
+            "Split it."
+        )
+    if count < _SHORT_SOUND_SAMPLES:
+        return InvalidRequestError(
+            f"The sound has {count} samples, which is too few for this model. Send a longer one."
+        )
+    return None
 
 
 @contextmanager
@@ -185,11 +228,12 @@ def _check_generation(options: dict[str, Any], model: Any, window: int, num_inpu
             )
     if options.get("padding") == "max_length" and (options.get("max_length") or 0) > window:
         raise InvalidRequestError(f"parameters.max_length pads to more than this model's {window} tokens. Lower it.")
-    num_new = options.get("max_new_tokens") or options.get("max_length") or 0
-    if (candidates := num_candidates(options)) > 1:  # Beam search allocates the whole length at the start.
-        _check_candidate_tokens(candidates * num_new, window)
     if options.get("return_dict_in_generate") and (options.get("output_scores") or options.get("output_logits")):
-        check_reply_numbers(num_inputs * candidates * num_new * vocab_size)
+        check_reply_numbers(num_inputs * num_candidates(options) * _num_new_tokens(options) * vocab_size)
+
+
+def _num_new_tokens(options: dict[str, Any]) -> int:
+    return options.get("max_new_tokens") or options.get("max_length") or 0
 
 
 def _check_candidate_tokens(count: int, window: int) -> None:

@@ -1,6 +1,5 @@
 """The parameters that a request may give each pipeline, with their types and bounds. No others reach the library."""
 
-import logging
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -8,9 +7,8 @@ import msgspec
 from msgspec import Meta
 
 from rollserve import limits
+from rollserve.bodies.fields import check_num_fields, convert, warn_unknown
 from rollserve.errors import InvalidRequestError
-
-logger = logging.getLogger(__name__)
 
 Shapes = dict[str, Any]  # Each name has a type, or the Shapes of an object.
 _Others = Literal["refused", "ignored", "passed"]  # what becomes of the names that have no shape
@@ -97,24 +95,26 @@ _GENERATE: Shapes = {
     "prefill_chunk_size": _COUNT,
     "cache_implementation": Literal["dynamic"],
 }
+GENERATE_NAMES = frozenset(_GENERATE)
 _LMI: Shapes = {"seed": _integer(-(2**63), 2**63 - 1), "details": bool, "stream": bool, "output_formatter": _WORD}
 _DECODING = _each(bool, "return_text", "return_tensors", "return_full_text", "clean_up_tokenization_spaces")
 _CHAT = _each(bool, "continue_final_message", "skip_special_tokens")
 _GENERATES: Shapes = {**_GENERATE, **_LMI, "generate_kwargs": _GENERATE}
 _WHISPER: Shapes = {
-    **_GENERATE,
+    **{name: shape for name, shape in _GENERATE.items() if name not in STOPS},
     **_each(_WORD, "language", "task", "prompt_condition_type"),
     **_each(_NUMBER, "compression_ratio_threshold", "logprob_threshold", "no_speech_threshold"),
     **_each(bool, "condition_on_prev_tokens", "is_multilingual", "force_unique_generate_call"),
     "temperature": _NUMBER | _list(_NUMBER, 16),
     "return_timestamps": bool | Literal["word", "char", "segment"],
 }
-_LABELS: Shapes = {"top_k": _LENGTH, "function_to_apply": _choice("sigmoid", "softmax", "none")}
+_LABELS: Shapes = {"top_k": _LENGTH, "function_to_apply": _choice("default", "sigmoid", "softmax", "none")}
 _ZERO_SHOT: Shapes = {"candidate_labels": _WORDS, "hypothesis_template": _TEMPLATE}
 _ANSWERS: Shapes = {
     **_each(_COUNT, "max_answer_len", "max_seq_len", "max_question_len"),
     **_each(bool, "handle_impossible_answer", "align_to_words"),
-    "top_k": _integer(1, 1024),
+    **_each(_integer(1, 1024), "top_k", "topk"),
+    "padding": _PADDING,
     "doc_stride": _LENGTH,
 }
 _IMAGE: Shapes = {"timeout": _NUMBER}  # It is for URLs, which are never opened.
@@ -143,7 +143,7 @@ PIPELINES = {
             "aggregation_strategy": _choice("none", "simple", "first", "average", "max"),
             "delimiter": _WORD,
             **_each(bool, "is_split_into_words", "grouped_entities", "ignore_subwords"),
-            "ignore_labels": _WORDS,
+            "ignore_labels": _list(_WORD, limits.MAX_INPUTS),
             "stride": _LENGTH,
             "offset_mapping": _list(_list(_pair(_LENGTH, _LENGTH), limits.MAX_INPUTS), limits.MAX_INPUTS),
         }
@@ -155,8 +155,7 @@ PIPELINES = {
     "ZeroShotClassificationPipeline": _Allowed(
         {**_ZERO_SHOT, "multi_label": bool, "multi_class": bool}, ignores_others=True
     ),
-    "QuestionAnswering": _Allowed(_ANSWERS),
-    "QuestionAnsweringPipeline": _Allowed({**_ANSWERS, "padding": _PADDING}, ignores_others=True),
+    **_each(_Allowed(_ANSWERS, ignores_others=True), "QuestionAnswering", "QuestionAnsweringPipeline"),
     "TableQuestionAnsweringPipeline": _Allowed(
         {"sequential": bool, "padding": _PADDING, "truncation": bool | _WORD}, ignores_others=True
     ),
@@ -233,48 +232,81 @@ PIPELINES = {
         {
             **(_IMAGE | _ANSWERS),
             "question": _TEXT,
-            "padding": _PADDING,
             "lang": Annotated[str, Meta(pattern=r"^[\w+]{1,64}$")],
             "word_boxes": _list(_pair(_WORD, _list(_LENGTH, 4)), limits.MAX_INPUTS),
         }
     ),
-    "VisualQuestionAnsweringPipeline": _Allowed(
-        {**_IMAGE, "question": _TEXT, "top_k": _LENGTH, "padding": _PADDING, "truncation": _TRUNCATION}
+    **_each(
+        _Allowed({**_IMAGE, "question": _TEXT, "top_k": _LENGTH, "padding": _PADDING, "truncation": _TRUNCATION}),
+        "VisualQuestionAnswering",
+        "VisualQuestionAnsweringPipeline",
     ),
-    "ImageToTextPipeline": _Allowed({**_IMAGE, **_GENERATES, "prompt": _TEXT}),
+    **_each(_Allowed({**_IMAGE, **_GENERATES, "prompt": _TEXT}), "ImageToText", "ImageToTextPipeline"),
     **_each(
         _Allowed({**_IMAGE, **_GENERATES, **_DECODING, **_CHAT, "text": _TEXT | _list(_TEXT, limits.MAX_INPUTS)}),
         "ImageTextToTextPipeline",
         "AnyToAnyPipeline",
     ),
 }
+_RENAMED = {"multi_class": "multi_label", "text_queries": "candidate_labels"}
+_NULL_IS_EVERY_LABEL = ("TextClassificationPipeline", "AudioClassificationPipeline")
 
-_MAX_WARNINGS = 100
-_warned: set[str] = set()
+
+def kind_of(pipeline: Any) -> str:
+    """The pipeline's key in PIPELINES. It is empty if a user's class reads the inputs or the parameters itself."""
+    return "" if _is_overridden(pipeline, "__call__", "_sanitize_parameters", "preprocess") else _listed_base(pipeline)
 
 
 def check_parameters(parameters: Any, pipeline: Any) -> dict[str, Any]:
     """Returns the parameters to call the pipeline with. The server chooses `batch_size`, so that one is dropped."""
-    kind = type(pipeline)
-    allowed = next((PIPELINES[base.__name__] for base in kind.__mro__ if base.__name__ in PIPELINES), _Allowed({}))
-    readers = (getattr(kind, name, check_parameters) for name in ("__call__", "_sanitize_parameters"))
-    is_users = any(reader.__module__.split(".")[0] not in ("transformers", "rollserve") for reader in readers)
+    kind = _listed_base(pipeline)
+    allowed, is_users = PIPELINES.get(kind, _Allowed({})), _is_overridden(pipeline, "__call__", "_sanitize_parameters")
     others: _Others = "passed" if is_users else "ignored" if allowed.ignores_others else "refused"
     checked = _check(parameters, {**allowed.shapes, "batch_size": Any}, "parameters", others)
-    return {name: value for name, value in checked.items() if name != "batch_size"}
+    checked.pop("batch_size", None)
+    if is_users:
+        return checked
+    every_label = {"top_k": None} if kind in _NULL_IS_EVERY_LABEL and "top_k" in checked else {}
+    return every_label | _as_the_library_reads(_without_nulls(checked), kind)
 
 
 def check_generate_arguments(arguments: dict[str, Any], *, from_handler: bool) -> dict[str, Any]:
     """For transformers' `generate`. A handler may add arguments of its own to its client's."""
-    return _check(arguments, _GENERATE | _LMI, "parameters", "passed" if from_handler else "refused")
+    return _without_nulls(_check(arguments, _GENERATE | _LMI, "parameters", "passed" if from_handler else "refused"))
+
+
+def _listed_base(pipeline: Any) -> str:
+    return next((base.__name__ for base in type(pipeline).__mro__ if base.__name__ in PIPELINES), "")
+
+
+def _is_overridden(pipeline: Any, *names: str) -> bool:
+    methods = (getattr(type(pipeline), name) for name in names if hasattr(pipeline, name))
+    return any(method.__module__.split(".")[0] not in ("transformers", "rollserve") for method in methods)
+
+
+def _without_nulls(options: dict[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in options.items() if value is not None}
+    return {name: _without_nulls(value) if isinstance(value, dict) else value for name, value in given.items()}
+
+
+def _as_the_library_reads(given: dict[str, Any], kind: str) -> dict[str, Any]:
+    """Rewrites the parameters that transformers 5 renamed, and the documented values that it does not understand."""
+    options = {_RENAMED[name]: value for name, value in given.items() if name in _RENAMED}
+    options |= {name: value for name, value in given.items() if name not in _RENAMED}
+    if (function := options.pop("function_to_apply", "default").lower()) != "default":
+        options["function_to_apply"] = function
+    if options.keys() & {"grouped_entities", "ignore_subwords"}:
+        is_grouped, is_by_word = options.pop("grouped_entities", False), options.pop("ignore_subwords", False)
+        options["aggregation_strategy"] = "none" if not is_grouped else "first" if is_by_word else "simple"
+    if kind.endswith("ClassificationPipeline") and isinstance(labels := options.get("candidate_labels"), str):
+        options["candidate_labels"] = [label.strip() for label in labels.split(",") if label.strip()]
+    return options
 
 
 def _check(given: Any, shapes: Shapes, path: str, others: _Others) -> dict[str, Any]:
-    """Converts leniently, so "true" is a boolean and 50.0 an integer."""
     if not isinstance(given, dict):
         raise InvalidRequestError(f"{path} must be an object.")
-    if len(given) > limits.MAX_FIELDS:
-        raise InvalidRequestError(f"{path} has more fields than the limit of {limits.MAX_FIELDS}. Leave some out.")
+    check_num_fields(given, path)
     checked = {}
     for name, value in given.items():
         if name in shapes:
@@ -282,7 +314,7 @@ def _check(given: Any, shapes: Shapes, path: str, others: _Others) -> dict[str, 
         elif others == "passed" and name not in _NEVER:
             checked[name] = value
         elif others == "ignored" and name not in _NEVER:
-            _warn_ignored(f"{path}.{name[:64]}")
+            warn_unknown(f"{path}.", name, shapes)
         elif value is not None:
             raise InvalidRequestError(
                 f"{path}.{name[:64]} cannot be set by a request. Leave it out. "
@@ -296,14 +328,4 @@ def _convert(value: Any, shape: Any, path: str, others: _Others) -> Any:
         return None
     if isinstance(shape, dict):
         return _check(value, shape, path, others)
-    try:
-        return msgspec.json.decode(msgspec.json.encode(msgspec.convert(value, shape, strict=False)))  # without tuples
-    except msgspec.ValidationError as error:
-        problem = str(error).replace("`", "")[:200]
-        raise InvalidRequestError(f"{path}: {problem[0].lower()}{problem[1:]}.") from error
-
-
-def _warn_ignored(name: str) -> None:
-    if name not in _warned and len(_warned) < _MAX_WARNINGS:
-        _warned.add(name)
-        logger.warning("a request has the field %r, which this task does not read", name)
+    return msgspec.json.decode(msgspec.json.encode(convert(value, shape, path=path)))  # without tuples

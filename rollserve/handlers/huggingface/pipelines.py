@@ -1,9 +1,8 @@
-"""Loads a task's pipeline, and wraps it to take a list of inputs and return one result for each."""
+"""Plans and loads a task's pipeline."""
 
 import logging
 import pkgutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,17 +11,17 @@ from typing import Any
 import torch
 import transformers
 from transformers import PretrainedConfig
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from rollserve.bodies import media
 from rollserve.engine.runners.pretrained import load_pretrained
-from rollserve.errors import InvalidRequestError, StartupError
+from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext, PipelineBackend
 from rollserve.handlers.checkpoint.files import DTYPES, Checkpoint
-from rollserve.handlers.checkpoint.tasks import EMBEDDING, GENERATION, RERANKING, SPEECH
-from rollserve.handlers.huggingface import costs, restored
+from rollserve.handlers.checkpoint.tasks import EMBEDDING, RERANKING
+from rollserve.handlers.huggingface import calls, costs, padding, restored
 from rollserve.handlers.huggingface.encoders import Embedder, Reranker, read_modules, stated_length
-from rollserve.handlers.huggingface.parameters import check_parameters
+from rollserve.handlers.huggingface.parameters import kind_of
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +30,10 @@ _PROCESSORS = {
     "processor": "AutoProcessor",
     "feature_extractor": "AutoFeatureExtractor",
 }
-_CLASSIFICATION = ("text-classification", "token-classification", "zero-shot-classification", "image-classification")
-_PADDING_IS_HARMLESS = (*_CLASSIFICATION, *GENERATION, "fill-mask")
-_LMI_ONLY = ("details", "stream", "output_formatter")
+_BATCH_TEXTS = (
+    *("TextClassificationPipeline", "TokenClassificationPipeline", "ZeroShotClassificationPipeline"),
+    *("FillMaskPipeline", "TextGenerationPipeline", "TextToText", "Text2TextGenerationPipeline"),
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class PipelinePlan:
         pipeline = self.assemble(model)
         logger.info("%s, in dynamic batches of up to %d", self.task, settings.batch_size)
         time_limit = partial(costs.time_limit, pipeline.model, settings.predict_timeout_s, self.context.report)
-        return PipelineBackend(self.task, pipeline, partial(_predict, self.task, pipeline), time_limit)
+        return PipelineBackend(self.task, pipeline, _predictor(self.task, pipeline), time_limit)
 
 
 def plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> PipelinePlan:
@@ -78,35 +78,57 @@ def plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> Pipelin
             return plan(transformers.AutoModelForSequenceClassification, (), partial(Reranker, **parts))
         embedder = partial(Embedder, **parts, modules=read_modules(model.folder), normalize=settings.normalize)
         return plan(transformers.AutoModel, ("pooler.", "decoder."), embedder)
-    restored.register()
-    try:
-        kind = PIPELINE_REGISTRY.check_task(task)[1]["impl"]
-    except KeyError:
-        tasks = ", ".join(sorted([*PIPELINE_REGISTRY.supported_tasks, EMBEDDING, RERANKING]))
-        raise settings.refusal("task", f"expected one of {tasks}.") from None
+    kind, auto_classes = _classes(task, model, context)
     context.notes.begin("runner")
-    auto_class = _auto_class(task, model.config)
+    auto_class = _auto_class(task, auto_classes, model.config)
     context.notes.begin("model")
     trust = settings.trust_remote_code
-    parts = _processors(pkgutil.resolve_name(kind) if isinstance(kind, str) else kind, task, model, trust)
+    parts = _processors(kind, task, model, trust)
 
     def assemble(loaded: Any) -> Any:
+        if task == "image-feature-extraction" and not any(
+            "pooler." in name for name in model.weights.tensors or ["pooler."]
+        ):
+            _remove_random_pooler(loaded)
         device = {} if len(context.placement.gpus) > 1 else {"device": loaded.device}
-        return transformers.pipeline(task, loaded, trust_remote_code=trust, **parts, **device)
+        return transformers.pipeline(task, loaded, pipeline_class=kind, trust_remote_code=trust, **parts, **device)
 
-    return plan(auto_class, ("pooler.", "masked_spec_embed"), assemble)
+    reads_pooler = auto_class is transformers.AutoModelForSequenceClassification
+    return plan(auto_class, ("masked_spec_embed",) if reads_pooler else ("pooler.", "masked_spec_embed"), assemble)
 
 
-def _auto_class(task: str, config: PretrainedConfig) -> Any:
-    for kind in PIPELINE_REGISTRY.check_task(task)[1]["pt"]:
+def _classes(task: str, model: Checkpoint, context: LoadContext) -> tuple[Any, list[Any]]:
+    """The class of the task's pipeline, and the classes that may load its model."""
+    settings, own = context.model.settings, getattr(model.config, "custom_pipelines", None) or {}
+    if task in own:
+        if not settings.trust_remote_code:
+            raise StartupError(
+                f"{model.name} comes with a {task} pipeline of its own: read its code, and set "
+                "option.trust_remote_code=true."
+            )
+        names = [own[task]["pt"]] if isinstance(own[task]["pt"], str) else own[task]["pt"]
+        kind = get_class_from_dynamic_module(own[task]["impl"], model.folder)
+        return kind, [getattr(transformers, name) for name in names]
+    restored.register()
+    try:
+        entry = PIPELINE_REGISTRY.check_task(task)[1]
+    except KeyError:
+        tasks = ", ".join(sorted([*PIPELINE_REGISTRY.supported_tasks, *own, EMBEDDING, RERANKING]))
+        raise settings.refusal("task", f"expected one of {tasks}.") from None
+    return pkgutil.resolve_name(entry["impl"]) if isinstance(entry["impl"], str) else entry["impl"], entry["pt"]
+
+
+def _auto_class(task: str, candidates: list[Any], config: PretrainedConfig) -> Any:
+    for kind in candidates:
         if type(config) in kind._model_mapping or kind.__name__ in getattr(config, "auto_map", {}):
             return kind
     raise StartupError(f"transformers has no {task} model of type {config.model_type}. Check option.task.")
 
 
 def _processors(kind: Any, task: str, model: Checkpoint, trust: bool) -> dict[str, Any]:
-    """The tokenizer and the processors that this class of pipeline requires."""
-    parts: dict[str, Any] = {}
+    """The tokenizer and the processors for this class of pipeline. transformers looks for the optional ones itself."""
+    optional = (name for name in ("tokenizer", *_PROCESSORS) if getattr(kind, f"_load_{name}") is None)
+    parts: dict[str, Any] = dict.fromkeys(optional, str(model.folder))
     for name, loader in _PROCESSORS.items():
         if getattr(kind, f"_load_{name}"):
             try:
@@ -124,96 +146,37 @@ def _processors(kind: Any, task: str, model: Checkpoint, trust: bool) -> dict[st
     return parts
 
 
-def _predict(task: str, pipeline: Any, inputs: list[Any], parameters: dict[str, Any]) -> list[Any]:
-    with checked_call(pipeline, inputs, parameters) as (inputs, options):
-        if options.get("top_k", 0) is None and task != "text-classification":  # Only there does None mean all labels.
-            del options["top_k"]
-        if any(isinstance(item, int | float | None) for item in inputs):
-            raise InvalidRequestError(f"An input is a number, a boolean or null, which {task} cannot read. Send text.")
-        if task.startswith("zero-shot") and not options.get("candidate_labels", options.get("text_queries")):
-            raise InvalidRequestError(
-                'This task needs its labels, as in "parameters": {"candidate_labels": ["a", "b"]}.'
-            )
-        if task in (EMBEDDING, RERANKING):
-            return list(pipeline(inputs, **options))
-        if wants_every_label(pipeline, options):
-            return every_label(pipeline, inputs, options)
-        if task in GENERATION:
-            options = generation_options(options, pipeline.tokenizer)
-            if "seed" in options or "max_length" in options:  # A padded batch would change their effect.
-                return [_generate_alone(pipeline, item, dict(options)) for item in inputs]
-        return _predict_in_batches(task, pipeline, inputs, options)
+def _remove_random_pooler(model: Any) -> None:
+    """A classifier's checkpoint has no weights for it. Without the layer, the pipeline refuses `pool`."""
+    if any(name.startswith("pooler.") for name, _ in model.named_parameters()):
+        model.pooler = None
 
 
-def _predict_in_batches(task: str, pipeline: Any, inputs: list[Any], options: dict[str, Any]) -> list[Any]:
-    can_pad = pipeline.tokenizer is None or pipeline.tokenizer.pad_token is not None
-    is_seq2seq_speech = task == SPEECH and pipeline.model.config.is_encoder_decoder
-    if (task in _PADDING_IS_HARMLESS and can_pad) or is_seq2seq_speech:
-        options = options | {"batch_size": costs.batch_size(inputs, options, generates=pipeline.model.can_generate())}
-    try:
-        results = pipeline(inputs, **options)
-    except (RuntimeError, IndexError):
-        _check_lengths(inputs, pipeline.tokenizer)
-        raise
-    if len(inputs) == 1 and task in ("fill-mask", "question-answering"):  # These tasks unwrap a list of one.
-        results = [results]
-    if len(results) != len(inputs):
-        raise InvalidRequestError("Each input must be one example. For several, make inputs a list of them.")
-    return [_unwrapped(result) for result in results] if task in GENERATION else list(results)
+def _predictor(task: str, pipeline: Any) -> Callable[[list[Any], dict[str, Any]], list[Any]]:
+    if task in (EMBEDDING, RERANKING):
+        return partial(_encode, pipeline)
+    if (kind := kind_of(pipeline)) in _BATCH_TEXTS:
+        can_batch = padding.is_harmless(pipeline.model, pipeline.tokenizer)
+        if not can_batch:
+            logger.info("padding would change this model's results, so it computes one input at a time")
+    else:  # Whisper pads every sound to the same length, even alone.
+        can_batch = kind == "ImageClassificationPipeline" or (kind and pipeline.model.config.model_type == "whisper")
+    return partial(calls.predict, pipeline, can_batch=bool(can_batch))
 
 
-@contextmanager
-def checked_call(pipeline: Any, inputs: Any, parameters: Any) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Gives a client's inputs and parameters as the pipeline may take them, and limits the call in the block."""
-    options = check_parameters(parameters, pipeline)
-    items = inputs if isinstance(inputs, list) else [inputs]
-    if not isinstance(pipeline, Embedder | Reranker):
-        items = media.prepare(items, pipeline)
-    costs.check_costs(items, options, pipeline.model, pipeline.tokenizer)
-    lists_states = type(pipeline).__name__ == "FeatureExtractionPipeline"
-    with costs.token_limits(pipeline.model, pipeline.tokenizer, options, lists_states=lists_states):
-        yield items if isinstance(inputs, list) else items[0], options
+def _encode(encoder: Any, inputs: list[Any], parameters: dict[str, Any]) -> list[Any]:
+    with calls.checked_call(encoder, inputs, parameters) as (inputs, options):
+        return list(encoder(inputs, **options))
 
 
-def every_label(pipeline: Any, inputs: Any, parameters: dict[str, Any]) -> list[Any]:
-    """Returns every label for each input, in id order, as `return_all_scores` did before transformers 5."""
-    options = {name: value for name, value in parameters.items() if name != "return_all_scores"} | {"top_k": None}
-    order = list(pipeline.model.config.id2label.values())
-    results = pipeline(inputs if isinstance(inputs, list) else [inputs], **options)
-    return [sorted(labels, key=lambda label: order.index(label["label"])) for labels in results]
+# Only until their callers use calls.py and token_stream.py.
+checked_call = calls.checked_call
+every_label = calls._every_label
 
 
 def wants_every_label(pipeline: Any, parameters: dict[str, Any]) -> bool:
-    return isinstance(pipeline, transformers.TextClassificationPipeline) and bool(parameters.get("return_all_scores"))
+    return bool(parameters.get("return_all_scores"))
 
 
 def generation_options(parameters: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
-    """Translates LMI's names and defaults for `generate`."""
-    options = {name: value for name, value in parameters.items() if name not in _LMI_ONLY and value is not None}
-    if stop := options.pop("stop_sequences", None) or options.pop("stop", None):
-        options |= {"stop_strings": stop, "tokenizer": tokenizer}
-    if options.get("temperature") == 0:
-        options = {name: value for name, value in options.items() if name not in ("temperature", "top_p", "top_k")}
-        options["do_sample"] = False
-    options.setdefault("do_sample", any(name in options for name in ("temperature", "top_p", "top_k", "min_p")))
-    if "max_length" not in options:
-        options.setdefault("max_new_tokens", 30)
-    return options
-
-
-def _generate_alone(pipeline: Any, item: Any, options: dict[str, Any]) -> Any:
-    with torch.random.fork_rng(enabled="seed" in options):
-        if "seed" in options:
-            torch.manual_seed(options.pop("seed"))
-        return _unwrapped(pipeline(item, **options))
-
-
-def _unwrapped(result: Any) -> Any:
-    return result[0] if isinstance(result, list) and len(result) == 1 else result
-
-
-def _check_lengths(inputs: list[Any], tokenizer: Any) -> None:
-    """An input that is too long shows up as a mismatch of tensors, which tells the client nothing."""
-    for text in (item for item in inputs if isinstance(item, str) and tokenizer):
-        if (count := len(tokenizer.encode(text, verbose=False))) > tokenizer.model_max_length:
-            raise costs.too_long(count, tokenizer.model_max_length)
+    return parameters
