@@ -82,7 +82,8 @@ def tokenizer():
 def prompt(num_sentences):
     engine = SimpleNamespace(limits=Limits(len(tokenizer()), 131071, 131071, 131072))
     prompts = Prompts(GenerationBackend(engine, tokenizer(), frozenset()), Vocabulary(tokenizer()).longest_token)
-    return functools.partial(prompts.token_ids, SENTENCE * num_sentences, None, is_chat=False)
+    generation = Generation(prompt=SENTENCE * num_sentences, sampling=Sampling(max_new_tokens=1))
+    return functools.partial(prompts.token_ids, generation.prompt, generation)
 
 
 def invalid_bytes(num_tokens):

@@ -7,6 +7,7 @@ from rollserve.config import environment
 from rollserve.config.model import ModelSettings
 from rollserve.config.schema import Settings
 from rollserve.config.server import ServerSettings
+from rollserve.config.tabular import TabularSettings
 from rollserve.config.tasks import TaskSettings
 from rollserve.config.vendors import VendorSettings
 
@@ -15,12 +16,14 @@ PAGE = Path(__file__).with_name("configuration.md")
 
 def updated(page: str) -> str:
     tables = {
-        "model keys": _keys(ModelSettings(), without=(TaskSettings, VendorSettings)),
+        "model keys": _keys(ModelSettings(), without=(TabularSettings, TaskSettings, VendorSettings)),
         "task keys": _keys(TaskSettings()),
+        "tabular keys": _keys(TabularSettings()),
         "vendor keys": _keys(VendorSettings()),
         "server keys": _keys(ServerSettings()),
         "sagemaker variables": _variables(environment.SAGEMAKER_MODEL),
         "fallback variables": _variables(environment.MODEL_FALLBACKS),
+        "built-in variables": _variables(environment.BUILT_IN_FALLBACKS),
     }
     for name, table in tables.items():
         page = re.sub(rf"(<!-- {name} -->\n)(\|.*\n)*", lambda match, table=table: match[1] + table, page)

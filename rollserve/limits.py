@@ -33,6 +33,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOKEN_IDS = 1024  # in stop_token_ids or logit_bias
 MAX_TOP_LOGPROBS = 20
+MAX_NGRAM_SIZE = 1024
 MAX_GRAMMAR_LENGTH = 1 << 17  # a schema, an expression, a list of choices, or all the tools
 # llguidance takes quadratic time in these three.
 MAX_PATTERN_LENGTH = 8192  # one expression, or all the different ones in a schema

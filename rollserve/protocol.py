@@ -62,12 +62,15 @@ class Chat(msgspec.Struct, frozen=True, omit_defaults=True):
     functions: list[dict[str, Any]] = []  # the tools that may be called
     is_call_forced: bool = False
     allows_parallel_calls: bool = True
-    template_options: dict[str, str | bool] = {}
+    template_options: dict[str, Any] = {}  # keywords of apply_chat_template
 
 
 class Grammar(msgspec.Struct, frozen=True):
     kind: Literal["json", "regex", "choice", "tool"]
     source: str  # a JSON schema, an expression, a JSON list of strings, or Lark
+
+
+AS_MANY_AS_FIT = -1  # a Generation.truncate that leaves room for max_new_tokens
 
 
 class Generation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -79,7 +82,11 @@ class Generation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     include_stop: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    truncate: int | None = None  # keep only this many of the prompt's last tokens
+    add_special_tokens: bool | None = None  # By default a text gets them, and a chat does not.
+    truncate: int | None = None  # keep only this many of the prompt's tokens
+    truncation_side: Literal["left", "right"] = "left"  # where tokens are dropped
+    max_length: int | None = None  # of the prompt and the output together
+    min_length: int = 0
     echo: bool = False  # send the prompt's tokens back
     grammar: Grammar | None = None
     only_tokenize: bool = False  # report the prompt's spans, and generate nothing
@@ -109,7 +116,7 @@ class Generate(_Message):
         return self.id - self.index
 
 
-EMBED = "rollserve:embed"  # an Invocation.function: a JSON list of texts or token ids in, Embeddings out
+EMBED = "rollserve:embed"  # an Invocation.function: JSON with "inputs" and "parameters" in, Embeddings out
 
 
 class Embeddings(msgspec.Struct):
@@ -172,6 +179,7 @@ class Ready(_Message):
     revision: str | None = None
     max_prompt_tokens: int | None = None
     max_total_tokens: int | None = None
+    generation_defaults: dict[str, Any] = {}
 
 
 class LoadFailed(_Message):

@@ -24,6 +24,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    no_repeat_ngram_size: int = 0
     logit_bias: dict[int, float] = {}
 
     # Log-probabilities are the model's own, before bias, penalties and temperature.

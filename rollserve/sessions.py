@@ -76,11 +76,15 @@ class SessionManager:
     def __init__(self, properties: Mapping[str, Any]) -> None:
         self.expiration = int(properties.get("sessions_expiration") or DEFAULT_EXPIRATION_S)
         self.sessions_path = str(properties.get("sessions_path") or _default_folder())
+        self._seen: dict[str, Session] = {}
 
     @property
     def sessions(self) -> dict[str, Session]:
+        """A session's expiry never changes, so it is read only once."""
         names = (folder.name for folder in Path(self.sessions_path).glob("*"))
-        return {name: Session(name, self.sessions_path) for name in names if _ID.fullmatch(name)}
+        seen = {name: self._seen.get(name) or self._load(name) for name in names}
+        self._seen = {name: session for name, session in seen.items() if session and session.expiration_ts}
+        return self._seen
 
     def create_session(self) -> Session:
         for expired in (session for session in self.sessions.values() if session.has_expired):
@@ -103,10 +107,17 @@ class SessionManager:
         self._find(session_id).remove()
 
     def _find(self, session_id: str) -> Session:
-        """The id comes from a client, so it becomes part of a path only if it has the form of one of ours."""
-        if not (_ID.fullmatch(session_id) and Path(self.sessions_path, session_id).is_dir()):
-            raise ValueError(f"session not found: {session_id[:100]}")
-        return Session(session_id, self.sessions_path)
+        if session := self._load(session_id):
+            return session
+        raise ValueError(f"session not found: {session_id[:100]}")
+
+    def _load(self, session_id: str) -> Session | None:
+        """The id comes from a client, and anyone may write to /dev/shm. Only our own folders are unpickled."""
+        try:
+            is_ours = _ID.fullmatch(session_id) and Path(self.sessions_path, session_id).lstat().st_uid == os.geteuid()
+        except OSError:
+            return None
+        return Session(session_id, self.sessions_path) if is_ours else None
 
 
 def _default_folder() -> Path:

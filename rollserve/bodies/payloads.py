@@ -180,14 +180,14 @@ def to_json(value: Any, **options: Any) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-def to_csv(rows: list[Any]) -> bytes:
+def to_csv(rows: list[Any], line_end: str = "\n") -> bytes:
     """Dicts become rows under a header, lists become plain rows, and anything nested in a cell becomes JSON."""
 
     def cell(value: Any) -> Any:
         return value if isinstance(value, str) else to_json(value).decode()
 
     output = io.StringIO()
-    writer = csv.writer(output, lineterminator="\n")
+    writer = csv.writer(output, lineterminator=line_end)
     if rows and all(isinstance(row, dict) for row in rows):
         names = list(dict.fromkeys(name for row in rows for name in row))
         rows = [names, *([row.get(name, "") for name in names] for row in rows)]

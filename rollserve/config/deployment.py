@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollserve.config import kinds
+from rollserve.config.compat import suggestion
 from rollserve.config.discovery import find_models, model_root
 from rollserve.config.entries import Entry, fold
 from rollserve.config.environment import Environment
@@ -47,19 +48,24 @@ class Deployment:
         """A remote model has only the settings of the environment until it has been fetched."""
         folder = spec.folder and model_root(spec.folder)
         file, notes = _model_file(folder) if folder else ([], [])
+        if folder and any(folder.glob("adapters/*/adapter_config.json")):
+            notes.append(f"{folder / 'adapters'} holds LoRA adapters, which are not supported. Merge one to serve it")
         on_cpu = any(entry.key == "load_on_devices" and entry.value == kinds.CPU for entry in (*spec.overrides, *file))
-        settings = resolve_model(
-            [
-                *spec.overrides,
-                *self.environment.model_overrides(),
-                *_for_device(file, "gpu" if self.has_gpus and not on_cpu else "cpu"),
-                *self.environment.model_options(),
-                *spec.fallbacks,
-                *self.server.model_defaults,
-            ]
+        entries = [
+            *spec.overrides,
+            *self.environment.model_overrides(),
+            *_for_device(file, "gpu" if self.has_gpus and not on_cpu else "cpu"),
+            *self.environment.model_options(),
+            *spec.fallbacks,
+            *self.server.model_defaults,
+        ]
+        model = ModelConfig(spec.name, spec.version, str(folder) if folder else None, resolve_model(entries))
+        if not (model.has_user_code or spec.remote):
+            model = dataclasses.replace(model, settings=resolve_model([*entries, *self.environment.built_in_options()]))
+        settings = model.settings
+        model = model.with_settings(
+            notes=(*notes, *settings.notes, *suggestion(entries, has_user_code=model.has_user_code))
         )
-        settings = dataclasses.replace(settings, notes=(*notes, *settings.notes))
-        model = ModelConfig(spec.name, spec.version, str(folder) if folder else None, settings)
         if settings.problems and not (model.has_user_code or spec.remote):
             raise StartupError(settings.problems[0])
         return model

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from rollserve.config import kinds
 from rollserve.config.entries import Entry, clean, fold
-from rollserve.config.schema import parse
+from rollserve.config.schema import parse, refusal
 
 # Kubernetes injects these for a Service named, say, "serving" or "serving-gpu".
 _SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_PROTO|_PORT|_ADDR)?)")
@@ -19,6 +19,7 @@ SAGEMAKER_MODEL = (
     ("SAGEMAKER_STARTUP_TIMEOUT", "option.model_loading_timeout"),
     ("SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS", "option.predict_timeout"),
     ("SAGEMAKER_MODEL_SERVER_TIMEOUT", "option.predict_timeout"),
+    ("SAGEMAKER_DEFAULT_INVOCATIONS_ACCEPT", "option.default_accept"),
 )
 MODEL_FALLBACKS = (
     ("TENSOR_PARALLEL_DEGREE", "option.tensor_parallel_degree"),
@@ -36,7 +37,30 @@ MODEL_FALLBACKS = (
     ("MAX_BATCH_SIZE", "option.max_rolling_batch_size"),
     ("MAX_BATCH_PREFILL_TOKENS", "option.max_rolling_batch_prefill_tokens"),
     ("CUDA_MEMORY_FRACTION", "option.gpu_memory_utilization"),
+    ("MAX_INPUT_TOKENS", "option.max_input_len"),
+    ("MAX_INPUT_LENGTH", "option.max_input_len"),
+    ("MAX_TOTAL_TOKENS", "option.max_total_tokens"),
 )
+# TGI's and TEI's names. A user's own code may give such plain words another meaning, so they apply only without any.
+BUILT_IN_FALLBACKS = (
+    ("REVISION", "option.revision"),
+    ("DTYPE", "option.dtype"),
+    ("QUANTIZE", "option.quantize"),
+    ("TRUST_REMOTE_CODE", "option.trust_remote_code"),
+    ("NUM_SHARD", "option.tensor_parallel_degree"),
+    ("POOLING", "pooling"),
+    ("DEFAULT_PROMPT", "default_prompt"),
+    ("DEFAULT_PROMPT_NAME", "default_prompt_name"),
+    ("AUTO_TRUNCATE", "truncation"),
+    ("DENSE_PATH", "dense"),
+)
+_CHANGE_ROPE = "rollserve takes RoPE's scaling from the model. Put it in config.json as rope_scaling, and unset this."
+_REFUSED = {
+    "LORA_ADAPTERS": "LoRA adapters are not supported. Merge the adapter into the model, and unset this.",
+    "ROPE_FACTOR": _CHANGE_ROPE,
+    "ROPE_SCALING": _CHANGE_ROPE,
+    "TOKENIZER_CONFIG_PATH": "the model's own file is used. To change its template, set option.chat_template.",
+}
 
 
 class Environment:
@@ -44,6 +68,8 @@ class Environment:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._values = {name: value for name in sorted(environ) if (value := clean(environ[name]))}
+        if "DEFAULT_PROMPT" in self._values:  # Its blanks count, as in "query: ".
+            self._values["DEFAULT_PROMPT"] = environ["DEFAULT_PROMPT"]
 
     def entry(self, name: str, key: str | None = None) -> Entry | None:
         return Entry(key or name, self._values[name], name) if name in self._values else None
@@ -57,6 +83,7 @@ class Environment:
             yield Entry("max_request_size", str(megabytes << 20), payload.source)
         yield from self._prefixed("SERVING_")
         yield from self._renamed(
+            ("SAGEMAKER_BATCH_STRATEGY", "batch_strategy"),
             ("MAX_CONCURRENT_REQUESTS", "job_queue_size"),
             ("ALLOW_REQUEST_HANDLER_OVERRIDE", "allow_request_handler_override"),
         )
@@ -77,6 +104,13 @@ class Environment:
         yield from self._renamed(*MODEL_FALLBACKS)
         if graphs := self.entry("ENABLE_CUDA_GRAPHS"):
             yield Entry("option.enforce_eager", str(not parse(graphs, kinds.BOOLEAN)).lower(), graphs.source)
+
+    def built_in_options(self) -> Iterator[Entry]:
+        """These apply only to a model with no code of its own. Raises StartupError for one that cannot apply."""
+        for name, problem in _REFUSED.items():
+            if entry := self.entry(name):
+                raise refusal(entry, problem)
+        return self._renamed(*BUILT_IN_FALLBACKS)
 
     def hub_model_options(self) -> Iterator[Entry]:
         """These apply only to the model of HF_MODEL_ID."""

@@ -1,9 +1,10 @@
 """The kinds of value that a setting can take."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from urllib.parse import urlsplit
 
 T = TypeVar("T")
@@ -106,6 +107,11 @@ def _pattern(text: str) -> str:
         raise ValueError from error
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    _require(isinstance(value := json.loads(text), dict))
+    return dict(value)
+
+
 def _header_name(text: str) -> str:
     _require(re.fullmatch(r"[A-Za-z0-9_-]+", text))
     return text
@@ -125,5 +131,6 @@ DEVICES = Kind("* or a list such as 0;1, where -1 is the CPU", _devices)  # "*" 
 VARIABLES = Kind("a list such as A=1,B=2", _variables, is_free_text=True, is_secret=True)
 ADDRESS = Kind("http://HOST:PORT, https://HOST:PORT or unix:PATH", _address)
 PATTERN = Kind("a regular expression", _pattern, is_free_text=True)
+JSON_OBJECT = Kind("a JSON object", _json_object, is_free_text=True)
 HEADER_NAME = Kind("the name of an HTTP header", _header_name)
 HEADER_VALUE = Kind("a list with commas, in ASCII", _header_value)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,13 @@ from rollserve.config.entries import Entry
 from rollserve.config.entrypoints import ENTRYPOINTS
 from rollserve.config.kinds import BOOLEAN, TEXT, choice, integer, positive
 from rollserve.config.schema import built_in, resolve, setting
+from rollserve.config.specs import without_zoo_urls
+from rollserve.config.tabular import TabularSettings
 from rollserve.config.tasks import INERT_TASK_KEYS, TaskSettings
 from rollserve.config.vendors import INERT_VENDOR_KEYS, VendorSettings
+from rollserve.config.vllm_arguments import UNSUPPORTED
 from rollserve.host import NEURON_PREFIX
+from rollserve.sessions import DEFAULT_EXPIRATION_S
 
 _DJL_NAMES = {djl_name: name for name, entrypoint in ENTRYPOINTS.items() for djl_name in entrypoint.djl_names}
 _BY_ROLLING_BATCH = {entrypoint.rolling_batch: name for name, entrypoint in ENTRYPOINTS.items()}
@@ -38,7 +42,7 @@ _DTYPE = choice(
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings(TaskSettings, VendorSettings):
+class ModelSettings(TabularSettings, TaskSettings, VendorSettings):
     compat: str = setting("compat", choice(*CONTAINERS), DEFAULT, "The container whose defaults and replies apply")
 
     # What to load
@@ -64,7 +68,11 @@ class ModelSettings(TaskSettings, VendorSettings):
     )
     dtype: str = built_in("option.dtype", _DTYPE, "auto", "Width of the weights; on CPU, arithmetic is always fp32")
     quantize: str | None = built_in(
-        "option.quantize", _QUANTIZE, None, "Weight quantization; on our own engine, `int8` needs the native runner"
+        "option.quantize",
+        _QUANTIZE,
+        None,
+        "Weight quantization; on our own engine, `int8` needs the native runner",
+        "option.quantization",
     )
     load_in_8bit: bool = built_in(
         "option.load_in_8bit", _ONLY_FALSE, False, "bitsandbytes is not supported", "option.load_in_4bit"
@@ -84,6 +92,7 @@ class ModelSettings(TaskSettings, VendorSettings):
         None,
         "Prompt tokens in one step (default: the runner chooses)",
         "option.max_num_tokens",
+        "option.max_num_batched_tokens",
     )
     max_model_len: int | None = built_in(
         "option.max_model_len",
@@ -92,6 +101,9 @@ class ModelSettings(TaskSettings, VendorSettings):
         "Most tokens of prompt plus output (default: the model's limit)",
         "option.max_seq_len",
         "option.n_positions",
+    )
+    max_total_tokens: int | None = built_in(
+        "option.max_total_tokens", integer(2), None, "Lowers that limit, unless `option.max_model_len` is set"
     )
     kv_cache_mb: float | None = built_in(
         "option.kv_cache_mb", positive(), None, "MB of KV cache for each worker (default: sized from free memory)"
@@ -121,7 +133,7 @@ class ModelSettings(TaskSettings, VendorSettings):
         "option.async_mode",
         BOOLEAN,
         False,
-        "Ignore `option.rolling_batch=disable`; `async def` handlers work without it",
+        "Keep the rolling batch, whatever `option.rolling_batch` and `option.enable_streaming` say",
     )
 
     # Replies
@@ -135,6 +147,33 @@ class ModelSettings(TaskSettings, VendorSettings):
         "false",
         "Use DJL's legacy streaming, which turns the rolling batch off",
     )
+    decoding_strategy: str = built_in(
+        "option.decoding_strategy", choice("greedy", "sample"), "greedy", "`sample` makes `do_sample` LMI's default"
+    )
+    served_model_name: str | None = built_in(
+        "option.served_model_name", TEXT, None, "The `model` in an OpenAI reply, if the request names none"
+    )
+    generation_config: str | None = built_in(
+        "option.generation_config",
+        choice("auto", "vllm"),
+        None,
+        "`auto` takes defaults from `generation_config.json`, and `vllm` does not (default: by `compat`)",
+    )
+    override_generation_config: dict[str, Any] | None = built_in(
+        "option.override_generation_config", kinds.JSON_OBJECT, None, "Sampling defaults that override that file's"
+    )
+    bedrock_compat: bool = built_in("option.bedrock_compat", _ONLY_FALSE, False, "Bedrock's schema is not supported")
+
+    # Stateful sessions
+    stateful_sessions: bool | None = built_in(
+        "option.enable_stateful_sessions", BOOLEAN, None, "Open, check and close sessions (default: in async mode)"
+    )
+    sessions_expiration_s: int = built_in(
+        "option.sessions_expiration", integer(1), DEFAULT_EXPIRATION_S, "Seconds from a session's creation to its end"
+    )
+    sessions_path: str | None = built_in(
+        "option.sessions_path", TEXT, None, "Where sessions are kept (default: `/dev/shm/djl_sessions`)"
+    )
 
     # Workers
     min_workers: int = setting("minWorkers", integer(1, 1024), 1, "Fewest workers on each device")
@@ -144,13 +183,18 @@ class ModelSettings(TaskSettings, VendorSettings):
     max_idle_s: float = setting("max_idle_time", positive(), 60.0, "Seconds until an idle extra worker retires")
     devices: tuple[str, ...] = setting("load_on_devices", kinds.DEVICES, (), "Devices (default: every GPU, or the CPU)")
     tensor_parallel_degree: int = setting(
-        "option.tensor_parallel_degree", kinds.DEGREE, 1, "GPUs for each worker, or for each of its pipeline stages"
+        "option.tensor_parallel_degree",
+        kinds.DEGREE,
+        1,
+        "GPUs for each worker, or for each of its pipeline stages",
+        "option.tensor_parallel_size",
     )
     pipeline_parallel_degree: int = setting(
         "option.pipeline_parallel_degree",
         integer(1),
         1,
         "Pipeline stages in each worker; multiplies the GPUs that it needs",
+        "option.pipeline_parallel_size",
     )
     job_queue_size: int = setting(
         "job_queue_size", integer(0), 1000, "Requests or sequences that may wait for a worker"
@@ -180,13 +224,19 @@ class ModelSettings(TaskSettings, VendorSettings):
     @property
     def is_async(self) -> bool:
         """Whether DJL would serve a generative model in its async mode."""
-        return self.async_mode or (
-            self.container.is_async_by_default and self.rolling_batch == "auto" and not self._names_library
-        )
+        named = self.given.get("rolling_batch")
+        return self.async_mode or (self.container.is_async_by_default and not (named and named.value.lower() != "auto"))
 
     @property
-    def _names_library(self) -> bool:
-        return "rolling_batch" in self.given and self.given["rolling_batch"].value.lower() != "auto"
+    def has_sessions(self) -> bool:
+        return self.is_async if self.stateful_sessions is None else self.stateful_sessions
+
+    @property
+    def generation_defaults(self) -> str | None:
+        """The library whose rules turn generation_config.json into a request's defaults, if any does."""
+        if self.generation_config == "vllm":
+            return None
+        return self.container.generation_defaults or (self.generation_config and "vllm")
 
     @property
     def answers_as_vllm(self) -> bool:
@@ -211,6 +261,15 @@ class ModelSettings(TaskSettings, VendorSettings):
         entry = self.given.get("entrypoint")
         return self.rolling_batch == "vllm" or bool(entry and entry.value.endswith("vllm_async_service"))
 
+    @property
+    def asks_for_vllm(self) -> bool:
+        return self.prefers_vllm or self.named_entrypoint == "vllm"
+
+    @property
+    def unused_notes(self) -> tuple[str, ...]:
+        """The plan deals with the keys that vLLM may take, since only a worker can tell whether it does."""
+        return () if self.asks_for_vllm else tuple(note for key, note in self.unused.items() if key not in UNSUPPORTED)
+
     def runs_on_neuron(self, *, has_cores: bool) -> bool:
         """As in DJL, setting a tensor degree on a machine with Neuron cores selects Neuron."""
         if self.named_entrypoint:
@@ -220,8 +279,8 @@ class ModelSettings(TaskSettings, VendorSettings):
 
     def unread_by(self, entrypoint: str) -> list[Entry]:
         """The given entries that only other built-in entrypoints read."""
-        unread = {field for row in ENTRYPOINTS.values() for field in row.settings} - {*ENTRYPOINTS[entrypoint].settings}
-        return [entry for field, entry in self.given.items() if field in unread]
+        unread = {name for row in ENTRYPOINTS.values() for name in row.settings} - {*ENTRYPOINTS[entrypoint].settings}
+        return [entry for name, entry in self.given.items() if name in unread]
 
     def require_quantize_in(self, *methods: str) -> None:
         if self.quantize not in (None, "none", *methods):
@@ -238,6 +297,7 @@ class ModelConfig:
     version: str | None
     folder: str | None  # where serving.properties and any code are; a model from the Hub has none
     settings: ModelSettings
+    generation_defaults: dict[str, Any] = field(default_factory=dict)  # known once a worker has read the checkpoint
 
     @property
     def label(self) -> str:
@@ -279,10 +339,12 @@ _INERT = (
     "option.enable_venv",
     "option.low_cpu_mem_usage",
     "option.max_loras",
+    "option.max_new_tokens",
     "option.max_lora_rank",
     "option.mpi_mode",
     "option.paged_attention",
     "option.parallel_loading",
+    "option.sessions_s3url",
     *INERT_TASK_KEYS,
     *INERT_VENDOR_KEYS,
 )
@@ -290,7 +352,7 @@ _REFUSED = {"option.enable_lora": "LoRA adapters are not supported. Merge the ad
 
 
 def resolve_model(entries: Iterable[Entry]) -> ModelSettings:
-    settings = resolve(ModelSettings, entries, inert=_INERT, refused=_REFUSED)
+    settings = resolve(ModelSettings, without_zoo_urls(entries), inert=_INERT, refused=_REFUSED)
     if settings.max_workers is not None and settings.max_workers < settings.min_workers:
         raise settings.refusal("max_workers", f"expected at least minWorkers, which is {settings.min_workers}.")
     return settings

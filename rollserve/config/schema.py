@@ -41,8 +41,12 @@ class Settings:
     extra: tuple[Entry, ...] = ()  # entries for keys that have no field
     notes: tuple[str, ...] = ()  # warnings for the start-up log
     # These two apply only to built-in handlers, since a custom one gets such entries untouched.
-    unused_notes: tuple[str, ...] = ()
+    unused: dict[str, str] = dataclasses.field(default_factory=dict)  # by folded key: the warning that it has no effect
     problems: tuple[str, ...] = ()
+
+    @property
+    def unused_notes(self) -> tuple[str, ...]:
+        return tuple(self.unused.values())
 
     @classmethod
     def keys(cls) -> dict[str, Key]:
@@ -65,7 +69,7 @@ def resolve(cls: type[S], entries: Iterable[Entry], *, inert: Iterable[str], ref
     fields = {fold(name): field for field, key in keys.items() for name in (key.name, *key.aliases)}
     inert_keys, reasons = set(map(fold, inert)), {fold(key): reason for key, reason in refused.items()}
     winners: dict[str, Entry] = {}
-    values, extra, notes, unused_notes, problems = {}, [], [], [], []
+    values, extra, notes, unused, problems = {}, [], [], {}, []
     for entry in entries:
         folded = fold(entry.key)
         field = fields.get(folded)
@@ -90,15 +94,15 @@ def resolve(cls: type[S], entries: Iterable[Entry], *, inert: Iterable[str], ref
         else:
             extra.append(entry)
             if folded in inert_keys:
-                unused_notes.append(f"{entry.source}: {entry.shown} has no effect in rollserve")
+                unused[folded] = f"{entry.source}: {entry.shown} has no effect in rollserve"
             elif folded not in reasons:
-                unused_notes.append(_unknown(entry, [key.name for key in keys.values()]))
+                unused[folded] = _unknown(entry, [key.name for key in keys.values()])
     return cls(
         **values,
         given={field: winners[field] for field in values},
         extra=tuple(extra),
         notes=tuple(notes),
-        unused_notes=tuple(unused_notes),
+        unused=unused,
         problems=tuple(problems),
     )
 

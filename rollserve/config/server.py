@@ -47,6 +47,14 @@ class ServerSettings(Settings):
         "request_id_header_key", kinds.HEADER_NAME, "x-request-id", "Header that carries a request's id"
     )
     multi_model: bool = setting("multi_model", BOOLEAN, False, "SageMaker's multi-model mode")
+    batch_strategy: str = setting(
+        "batch_strategy",
+        kinds.choice(
+            "MULTI_RECORD", "SINGLE_RECORD", aliases={"MultiRecord": "MULTI_RECORD", "SingleRecord": "SINGLE_RECORD"}
+        ),
+        "MULTI_RECORD",
+        "How batch transform fills its requests",
+    )
     model_url_pattern: str | None = setting(
         "model_url_pattern", kinds.PATTERN, None, "The remote locations that may be registered over HTTP"
     )

@@ -50,6 +50,7 @@ class Call(ABC):
     generations: list[Generation]
     framing: Framing | None  # None for a reply in one piece
     content_type = "application/json"  # of a reply in one piece
+    is_batch = False  # whether it holds many independent records, which take turns in the queue
 
     def body(self, transcripts: list[Transcript]) -> bytes:
         return msgspec.json.encode(self.whole(transcripts))

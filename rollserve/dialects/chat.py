@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import msgspec
 
@@ -11,22 +11,26 @@ from rollserve.dialects import lmi
 from rollserve.dialects.call import json_array
 from rollserve.dialects.errors import lmi_generation_error
 from rollserve.dialects.messages import Dialog, ToolChoice, Tools, to_chat, with_tools
-from rollserve.dialects.openai import HARMLESS, OpenAICall, OpenAIParameters
-from rollserve.dialects.parameters import UNSUPPORTED, Count, NumTop, read
+from rollserve.dialects.openai import HARMLESS, OpenAICall, OpenAIParameters, sampling_defaults
+from rollserve.dialects.parameters import Count, NumTop, read
 from rollserve.dialects.transcript import Transcript, joined
 from rollserve.errors import InvalidRequestError, RequestError
 from rollserve.protocol import Token, ToolCall, Update
+from rollserve.unsupported import UNSUPPORTED, names
 
-_ALIASES = {"max_completion_tokens": "max_tokens"}
-_HARMLESS = (*HARMLESS, "prediction")
+_ALIASES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
+_HARMLESS = (*HARMLESS, "prediction", "media_io_kwargs", "mm_processor_kwargs")
 _UNSUPPORTED = {
     **UNSUPPORTED,
-    **dict.fromkeys(("functions", "audio", "reasoning_effort", "web_search_options", "echo"), ()),
-    **dict.fromkeys(("chat_template", "continue_final_message", "documents", "tool_prompt"), ()),
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
+    **names("audio", "chat_template", "echo", "functions", "reasoning_effort", "tool_prompt", "web_search_options"),
     "best_of": (1,),
+    "function_call": ("none", "auto"),
+    "include_reasoning": (True,),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
 }
+_TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "documents")
+_LMI_MAX_TOKENS = 30
 
 
 class ChatRequest(OpenAIParameters, kw_only=True):
@@ -37,21 +41,35 @@ class ChatRequest(OpenAIParameters, kw_only=True):
     tools: Tools = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: Annotated[dict[str, str | bool], msgspec.Meta(max_length=16)] = {}
+    chat_template_kwargs: Annotated[dict[str, Any], msgspec.Meta(max_length=16)] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    documents: list[dict[str, Any]] | None = None
+
+    @property
+    def template_options(self) -> dict[str, Any]:
+        fields = {name: value for name in _TEMPLATE_FIELDS if (value := getattr(self, name)) is not None}
+        return fields | self.chat_template_kwargs
 
 
 class ChatCall(OpenAICall):
     id_prefix = "chatcmpl"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
-    default_max_tokens: ClassVar[int | None] = None
 
-    def __init__(self, body: dict[str, Any], model: ModelConfig) -> None:
-        request = read(body, ChatRequest, aliases=_ALIASES, unsupported=_UNSUPPORTED, harmless=_HARMLESS)
+    def __init__(self, body: dict[str, Any], model: ModelConfig, *, default_max_tokens: int | None = None) -> None:
+        request = read(
+            body,
+            ChatRequest,
+            aliases=_ALIASES,
+            unsupported=_UNSUPPORTED,
+            harmless=_HARMLESS,
+            defaults=sampling_defaults(model),
+        )
         super().__init__(request, model, candidates_per_prompt=request.n)
         self._has_logprobs = request.logprobs or request.top_logprobs > 0
-        chat = to_chat(request.messages, "messages")
-        chat = msgspec.structs.replace(chat, template_options=request.chat_template_kwargs)
+        chat = to_chat(body["messages"], "messages")
+        chat = msgspec.structs.replace(chat, template_options=request.template_options)
         chat = with_tools(chat, request.tools, request.tool_choice, parallel=request.parallel_tool_calls)
         if chat.is_call_forced:
             request.check_ends_freely("a forced tool call")
@@ -62,7 +80,7 @@ class ChatCall(OpenAICall):
         self.generations = request.generations(
             [chat],
             request.n,
-            max_new_tokens=request.max_tokens or self.default_max_tokens,
+            max_new_tokens=request.max_tokens or default_max_tokens,
             logprobs=self._has_logprobs,
             num_top_logprobs=request.top_logprobs,
         )
@@ -85,18 +103,25 @@ class ChatCall(OpenAICall):
     def _choice(self, index: int, tokens: Iterable[Token], transcript: Transcript, **content: object) -> object:
         logprobs = None
         if self._has_logprobs:
-            logprobs = {"content": json_array(_logprob(t) | {"top_logprobs": [*map(_logprob, t.top)]} for t in tokens)}
+            logprobs = {"content": json_array(map(self._logprobs, tokens))}
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": self.finish_reason(transcript)}
+
+    def _logprobs(self, token: Token) -> dict[str, object]:
+        return self._logprob(token) | {"top_logprobs": list(map(self._logprob, token.top))}
+
+    def _logprob(self, token: Token) -> dict[str, object]:
+        return {"token": self.spelling(token), "logprob": token.logprob, "bytes": list(token.text.encode())}
 
 
 class LmiChatCall(ChatCall):
-    """Streams JSON Lines, keeps LMI's finish reasons and default length, and names no model."""
-
-    default_max_tokens = 30
+    """Chat in DJL's rolling batch, which keeps LMI's finish reasons and names no model."""
 
     def __init__(self, body: dict[str, Any], model: ModelConfig) -> None:
-        super().__init__(body, model)
-        self.framing = lmi.framing(model.settings, stream=self.framing is not None)
+        settings = model.settings
+        is_vllms = settings.container.has_vllm_chat and settings.named_entrypoint not in ("trtllm", "neuronx")
+        super().__init__(body, model, default_max_tokens=None if is_vllms else _LMI_MAX_TOKENS)
+        if not is_vllms:
+            self.framing = lmi.framing(settings, stream=self.framing is not None)
         del self._envelope["model"]
 
     def finish_reason(self, transcript: Transcript) -> str | None:
@@ -116,7 +141,3 @@ def _message(transcript: Transcript) -> object:
 def _tool_call(call: ToolCall) -> dict[str, object]:
     """Mistral's templates require ids of nine letters and digits."""
     return {"id": secrets.token_hex(5)[:9], "type": "function", "function": msgspec.structs.asdict(call)}
-
-
-def _logprob(token: Token) -> dict[str, object]:
-    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode())}

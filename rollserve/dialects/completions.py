@@ -6,15 +6,17 @@ from typing import Annotated, Any
 import msgspec
 
 from rollserve import limits
+from rollserve.bodies.fields import convert
 from rollserve.config.model import ModelConfig
 from rollserve.dialects.call import json_array
-from rollserve.dialects.openai import HARMLESS, OpenAICall, OpenAIParameters
-from rollserve.dialects.parameters import UNSUPPORTED, NonNegative, NumCandidates, NumTop, convert, read
+from rollserve.dialects.openai import HARMLESS, OpenAICall, OpenAIParameters, sampling_defaults
+from rollserve.dialects.parameters import NonNegative, NumCandidates, NumTop, read
 from rollserve.dialects.transcript import Tokens, Transcript, joined
 from rollserve.errors import InvalidRequestError
 from rollserve.protocol import Token, Update
+from rollserve.unsupported import UNSUPPORTED, names
 
-_UNSUPPORTED = {**UNSUPPORTED, "suffix": (), "prompt_logprobs": (), "add_special_tokens": (True,)}
+_UNSUPPORTED = {**UNSUPPORTED, **names("suffix")}
 
 
 class CompletionRequest(OpenAIParameters, kw_only=True):
@@ -30,7 +32,9 @@ class CompletionCall(OpenAICall):
     whole_kind = chunk_kind = "text_completion"
 
     def __init__(self, body: dict[str, Any], model: ModelConfig) -> None:
-        request = self._request = read(body, CompletionRequest, unsupported=_UNSUPPORTED, harmless=HARMLESS)
+        request = self._request = read(
+            body, CompletionRequest, unsupported=_UNSUPPORTED, harmless=HARMLESS, defaults=sampling_defaults(model)
+        )
         prompts, count = read_prompts(request.prompt, "prompt", limits.MAX_SEQUENCES), request.best_of or request.n
         if count < request.n or (count > request.n and request.stream):
             raise InvalidRequestError("best_of must be at least n, and equal to n when streaming.")
@@ -72,19 +76,20 @@ class CompletionCall(OpenAICall):
         lengths = (len(token.text) for token in tokens)
         *offsets, self._offsets[index] = itertools.accumulate(lengths, initial=self._offsets[index])
         return {
-            "tokens": json_array(token.text for token in tokens),
+            "tokens": json_array(map(self.spelling, tokens)),
             "token_logprobs": json_array(token.logprob for token in tokens),
-            "top_logprobs": json_array(None if token.logprob is None else _top_logprobs(token) for token in tokens),
+            "top_logprobs": json_array(
+                None if token.logprob is None else self._top_logprobs(token) for token in tokens
+            ),
             "text_offset": json_array(offsets),
         }
 
-
-def _top_logprobs(token: Token) -> dict[str, float | None]:
-    """The likeliest tokens, and the chosen one even if it is not among them."""
-    top: dict[str, float | None] = {}
-    for other in token.top if any(other.id == token.id for other in token.top) else (*token.top, token):
-        top.setdefault(other.text, other.logprob)
-    return top
+    def _top_logprobs(self, token: Token) -> dict[str, float | None]:
+        """The likeliest tokens, and the chosen one even if it is not among them."""
+        top: dict[str, float | None] = {}
+        for other in token.top if any(other.id == token.id for other in token.top) else (*token.top, token):
+            top.setdefault(self.spelling(other), other.logprob)
+        return top
 
 
 def read_prompts(prompt: str | list[Any], path: str, most: int) -> list[str] | list[list[int]]:

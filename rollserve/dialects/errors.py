@@ -26,6 +26,7 @@ _OPENAI_CODES: dict[type[RequestError], str] = {
     errors.OverloadedError: "rate_limit_exceeded",
 }
 _MODEL_ERRORS = (errors.InvalidRequestError, errors.GenerationError)
+TOOLKIT_FAULTS = (*_MODEL_ERRORS, errors.UnsupportedMediaTypeError)
 _FAILED_DEPENDENCY = 424
 _TGI_TYPES: dict[type[RequestError], tuple[int, str]] = {
     errors.InvalidRequestError: (422, "validation"),
@@ -50,6 +51,11 @@ def lmi_error(error: RequestError, settings: ServerSettings) -> tuple[int, objec
 
 def lmi_generation_error(error: RequestError) -> object:
     return {"code": _FAILED_DEPENDENCY if isinstance(error, _MODEL_ERRORS) else error.status, "error": str(error)}
+
+
+def toolkit_error(error: RequestError) -> tuple[int, object]:
+    """The toolkit has one status for whatever goes wrong in a request."""
+    return 400, {"code": 400, "type": "InternalServerException", "message": str(error)}
 
 
 def openai_error(error: RequestError) -> tuple[int, object]:

@@ -54,7 +54,7 @@ class FanOut:
             )
 
     def _count_values(self, chat: Chat) -> None:
-        pending: list[object] = [chat.messages]
+        pending: list[object] = [chat.messages, chat.template_options]
         while pending:
             if isinstance(value := pending.pop(), dict | list):
                 self._num_values += len(value)
@@ -71,5 +71,5 @@ def _size_of(value: object) -> int:
         return len(msgspec.msgpack.encode(value))
     except OverflowError as error:
         raise InvalidRequestError(
-            "A tool or a past call has an integer over the limit of 64 bits. Write it as a float or a string."
+            "The chat or its tools have an integer over the limit of 64 bits. Write it as a float or a string."
         ) from error

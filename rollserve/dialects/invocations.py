@@ -5,12 +5,13 @@ from typing import Any
 
 import msgspec
 
+from rollserve import limits
 from rollserve.bodies import payloads
 from rollserve.bodies.payloads import CSV, JSON, JSON_LINES, TEXT, Payload
 from rollserve.config.model import ModelConfig
-from rollserve.dialects import chat, completions, lmi
+from rollserve.dialects import async_mode, chat, completions, lmi, toolkit
 from rollserve.dialects.call import Call
-from rollserve.dialects.fan_out import FanOut, check_num_sequences
+from rollserve.dialects.fan_out import FanOut
 from rollserve.dialects.transcript import Transcript
 from rollserve.errors import InvalidRequestError
 
@@ -18,8 +19,11 @@ _LONGEST_NAME = 4096
 
 
 def parse(payload: Payload, accept: str | None, model: ModelConfig) -> Call:
-    if payload.media_type == JSON_LINES:
-        return _Batch([(f"Line {number}", record) for number, record in payload.json_lines()], JSON_LINES, model)
+    if payload.media_type in (JSON, JSON_LINES):
+        lines = payload.records()
+        if lines[0][0] is None:
+            return for_body(_as_object(lines[0][1]), model)
+        return _Batch([(f"Line {number}", record) for number, record in lines], JSON_LINES, model)
     if payload.media_type == CSV:
         records = [(f"Row {number}", {"inputs": text}) for number, text in enumerate(payload.csv_inputs(), 1)]
         return _Batch(records, payloads.preferred(accept, (JSON, JSON_LINES, CSV), JSON), model)
@@ -38,11 +42,13 @@ def read_model_name(payload: Payload) -> str | None:
 
 
 def for_body(body: dict[str, Any], model: ModelConfig) -> Call:
+    if model.settings.answers_as_vllm:
+        return async_mode.parse(body, model)
     if "prompt" in body:
         return completions.CompletionCall(body, model)
     if "inputs" not in body and "messages" in body:
         return chat.LmiChatCall(body, model)
-    return lmi.parse(body, model)
+    return toolkit.ToolkitCall(body, model) if model.settings.container.answers_as_pipelines else lmi.parse(body, model)
 
 
 def _as_object(body: Any) -> dict[str, Any]:
@@ -55,11 +61,16 @@ class _Batch(Call):
     """The records run concurrently, and their replies are returned whole and in order."""
 
     framing = None
+    is_batch = True
 
     def __init__(self, records: list[tuple[str, Any]], content_type: str, model: ModelConfig) -> None:
         self.content_type = content_type
         self._calls = []
-        check_num_sequences(len(records))
+        if len(records) > limits.MAX_SEQUENCES:
+            raise InvalidRequestError(
+                f"The body has {len(records)} records, and the limit is {limits.MAX_SEQUENCES} sequences. Split it; in "
+                "batch transform, lower MaxPayloadInMB or set BatchStrategy to SingleRecord."
+            )
         fan_out = FanOut()
         for place, record in records:
             try:

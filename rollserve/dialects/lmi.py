@@ -1,6 +1,6 @@
 """DJL's LMI schema, in the shapes of version 0.29, and JumpStart's dialogs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import msgspec
@@ -10,19 +10,18 @@ from rollserve.dialects.call import JSON_LINES, SSE, Call, Framing, json_array
 from rollserve.dialects.fan_out import check_num_sequences
 from rollserve.dialects.messages import Dialog, to_chat
 from rollserve.dialects.parameters import (
-    UNSUPPORTED,
     Count,
     NonNegative,
     NumCandidates,
     TextParameters,
     TokenIds,
-    convert,
     read,
 )
 from rollserve.dialects.tgi import Text, tgi_token
 from rollserve.dialects.transcript import Transcript
 from rollserve.errors import InvalidRequestError
 from rollserve.protocol import Chat, Token, Update
+from rollserve.unsupported import UNSUPPORTED
 
 _FRAMINGS = {"json": None, "jsonlines": JSON_LINES, "sse": SSE}
 _ALIASES = {
@@ -30,11 +29,13 @@ _ALIASES = {
     "min_new_tokens": "min_tokens",
     "min_length": "min_tokens",
     "stop_sequences": "stop",
+    "stop_strings": "stop",
+    "random_seed": "seed",
     "ignore_eos_token": "ignore_eos",
     "num_return_sequences": "n",
 }
 _UNSUPPORTED = {**UNSUPPORTED, "max_length": (), "logprobs": (0,), "prompt_logprobs": (0,)}
-_HARMLESS = ("use_cache", "pad_token_id", "early_stopping")
+_HARMLESS = ("use_cache", "pad_token_id", "early_stopping", "remove_invalid_values", "renormalize_logits")
 
 
 class _Body(msgspec.Struct):
@@ -46,6 +47,7 @@ class _Body(msgspec.Struct):
 class LmiParameters(TextParameters):
     max_new_tokens: Count = 30
     eos_token_id: NonNegative | TokenIds = []
+    decoding_strategy: Literal["greedy", "sample"] | None = None
     details: bool | None = None
     n: NumCandidates = 1
     stream: bool = False
@@ -64,6 +66,13 @@ class LmiRequest(msgspec.Struct):
 
 
 def parse(body: dict[str, Any], model: ModelConfig) -> Call:
+    inputs, parameters = read_request(body)
+    if isinstance(inputs, str):
+        return LmiCall([inputs], parameters, model.settings)
+    return DialogCall(inputs, parameters, model.settings)
+
+
+def read_request(body: dict[str, Any], defaults: Mapping[str, Any] = {}) -> tuple[str | list[Chat], LmiParameters]:
     request = read(body, _Body, harmless=("model", *_MISPLACED))
     for name in _MISPLACED & body.keys():
         if body[name] is not None:
@@ -75,17 +84,17 @@ def parse(body: dict[str, Any], model: ModelConfig) -> Call:
         aliases=_ALIASES,
         unsupported=_UNSUPPORTED,
         harmless=_HARMLESS,
+        defaults=defaults,
     )
     if request.stream is not None:
         parameters.stream = request.stream
     eos = parameters.eos_token_id
     parameters.stop_token_ids += eos if isinstance(eos, list) else [eos]
     if isinstance(request.inputs, str) and request.inputs:
-        return LmiCall([request.inputs], parameters, model.settings)
+        return request.inputs, parameters
     if request.inputs and all(isinstance(item, list) for item in request.inputs):
         check_num_sequences(len(request.inputs))
-        dialogs = convert(request.inputs, list[Dialog], path="inputs")
-        return DialogCall([to_chat(d, f"inputs[{i}]") for i, d in enumerate(dialogs)], parameters, model.settings)
+        return [to_chat(dialog, f"inputs[{index}]") for index, dialog in enumerate(request.inputs)], parameters
     raise InvalidRequestError(
         'inputs must be a non-empty string, as in {"inputs": "Hi"}, or a list of dialogs, as in '
         '{"inputs": [[{"role": "user", "content": "Hi"}]]}. For several prompts, send several requests.'
@@ -112,7 +121,8 @@ class LmiCall(Call):
         )
         self.framing = framing(settings, stream=p.stream, formatter=p.output_formatter)
         # Unless do_sample is given, a sampling parameter turns sampling on, so that it is not ignored.
-        do_sample = p.implies_sampling if p.do_sample is None else p.do_sample
+        is_implied = p.implies_sampling or (p.decoding_strategy or settings.decoding_strategy) == "sample"
+        do_sample = is_implied if p.do_sample is None else p.do_sample
         if self._num_candidates > 1 and (not do_sample or p.temperature == 0):
             raise InvalidRequestError("parameters.best_of and n above 1 need sampling. Set do_sample to true.")
         if self.framing and self._num_candidates * len(prompts) > 1:
@@ -135,6 +145,9 @@ class LmiCall(Call):
         return [reply] if self._tgi else reply
 
     def chunks(self, index: int, update: Update, transcript: Transcript) -> Iterable[object]:
+        return self._lines(update, transcript)
+
+    def _lines(self, update: Update, transcript: Transcript) -> list[dict[str, object]]:
         lines: list[dict[str, object]] = [{"token": self._token(token)} for token in update.tokens]
         if self._parameters.top_n_tokens:
             for line, token in zip(lines, update.tokens, strict=True):

@@ -1,11 +1,13 @@
 """Chat messages and tool declarations, as every dialect sends them."""
 
+import contextlib
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
 from rollserve import limits
+from rollserve.bodies.fields import convert
 from rollserve.bodies.payloads import check_json_size
 from rollserve.dialects.formats import check_size
 from rollserve.errors import InvalidRequestError
@@ -51,8 +53,10 @@ Tools = Annotated[list[Tool], Meta(max_length=limits.MAX_TOOLS)]
 ToolChoice = Literal["none", "auto", "required"] | Tool
 
 
-def to_chat(dialog: list[Message], path: str) -> Chat:
-    return Chat([_for_template(message, f"{path}[{index}]") for index, message in enumerate(dialog)])
+def to_chat(given: list[Any], path: str) -> Chat:
+    """Fields that we do not know reach the template too, since it may print them."""
+    dialog: list[Message] = convert(given, Dialog, path=path)  # type: ignore[arg-type]
+    return Chat([_others(given[i]) | _for_template(message, f"{path}[{i}]") for i, message in enumerate(dialog)])
 
 
 def with_tools(chat: Chat, tools: list[Tool], choice: ToolChoice, *, parallel: bool) -> Chat:
@@ -67,8 +71,15 @@ def with_tools(chat: Chat, tools: list[Tool], choice: ToolChoice, *, parallel: b
     return msgspec.structs.replace(chat, functions=declared, is_call_forced=is_forced, allows_parallel_calls=parallel)
 
 
+def _others(message: dict[str, Any]) -> dict[str, Any]:
+    others = {
+        key: value for key, value in message.items() if key not in Message.__struct_fields__ and value is not None
+    }
+    return {"reasoning_content": others["reasoning"]} | others if "reasoning" in others else others
+
+
 def _for_template(message: Message, path: str) -> dict[str, Any]:
-    if message.content is None and not message.tool_calls:
+    if message.content is None and not message.tool_calls and message.role != "assistant":
         raise InvalidRequestError(f"{path}.content is missing.")
     parts = [Part("text", message.content)] if isinstance(message.content, str) else message.content or []
     if other := next((part for part in parts if part.type != "text"), None):
@@ -83,12 +94,13 @@ def _for_template(message: Message, path: str) -> dict[str, Any]:
 
 
 def _past_call(call: PastCall, path: str) -> dict[str, Any]:
-    """OpenAI carries arguments as a string of JSON, and templates want them parsed."""
-    given = call.function.arguments
-    if isinstance(given, str):
-        check_json_size(given, f"{path}.function.arguments")
-    try:
-        arguments = msgspec.json.decode(given or "{}") if isinstance(given, str) else given
-    except msgspec.DecodeError as error:
-        raise InvalidRequestError(f"{path}.function.arguments is not valid JSON: {error}.") from error
+    """OpenAI carries arguments as a string of JSON, and templates want them parsed.
+
+    Arguments that were cut short stay text. Clients send their history again, so a refusal would end the conversation.
+    """
+    arguments = call.function.arguments
+    if isinstance(arguments, str):
+        check_json_size(arguments, f"{path}.function.arguments")
+        with contextlib.suppress(msgspec.DecodeError):
+            arguments = msgspec.json.decode(arguments or "{}")
     return {"id": call.id, "type": "function", "function": {"name": call.function.name, "arguments": arguments}}

@@ -4,7 +4,7 @@ import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -14,13 +14,17 @@ from rollserve.dialects.errors import openai_error
 from rollserve.dialects.parameters import NumCandidates, Parameters
 from rollserve.dialects.transcript import Transcript
 from rollserve.errors import RequestError
-from rollserve.protocol import Update
+from rollserve.protocol import Token, Update
 
-HARMLESS = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
+HARMLESS = (
+    *("metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "store", "user"),
+    *("priority", "request_id", "session_id", "stream_interval"),
+)
 
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class OpenAIParameters(Parameters):
@@ -28,6 +32,12 @@ class OpenAIParameters(Parameters):
     n: NumCandidates = 1
     stream: bool = False
     stream_options: StreamOptions | None = None
+    return_tokens_as_token_ids: bool = False
+
+
+def sampling_defaults(model: ModelConfig) -> dict[str, Any]:
+    """The checkpoint's defaults where vLLM would apply them. The toolkit had no such routes."""
+    return {} if model.settings.generation_defaults == "transformers" else model.generation_defaults
 
 
 class OpenAICall(Call):
@@ -37,12 +47,15 @@ class OpenAICall(Call):
 
     def __init__(self, request: OpenAIParameters, model: ModelConfig, *, candidates_per_prompt: int) -> None:
         self.framing = OPENAI_SSE if request.stream else None
-        self._streams_usage = bool(request.stream_options and request.stream_options.include_usage)
+        options = request.stream_options or StreamOptions()
+        self._streams_usage = bool(options.include_usage)
+        self._counts_each_chunk = self._streams_usage and bool(options.continuous_usage_stats)
+        self._spells_ids = request.return_tokens_as_token_ids
         self._candidates_per_prompt = candidates_per_prompt
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": request.model or model.label,
+            "model": request.model or model.settings.served_model_name or model.label,
         }
 
     @abstractmethod
@@ -56,7 +69,8 @@ class OpenAICall(Call):
         return {**self._envelope, "object": self.whole_kind, "choices": choices, "usage": self._usage(transcripts)}
 
     def chunks(self, index: int, update: Update, transcript: Transcript) -> Iterable[object]:
-        return [self._chunk([self.streamed_choice(index, update, transcript)], None)]
+        usage = self._usage([transcript]) if self._counts_each_chunk else None
+        return [self._chunk([self.streamed_choice(index, update, transcript)], usage)]
 
     def last_chunks(self, transcripts: list[Transcript]) -> Iterable[object]:
         return [self._chunk([], self._usage(transcripts))] if self._streams_usage else []
@@ -66,6 +80,10 @@ class OpenAICall(Call):
 
     def finish_reason(self, transcript: Transcript) -> str | None:
         return transcript.finish and ("length" if transcript.finish == "length" else "stop")
+
+    def spelling(self, token: Token) -> str:
+        """How log-probabilities name a token."""
+        return f"token_id:{token.id}" if self._spells_ids else token.text
 
     def _chunk(self, choices: list[object], usage: object) -> object:
         chunk = {**self._envelope, "object": self.chunk_kind, "choices": choices}

@@ -1,25 +1,21 @@
 """The generation parameters that all dialects share, and the validation of request objects."""
 
-import difflib
-import logging
-import re
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta
 
 from rollserve import limits
+from rollserve.bodies.fields import check_num_fields, convert, warn_unknown
 from rollserve.dialects.fan_out import FanOut, check_num_sequences
 from rollserve.dialects.formats import Formats
 from rollserve.errors import InvalidRequestError
-from rollserve.protocol import Chat, Generation
+from rollserve.protocol import AS_MANY_AS_FIT, Chat, Generation
 from rollserve.sampling import UNTIL_THE_WINDOW_IS_FULL, Sampling
+from rollserve.unsupported import UNSUPPORTED, Neutrals, is_neutral
 
-logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 S = TypeVar("S", bound=msgspec.Struct)
 
 _INT_MAX = 2**31 - 1
@@ -36,16 +32,8 @@ _Bias = Annotated[float, Meta(ge=-100, le=100)]
 _Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
 Stops = _Stop | Annotated[list[_Stop], Meta(max_length=limits.MAX_STOPS)]
 
-# Other servers' parameters that we cannot honour, each with the values that leave the output unchanged.
-UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
-    **dict.fromkeys(("adapter_id", "adapters", "guided_grammar", "max_time", "use_beam_search", "watermark"), ()),
-    **dict.fromkeys(("allowed_token_ids", "force_words_ids", "forced_bos_token_id", "forced_eos_token_id"), ()),
-    **dict.fromkeys(("bad_sequences", "bad_words", "bad_words_ids", "sequence_bias"), ()),
-    **dict.fromkeys(("begin_suppress_tokens", "suppress_tokens"), ()),
-    **dict.fromkeys(("diversity_penalty", "epsilon_cutoff", "eta_cutoff", "penalty_alpha"), (0,)),
-    **dict.fromkeys(("encoder_no_repeat_ngram_size", "no_repeat_ngram_size"), (0,)),
-    **dict.fromkeys(("length_penalty", "num_beam_groups", "num_beams"), (1,)),
-}
+_ALIASES = {"truncate_prompt_tokens": "truncate"}
+_HARMLESS = ("guided_decoding_backend", "spaces_between_special_tokens")
 
 
 class Parameters(Formats, kw_only=True):
@@ -58,6 +46,7 @@ class Parameters(Formats, kw_only=True):
     repetition_penalty: Annotated[float, Meta(gt=0, le=1e6)] = 1.0
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
+    no_repeat_ngram_size: Annotated[int, Meta(ge=0, le=limits.MAX_NGRAM_SIZE)] = 0
     logit_bias: Annotated[dict[NonNegative, _Bias], Meta(max_length=limits.MAX_TOKEN_IDS)] = {}
     min_tokens: NonNegative = 0
     stop: Stops = []
@@ -65,11 +54,13 @@ class Parameters(Formats, kw_only=True):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    truncate: Count | None = None
+    add_special_tokens: bool | None = None
+    truncate: Annotated[int, Meta(ge=AS_MANY_AS_FIT, le=_INT_MAX)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
 
     def check_ends_freely(self, what: str) -> None:
         """Output that is held to a grammar must end where the grammar does, or it would not be valid."""
-        for name in ("stop", "stop_token_ids", "ignore_eos", "min_tokens"):
+        for name in ("stop", "stop_token_ids", "ignore_eos", "min_tokens", "no_repeat_ngram_size"):
             if getattr(self, name):
                 raise InvalidRequestError(
                     f"{name} cannot be combined with {what}, which decides the end. Leave it out."
@@ -88,6 +79,8 @@ class Parameters(Formats, kw_only=True):
     ) -> list[Generation]:
         """Makes `count` candidates per prompt, with consecutive seeds. `max_new_tokens=None` fills the window."""
         check_num_sequences(len(prompts) * count)
+        if self.truncate == 0:
+            raise InvalidRequestError("truncate is 0, which would leave no prompt. Raise it, or leave it out.")
         if grammar := self.chosen_grammar():
             self.check_ends_freely("a format")
         seeds = [secrets.randbelow(_SEEDS) if self.seed is None else self.seed for _ in prompts]
@@ -104,6 +97,7 @@ class Parameters(Formats, kw_only=True):
             repetition_penalty=self.repetition_penalty,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
+            no_repeat_ngram_size=self.no_repeat_ngram_size,
             logit_bias=self.logit_bias,
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
@@ -117,7 +111,9 @@ class Parameters(Formats, kw_only=True):
                 include_stop=self.include_stop_str_in_output,
                 ignore_eos=self.ignore_eos,
                 skip_special_tokens=self.skip_special_tokens,
+                add_special_tokens=self.add_special_tokens,
                 truncate=self.truncate,
+                truncation_side=self.truncation_side,
                 echo=prompt_logprobs,
                 grammar=grammar,
             )
@@ -149,52 +145,30 @@ def read(
     *,
     path: str = "",
     aliases: Mapping[str, str] = {},
-    unsupported: Mapping[str, tuple[object, ...]] = UNSUPPORTED,
+    unsupported: Neutrals = UNSUPPORTED,
     harmless: tuple[str, ...] = (),
+    defaults: Mapping[str, Any] = {},
+    remedy: str = "Leave it out.",
 ) -> S:
     """Validates an object, in which null means absent. An unknown name is logged and skipped."""
-    if len(given) > limits.MAX_FIELDS:
-        raise InvalidRequestError(
-            f"{path.rstrip('.') or 'The body'} has {len(given)} fields, and the limit is {limits.MAX_FIELDS}. "
-            "Leave out the unknown ones."
-        )
+    check_num_fields(given, path)
     fields: dict[str, Any] = {}
     spellings: dict[str, str] = {}
     for name, value in given.items():
-        field = aliases.get(name, name)
-        if value is None or name in harmless:
+        field = aliases.get(name) or _ALIASES.get(name, name)
+        if value is None or name in harmless or name in _HARMLESS:
             continue
         if field in shape.__struct_fields__:
             if field in fields and fields[field] != value:
                 raise InvalidRequestError(f"{path}{spellings[field]} and {path}{name} mean the same. Send only one.")
             fields[field], spellings[field] = value, name
         elif name not in unsupported:
-            _warn_unknown(path, name, shape)
-        elif value is not False and value not in ("", [], {}, *unsupported[name]):
-            raise InvalidRequestError(f"{path}{name} is not supported, and would change the output. Leave it out.")
-    return convert(fields, shape, path=path, spellings=spellings)
-
-
-def convert(value: Any, shape: type[T], *, path: str, spellings: Mapping[str, str] = {}) -> T:
-    """Converts leniently, so "true" is a boolean and 50.0 an integer."""
-    try:
-        return msgspec.convert(value, shape, strict=False)
-    except msgspec.ValidationError as error:
-        problem, _, where = str(error).replace("`", "").partition(" - at ")
-        where = where.removeprefix("key in ").removeprefix("$")
-        where = re.sub(r"^\.(\w+)", lambda field: spellings.get(field[1], field[1]), where)
-        problem = problem.replace(" | null", "")
-        raise InvalidRequestError(f"{path + where or 'The body'}: {problem[0].lower()}{problem[1:]}.") from error
-
-
-_MAX_WARNINGS = 100
-_warned: set[str] = set()
-
-
-def _warn_unknown(path: str, name: str, shape: type[msgspec.Struct]) -> None:
-    name = name[:64]
-    if path + name not in _warned and len(_warned) < _MAX_WARNINGS:
-        _warned.add(path + name)
-        nearest = difflib.get_close_matches(name, shape.__struct_fields__, n=1)
-        hint = f"; did the client mean {path}{nearest[0]}?" if nearest else ""
-        logger.warning("a request has the unknown field %r, which is ignored%s", path + name, hint)
+            warn_unknown(path, name, shape.__struct_fields__)
+        elif not is_neutral(value, unsupported[name]):
+            raise InvalidRequestError(f"{path}{name} is not supported, and would change the output. {remedy}")
+    return convert(
+        {aliases.get(name, name): value for name, value in defaults.items()} | fields,
+        shape,
+        path=path,
+        spellings=spellings,
+    )

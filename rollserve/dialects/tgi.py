@@ -6,11 +6,12 @@ from typing import Annotated, Any
 import msgspec
 
 from rollserve import __version__
+from rollserve.bodies.fields import convert
 from rollserve.config.model import ModelConfig
 from rollserve.config.secrets import shown_location
 from rollserve.dialects.call import SSE, Call, json_array
 from rollserve.dialects.errors import tgi_error
-from rollserve.dialects.parameters import Count, TextParameters, convert, read
+from rollserve.dialects.parameters import Count, TextParameters, read
 from rollserve.dialects.transcript import Transcript
 from rollserve.errors import InvalidRequestError, RequestError
 from rollserve.limits import MAX_CANDIDATES, MAX_STOPS

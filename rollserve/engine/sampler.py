@@ -2,7 +2,8 @@
 
 import math
 import struct
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -41,11 +42,12 @@ class Drawn(NamedTuple):
 class Sampler:
     """Samples for one request. Filters apply in transformers' order: temperature, top-k, top-p, min-p, typical-p."""
 
-    def __init__(self, sampling: Sampling, context_ids: Iterable[int], constraint: Constraint | None = None) -> None:
-        """`context_ids` are the tokens that the repetition penalty counts from the start."""
+    def __init__(self, sampling: Sampling, context_ids: Sequence[int], constraint: Constraint | None = None) -> None:
+        """`context_ids` are the tokens that count as repeated from the start."""
         self._sampling = sampling
         self._constraint = constraint
         self._seen = set(context_ids) if sampling.repetition_penalty != 1 else set()
+        self._history = array("i", context_ids if sampling.no_repeat_ngram_size else ())
         self._counts: dict[int, int] = {}  # generated token -> count
         self._num_generated = 0
         self._is_greedy = sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
@@ -79,6 +81,7 @@ class Sampler:
         if self._constraint:
             self._constraint.advance(token)
         self._seen.add(token)
+        self._history.append(token)
         self._counts[token] = self._counts.get(token, 0) + 1
         self._num_generated += 1
 
@@ -89,6 +92,7 @@ class Sampler:
             or sampling.repetition_penalty != 1
             or sampling.presence_penalty
             or sampling.frequency_penalty
+            or sampling.no_repeat_ngram_size
             or (self._num_generated < sampling.min_new_tokens and sampling.stop_token_ids)
         )
 
@@ -106,6 +110,8 @@ class Sampler:
         if sampling.presence_penalty or sampling.frequency_penalty:
             counts = np.array(list(self._counts.values()), np.float32)
             logits[_ids(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        if sampling.no_repeat_ngram_size:
+            logits[_repeating(self._history, sampling.no_repeat_ngram_size)] = -np.inf
         if self._num_generated < sampling.min_new_tokens:
             logits[_ids(sampling.stop_token_ids)] = -np.inf
         return logits
@@ -155,6 +161,15 @@ def score(logits: Floats, token: int, num_top: int) -> Score:
 
 def _ids(tokens: Iterable[int]) -> Ids:
     return np.fromiter(tokens, np.intp)
+
+
+def _repeating(history: "array[int]", size: int) -> Ids:
+    """The tokens that would complete an n-gram of this size for the second time."""
+    tokens = np.array(history, np.intp)
+    ends = np.arange(size - 1, len(tokens))
+    for back in range(1, min(size, len(tokens))):
+        ends = ends[tokens[ends - back] == tokens[-back]]
+    return tokens[ends]
 
 
 def _relative_weights(logits: Floats, best: float, temperature: float = 1.0) -> Floats:

@@ -158,7 +158,7 @@ def test_load_specs(tmp_path):
         ("a:b:c:d:e=org/x", r"expected \[name\[:version"),
         ("a=", r"expected \[name\[:version"),
         ("a<b=org/x", "letters, digits"),
-        ("a::Rust=org/x", "engine=Rust: expected one of Python"),
+        ("a::TensorFlow=org/x", "engine=TensorFlow: expected one of Python"),
         ("a:::first=org/x", "load_on_devices=first: expected"),
         ("a=org/x,a=org/y", "Two models are both named a"),
     ],

@@ -29,6 +29,8 @@ def test_workers_and_threads_follow_the_usable_cpus():
         ({"OPTION_TENSOR_PARALLEL_DEGREE": "2"}, ["45", "67"]),
         ({"OPTION_TENSOR_PARALLEL_DEGREE": "3"}, ["456"]),
         ({"OPTION_TENSOR_PARALLEL_DEGREE": "max", "OPTION_PIPELINE_PARALLEL_DEGREE": "2"}, ["4567"]),
+        ({"SERVING_COMPAT": "djl-0.36"}, ["4567"]),
+        ({"SERVING_COMPAT": "djl-0.36", "OPTION_TENSOR_PARALLEL_DEGREE": "1"}, ["4", "5", "6", "7"]),
         ({"SERVING_LOAD_ON_DEVICES": "3;1"}, ["7", "5"]),
         ({"SERVING_LOAD_ON_DEVICES": "0;-1"}, ["4", ""]),
         ({"SERVING_LOAD_ON_DEVICES": "-1"}, [""]),

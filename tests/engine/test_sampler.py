@@ -110,3 +110,12 @@ def test_score_is_log_softmax():
     assert [token for token, _ in actual.top] == expected.topk(5).indices.tolist()
     assert [logprob for _, logprob in actual.top] == pytest.approx(expected.topk(5).values.tolist(), abs=1e-5)
     assert len(score(LOGITS[:3], 0, 20).top) == 3
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 40])
+def test_no_repeat_ngram_size_bans_what_transformers_bans(size):
+    logits, ids = LOGITS[:40], [3, 5, 3, 5, 3]
+    chooser, processor = sampler(ids, no_repeat_ngram_size=size), transformers.NoRepeatNGramLogitsProcessor(size)
+    for position in range(30):
+        ids.append(int(processor(torch.tensor([ids]), torch.tensor(logits)[None]).argmax()))
+        assert chooser.sample(logits, position) == ids[-1]

@@ -155,7 +155,7 @@ def with_parameters(**parameters):
         (with_parameters(stop_sequences=[1]), "parameters.stop_sequences[0]: expected str"),
         (with_parameters(logit_bias={"999999": 1}), "logit_bias has token id 999999"),
         (with_parameters(num_beams=4), "parameters.num_beams is not supported"),
-        (with_parameters(no_repeat_ngram_size=2), "parameters.no_repeat_ngram_size is not supported"),
+        (with_parameters(epsilon_cutoff=0.1), "parameters.epsilon_cutoff is not supported"),
         (with_parameters(watermark=True), "parameters.watermark is not supported"),
         (with_parameters(best_of=2), "need sampling"),
         (with_parameters(best_of=2, do_sample=True, stream=True), "Only one sequence can be streamed"),

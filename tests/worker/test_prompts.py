@@ -7,10 +7,11 @@ import pytest
 from tokenizers import processors
 from transformers import AutoTokenizer
 
+from rollserve.config.model import ModelSettings
 from rollserve.engine.interface import Limits
 from rollserve.errors import InvalidRequestError
 from rollserve.handlers.backend import GenerationBackend
-from rollserve.protocol import Failure, Generate, Generation, Grammar, Update
+from rollserve.protocol import AS_MANY_AS_FIT, Chat, Failure, Generate, Generation, Grammar, Update
 from rollserve.sampling import Sampling
 from rollserve.worker.services.generation import GenerationService
 from rollserve.worker.text.prompts import Prompts
@@ -59,7 +60,14 @@ def prompts(tokenizer):
 @pytest.fixture(scope="module")
 def service(tokenizer, tmp_path_factory):
     folder = models.save_tiny(tmp_path_factory.mktemp("tiny"), "llama", vocab_size=49152)
-    return GenerationService(GenerationBackend(engine_for(folder, num_threads=1), tokenizer, frozenset({2})), 32)
+    return GenerationService(
+        GenerationBackend(engine_for(folder, num_threads=1), tokenizer, frozenset({2})), ModelSettings()
+    )
+
+
+def ids_of(prompts, prompt, *, is_chat=False, max_new_tokens=1, **options):
+    sampling = Sampling(max_new_tokens=max_new_tokens)
+    return prompts.token_ids(prompt, Generation(prompt=Chat([]) if is_chat else prompt, sampling=sampling, **options))
 
 
 def add(service, rid, prompt, index=0, *, length=1, **options):
@@ -78,15 +86,35 @@ def finish(service, count):
 def test_truncate_keeps_the_token_that_starts_a_text(prompts, tokenizer, repeats):
     text = "one two three four five. " * repeats
     last = tokenizer.encode(text[-99:])[-3:]
-    assert prompts.token_ids(text, 4, is_chat=False) == [BOS, *last]
-    assert prompts.token_ids(f"<|im_start|>{text}", 4, is_chat=True) == [BOS, *last]
-    assert prompts.token_ids(text, 3, is_chat=True) == last
-    assert prompts.token_ids(text, 1, is_chat=False) == last[-1:]
-    assert prompts.token_ids([BOS, 5, 6], 2, is_chat=False) == [5, 6]
+    assert ids_of(prompts, text, truncate=4) == [BOS, *last]
+    assert ids_of(prompts, f"<|im_start|>{text}", truncate=4, is_chat=True) == [BOS, *last]
+    assert ids_of(prompts, text, truncate=3, is_chat=True) == last
+    assert ids_of(prompts, text, truncate=1) == last[-1:]
+    assert ids_of(prompts, [BOS, 5, 6], truncate=2) == [5, 6]
+
+
+@pytest.mark.parametrize("repeats", [1, 100_000])
+def test_truncating_on_the_right_keeps_the_first_tokens(prompts, tokenizer, repeats):
+    text = "one two three four five. " * repeats
+    assert ids_of(prompts, text, truncate=4, truncation_side="right") == tokenizer.encode(text[:99])[:4]
+    assert ids_of(prompts, [4, 5, 6], truncate=2, truncation_side="right") == [4, 5]
+
+
+def test_truncating_to_fit_leaves_room_for_the_output(prompts):
+    assert ids_of(prompts, [4, 5, 6, 7], truncate=AS_MANY_AS_FIT, max_new_tokens=131072 - 3) == [5, 6, 7]
+    assert ids_of(prompts, [4, 5, 6, 7], truncate=AS_MANY_AS_FIT) == [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("is_chat", "given", "has_bos"),
+    [(False, None, True), (False, False, False), (True, None, False), (True, True, True)],
+)
+def test_add_special_tokens(prompts, is_chat, given, has_bos):
+    assert (ids_of(prompts, "one", is_chat=is_chat, add_special_tokens=given)[0] == BOS) == has_bos
 
 
 def test_truncate_lists_the_tokens_that_generation_would_get(prompts):
-    assert [token for token, *_ in prompts.spans("a b c d e", 3)] == prompts.token_ids("a b c d e", 3, is_chat=False)
+    assert [token for token, *_ in prompts.spans("a b c d e", 3)] == ids_of(prompts, "a b c d e", truncate=3)
 
 
 @pytest.mark.parametrize(
@@ -96,15 +124,15 @@ def test_truncate_lists_the_tokens_that_generation_would_get(prompts):
 )
 def test_a_text_that_cannot_fit_is_never_tokenized_whole(prompts, tokenizer, text, message):
     with pytest.raises(InvalidRequestError, match=message):
-        prompts.token_ids(text, None, is_chat=False)
+        ids_of(prompts, text)
     assert max(tokenizer.lengths[-10:]) <= 1 << 15
 
 
 def test_a_long_text_that_just_fits_has_the_tokenizers_own_ids(prompts, tokenizer):
     text = " word" * 131070
-    assert prompts.token_ids(text, None, is_chat=False) == tokenizer.encode(text, verbose=False)
+    assert ids_of(prompts, text) == tokenizer.encode(text, verbose=False)
     with pytest.raises(InvalidRequestError, match="has 131072 tokens"):
-        prompts.token_ids(f"{text} more", None, is_chat=False)
+        ids_of(prompts, f"{text} more")
 
 
 def test_a_long_prompt_is_read_once_while_other_requests_go_on(service, tokenizer):

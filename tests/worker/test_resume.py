@@ -7,6 +7,7 @@ import msgspec
 import pytest
 from transformers import AutoTokenizer
 
+from rollserve.config.model import ModelSettings
 from rollserve.handlers.backend import GenerationBackend
 from rollserve.protocol import Chat, Generate, Generation, Grammar
 from rollserve.sampling import Sampling
@@ -64,10 +65,10 @@ def said(events):
 
 @pytest.mark.parametrize("case", CASES)
 def test_our_engine_resumes_anything(backend, case):
-    check_every_cut(GenerationService(backend, 4), CASES[case])
+    check_every_cut(GenerationService(backend, ModelSettings()), CASES[case])
 
 
 def test_another_engine_resumes_what_depends_on_the_text_alone(backend, monkeypatch):
     monkeypatch.setattr(backend.engine, "limits", dataclasses.replace(backend.engine.limits, can_resume=False))
     assert [case for case, generation in CASES.items() if generation.depends_on_text_alone] == ["greedy"]
-    check_every_cut(GenerationService(backend, 4), CASES["greedy"])
+    check_every_cut(GenerationService(backend, ModelSettings()), CASES["greedy"])

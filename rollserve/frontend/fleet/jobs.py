@@ -80,10 +80,11 @@ class Job:
 class RequestHandle:
     """Gives the events of a request's jobs as they come. Leaving its `with` block cancels whatever is unfinished."""
 
-    __slots__ = ("_events", "_timer", "_unread_bytes", "_waiter", "_withdraw", "context", "jobs")
+    __slots__ = ("_events", "_timer", "_unread_bytes", "_waiter", "_withdraw", "context", "jobs", "max_places")
 
-    def __init__(self, context: RequestContext, withdraw: Callable[["RequestHandle"], None]) -> None:
+    def __init__(self, context: RequestContext, withdraw: Callable[["RequestHandle"], None], max_places: int) -> None:
         self.context = context
+        self.max_places = max_places  # in the queue
         self.jobs: list[Job] = []
         self._withdraw = withdraw
         self._events: deque[tuple[int, Update | Reply | RequestError]] = deque()

@@ -79,7 +79,9 @@ def _neuron_groups(settings: ModelSettings, host: Host) -> list[Devices]:
 
 def _split(devices: Sequence[str], noun: str, settings: ModelSettings) -> list[Devices]:
     stages = settings.pipeline_parallel_degree
-    size = (settings.tensor_parallel_degree or max(1, len(devices) // stages)) * stages
+    is_djls_default = settings.engine == "Python" and "tensor_parallel_degree" not in settings.given
+    degree = 0 if is_djls_default and settings.container.uses_every_gpu else settings.tensor_parallel_degree
+    size = (degree or max(1, len(devices) // stages)) * stages
     if size > len(devices):
         raise settings.refusal(
             "pipeline_parallel_degree" if stages > len(devices) else "tensor_parallel_degree",

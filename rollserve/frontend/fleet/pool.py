@@ -5,7 +5,7 @@ import itertools
 import operator
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from rollserve.config.model import ModelConfig
@@ -122,10 +122,11 @@ class Pool:
     def is_busy(self) -> bool:
         return any(worker.jobs for worker in self._workers_at_work)
 
-    def submit(self, works: Sequence[Work], context: RequestContext) -> RequestHandle:
-        """Takes all of a request's work, or none."""
-        self._check_room(len(works))
-        handle = RequestHandle(context, self._withdraw)
+    def submit(self, works: Sequence[Work], context: RequestContext, *, is_batch: bool = False) -> RequestHandle:
+        """Takes all of a request's work, or none. A batch's records take turns in the places of one worker's batch."""
+        num_places = min(len(works), self.abilities.capacity) if is_batch else len(works)
+        self._check_room(num_places)
+        handle = RequestHandle(context, self._withdraw, num_places)
         handle.jobs = [Job(next(self._job_ids), work, handle, index) for index, work in enumerate(works)]
         self._queue.add(handle, handle.jobs)
         self._dispatch()
@@ -157,16 +158,18 @@ class Pool:
 
     def _check_room(self, num_jobs: int) -> None:
         label, size, capacity = self.model.label, self.model.settings.job_queue_size, self.abilities.capacity
-        if len(self._queue) + _LOOKAHEAD + num_jobs <= size:
+        if self._queue.num_places + _LOOKAHEAD + num_jobs <= size:
             return
         if num_jobs > (most := len(self._workers) * capacity + size):
             raise InvalidRequestError(f"This request makes {num_jobs} sequences, and {label} holds {most}. Split it.")
-        if len(self._queue) + num_jobs > sum(worker.room for worker in self._workers) + size:
+        if self._queue.num_places + num_jobs > sum(worker.room for worker in self._workers) + size:
             raise OverloadedError(f"The queue of {label} is full (job_queue_size={size}). Try again shortly.")
 
     def _on_free(self, worker: Worker, returned: list[Job]) -> None:
         if worker.is_ready:
-            self.known_abilities = worker.abilities
+            if self.known_abilities is not worker.abilities:
+                self.known_abilities = worker.abilities
+                self.model = replace(self.model, generation_defaults=worker.abilities.generation_defaults)
             self.has_served.set()
         for job in reversed(returned):
             job.cancel = None

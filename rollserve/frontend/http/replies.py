@@ -28,7 +28,7 @@ async def answer(writer: ResponseWriter, call: Call, pool: Pool) -> web.StreamRe
     transcripts, framing = [Transcript() for _ in call.generations], call.framing
     size, unfinished = ReplySize(call.generations, pool.abilities.max_total_tokens), len(transcripts)
     try:
-        with pool.submit(call.generations, writer.context) as handle:
+        with pool.submit(call.generations, writer.context, is_batch=call.is_batch) as handle:
             while unfinished:
                 index, update = await handle.next()
                 assert isinstance(update, Update)

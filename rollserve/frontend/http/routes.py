@@ -1,17 +1,18 @@
 """The routes for health and inference: each picks a model and a dialect."""
 
+import asyncio
 from collections.abc import Iterator
 from functools import partial
 
 import msgspec
 from aiohttp import web
 
-from rollserve.bodies.payloads import Payload
+from rollserve.bodies.payloads import JSON, Payload
 from rollserve.config.server import ServerSettings
 from rollserve.config.specs import name_for
-from rollserve.dialects import invocations, tgi
+from rollserve.dialects import invocations, sessions, tgi
 from rollserve.dialects.call import Call
-from rollserve.dialects.errors import lmi_error
+from rollserve.dialects.errors import TOOLKIT_FAULTS, lmi_error, toolkit_error
 from rollserve.dialects.table import DIALECTS, DJL, Operation
 from rollserve.errors import InvalidRequestError, ModelNotFoundError, RequestError, UnavailableError
 from rollserve.frontend.fleet.pool import Health, Pool
@@ -27,8 +28,10 @@ from rollserve.frontend.http.parsers import Parsers
 from rollserve.frontend.http.relay import invocation_of, relay
 from rollserve.frontend.http.replies import answer, embed
 from rollserve.frontend.http.status import describe_status
+from rollserve.frontend.http.transform import execution_parameters
 from rollserve.frontend.http.writer import ResponseWriter
 from rollserve.protocol import custom_attributes
+from rollserve.sessions import SESSION_HEADER
 
 _STOPPING = Health("Unhealthy", "the server is shutting down")
 _RUNTIME_ROUTES = (
@@ -62,6 +65,7 @@ class Routes:
         metrics = Metrics(self._registry, self._stats, self.admission)
         yield Route("GET", "/ping", self._ping, "Whether each model can serve, and if not, why")
         yield Route("POST", "/ping", self._ping)
+        yield Route("GET", "/execution-parameters", self._execution_parameters, "How batch transform should call")
         yield Route("GET", "/health", self._health, "TGI's health check")
         yield Route("GET", "/info", self._info, "TGI's description of the model")
         yield Route("GET", "/v1/models", self._list_models, "OpenAI's list of models")
@@ -113,11 +117,22 @@ class Routes:
             return sagemaker.model_error(status, msgspec.json.encode(body))
 
     async def _serve_body(self, writer: ResponseWriter, payload: Payload, pool: Pool) -> web.StreamResponse:
-        request = writer.request
+        request, settings = writer.request, pool.model.settings
+        if pool.abilities.generates:
+            session_id = request.headers.get(SESSION_HEADER)
+            if (kind := sessions.request_type(payload)) is not None:
+                return writer.whole(*await asyncio.to_thread(sessions.answer, kind, session_id, settings))
+            sessions.check(session_id, settings)
         if pool.abilities.invokes:
             return await relay(writer, invocation_of(request, payload.body, self._settings), pool)
-        call = await self._parsers.run(invocations.parse, payload, request.headers.get("Accept"), pool.model)
-        return await answer(writer, call, pool)
+        try:
+            call = await self._parsers.run(invocations.parse, payload, request.headers.get("Accept"), pool.model)
+            return await answer(writer, call, pool)
+        except TOOLKIT_FAULTS as error:
+            if not settings.container.answers_as_pipelines:
+                raise
+            status, body = toolkit_error(error)
+            return writer.whole(msgspec.json.encode(body), {"Content-Type": JSON}, status)
 
     async def _call(self, operation: Operation, request: web.Request) -> web.StreamResponse:
         with self.admission.admit(request) as admitted:
@@ -129,6 +144,7 @@ class Routes:
                     f"{pool.model.label} is not served for {use}. That takes option.task={operation.task}."
                 )
             if operation.task or pool.abilities.generates:
+                sessions.check(request.headers.get(SESSION_HEADER), pool.model.settings)
                 call = await self._parsers.run(operation.read, payload, pool.model)
                 return await (answer(writer, call, pool) if isinstance(call, Call) else embed(writer, call, pool))
             if pool.model.has_user_code and request.path.startswith("/v1/"):  # In DJL it is an alias of /invocations.
@@ -146,6 +162,9 @@ class Routes:
     async def _info(self, request: web.Request) -> web.Response:
         pool = self._named_pool(request) or self._registry.find(None)
         return json_reply(tgi.info(pool.model, pool.abilities, len(pool.supervisors)))
+
+    async def _execution_parameters(self, request: web.Request) -> web.Response:
+        return json_reply(execution_parameters([model.pool for model in self._registry.models], self._settings))
 
     async def _openapi(self, request: web.Request) -> web.Response:
         return json_reply(describe_api(self.table))

@@ -9,8 +9,13 @@ from multidict import CIMultiDict
 
 from rollserve.errors import SlowClientError
 from rollserve.frontend.http.writer import ResponseWriter
+from rollserve.sessions import CLOSED_SESSION_HEADER, NEW_SESSION_HEADER, SESSION_HEADER
 
 _ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
+_PASSED_ON = {
+    **{name: name for name in (_ATTRIBUTES, NEW_SESSION_HEADER, CLOSED_SESSION_HEADER)},
+    SESSION_HEADER: NEW_SESSION_HEADER,
+}
 _VARIANT = {"x-Amzn-Invoked-Production-Variant": "AllTraffic"}
 _STRING_HEADER = 7
 _PART = {":message-type": "event", ":event-type": "PayloadPart", ":content-type": "application/octet-stream"}
@@ -64,7 +69,7 @@ class InvokeWriter(ResponseWriter):
 
     def _passed_on(self, headers: dict[str, str]) -> dict[str, str]:
         """Returns the headers that SageMaker passes to its client; it drops all others."""
-        given, names = CIMultiDict(headers), {"Content-Type": self._content_type_header, _ATTRIBUTES: _ATTRIBUTES}
+        given, names = CIMultiDict(headers), {"Content-Type": self._content_type_header, **_PASSED_ON}
         return _VARIANT | {ours: given[theirs] for theirs, ours in names.items() if theirs in given}
 
 

@@ -2,7 +2,9 @@
 
 import copy
 import json
+import logging
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,12 +23,16 @@ from rollserve.engine.runners import pretrained
 from rollserve.engine.weights import Weights, read_weights, weight_files
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import GenerationBackend, LoadContext
+from rollserve.handlers.checkpoint.generation import GenerationDefaults, generation_defaults
 from rollserve.handlers.checkpoint.hub import ModelSource
+
+logger = logging.getLogger(__name__)
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 T = TypeVar("T")
 
+_ADAPTER = "adapter_config.json"
 _IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
 
@@ -42,7 +48,16 @@ class Checkpoint:
     @cached_property
     def raw_config(self) -> dict[str, Any]:
         """config.json as written, which may be of a type that transformers does not know."""
-        if not (self.folder / "config.json").is_file():
+        has_config = (self.folder / "config.json").is_file()
+        if (self.folder / _ADAPTER).is_file() and not (has_config and find_spec("peft")):
+            raise self._adapter_refusal()  # With peft, transformers applies it to a pipeline's model.
+        suffixes = {Path(name).suffix for name in self.source.hub_sizes or self.folder.iterdir()}
+        if ".gguf" in suffixes and not suffixes & {".safetensors", ".bin"}:
+            raise StartupError(
+                f"{self.name} holds a GGUF file, and those are not supported. Serve the model's original repository, "
+                "with option.quantize=int8 for speed on a CPU."
+            )
+        if not has_config:
             raise StartupError(
                 f"{self.name} has no config.json, so it is not a Hugging Face checkpoint. "
                 "Set option.model_id (or HF_MODEL_ID) to a Hub id, or to the folder that holds the weights."
@@ -82,9 +97,29 @@ class Checkpoint:
         )
         return frozenset(i for ids in sources for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
 
+    @cached_property
+    def generation(self) -> GenerationDefaults:
+        """As in transformers, a checkpoint with no generation_config.json has those settings in its config.json."""
+        path = self.folder / "generation_config.json"
+        path = path if path.is_file() else self.folder / "config.json"
+        return generation_defaults(read_json(path, dict), self._model.settings, str(path))
+
     def check_text(self) -> None:
         """Loads all that generation needs besides the weights."""
         _ = self.eos_token_ids
+        if (self.folder / _ADAPTER).is_file():
+            raise self._adapter_refusal()
+        if self.generation.unsupported:
+            raise StartupError(
+                f"The generation config of {self.name} sets {', '.join(self.generation.unsupported)}, which a rolling "
+                "batch cannot honour. Set option.rolling_batch=disable, or option.generation_config=vllm to do without."
+            )
+        if self.generation.unused:
+            logger.info(
+                "the checkpoint's %s do not apply under compat=%s; a request may set its own",
+                ", ".join(self.generation.unused),
+                self._model.settings.compat,
+            )
         self.check_tokenizer()
 
     def check_tokenizer(self) -> None:
@@ -132,7 +167,16 @@ class Checkpoint:
             ) from error
 
     def served_by(self, engine: Engine) -> GenerationBackend:
-        return GenerationBackend(engine, self.tokenizer, self.eos_token_ids, self.config, self.source.commit)
+        return GenerationBackend(
+            engine, self.tokenizer, self.eos_token_ids, self.config, self.source.commit, self.generation.values
+        )
+
+    def _adapter_refusal(self) -> StartupError:
+        base = read_json(self.folder / _ADAPTER, dict).get("base_model_name_or_path") or "its base model"
+        return StartupError(
+            f"{self.name} holds a LoRA adapter ({_ADAPTER}), and adapters are not supported. Merge it into {base} with "
+            "peft's merge_and_unload(), and serve the folder that save_pretrained() then writes."
+        )
 
 
 def read_json(path: Path, kind: type[T]) -> T:

@@ -10,7 +10,7 @@ def service_for(backend: Backend, model: ModelConfig) -> Service:
     if isinstance(backend, GenerationBackend):
         from rollserve.worker.services.generation import GenerationService
 
-        return GenerationService(backend, model.settings.max_sequences)
+        return GenerationService(backend, model.settings)
     return BatchService(handle_for(backend, model), model.settings, getattr(backend, "task", None))
 
 

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
+from rollserve.config.model import ModelSettings
 from rollserve.engine.interface import Delta, Metered, Usage
 from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.backend import GenerationBackend
@@ -21,7 +22,7 @@ from rollserve.worker.text.chat import render_chat
 from rollserve.worker.text.grammars import CompiledGrammar, Grammars, Matcher
 from rollserve.worker.text.output import Output
 from rollserve.worker.text.preparer import Preparer, run_into
-from rollserve.worker.text.prompts import Prompts, Span
+from rollserve.worker.text.prompts import Prompts, Span, within_settings
 from rollserve.worker.text.tools import CallParser
 from rollserve.worker.text.vocabulary import Vocabulary
 
@@ -48,22 +49,23 @@ class Prepared:
 
 
 class GenerationService(Service):
-    def __init__(self, backend: GenerationBackend, max_sequences: int) -> None:
-        limits = backend.engine.limits
+    def __init__(self, backend: GenerationBackend, settings: ModelSettings) -> None:
+        limits = within_settings(backend.engine.limits, settings)
         self.ready = Ready(
-            max_sequences,
+            settings.max_sequences,
             generates=True,
             resumes=limits.can_resume,
             task="text-generation" if limits.continues_prompt else "text2text-generation",
             revision=backend.revision,
             max_prompt_tokens=limits.max_prompt_tokens,
             max_total_tokens=limits.max_total_tokens,
+            generation_defaults=backend.generation_defaults,
         )
         self._engine = backend.engine
         self._meter = backend.engine if isinstance(backend.engine, Metered) else None
         self._tokenizer = backend.tokenizer
         self._vocabulary = Vocabulary(backend.tokenizer)
-        self._prompts = Prompts(backend, self._vocabulary.longest_token)
+        self._prompts = Prompts(backend, self._vocabulary.longest_token, limits)
         self._grammars = Grammars(backend.tokenizer, limits.vocab_size, self._prompts.eos_token_ids)
         self._preparer = Preparer()
         self._shared: WeakValueDictionary[tuple[int, bytes], Future[_Prompt | list[Span]]] = WeakValueDictionary()
@@ -72,7 +74,8 @@ class GenerationService(Service):
 
     def start(self, loop: Loop | None) -> None:
         """Serves one request, so that a worker reports ready only after it has produced text."""
-        generation = Generation(prompt="Hello", sampling=Sampling(max_new_tokens=2), truncate=1, ignore_eos=True)
+        length = min(2, self._engine.limits.max_prompt_tokens)  # NxD Inference cannot take a lone token.
+        generation = Generation(prompt="Hi, you", sampling=Sampling(max_new_tokens=2), truncate=length, ignore_eos=True)
         events = self.add(self.prepare(Generate(_WARM_UP_ID, generation)))
         while self._running:
             events += self.step()
@@ -83,7 +86,8 @@ class GenerationService(Service):
         """A prompt is read once for all of its sequences, and on another thread unless that is quick."""
         assert isinstance(request, Generate)
         generation = request.generation
-        encoded = msgspec.msgpack.encode((generation.prompt, generation.truncate, generation.grammar))
+        options = self._prompts.truncation(generation), generation.truncation_side, generation.add_special_tokens
+        encoded = msgspec.msgpack.encode((generation.prompt, options, generation.grammar))
         key = request.first_id, hashlib.sha256(encoded).digest()
         if (prompt := self._shared.get(key)) is None:
             if len(encoded) > _QUICK_PROMPT_BYTES or generation.is_constrained:
@@ -139,11 +143,11 @@ class GenerationService(Service):
     def _read(self, generation: Generation) -> _Prompt | list[Span]:
         prompt, grammar, make_parser = generation.prompt, generation.grammar, None
         if generation.only_tokenize:
-            return self._prompts.spans(str(prompt), generation.truncate)
+            return self._prompts.spans(str(prompt), self._prompts.truncation(generation))
         if isinstance(prompt, Chat):
             chat = render_chat(prompt, self._tokenizer)
             prompt, grammar, make_parser = chat.text, chat.grammar or grammar, chat.make_parser
-        prompt_ids = self._prompts.token_ids(prompt, generation.truncate, is_chat=isinstance(generation.prompt, Chat))
+        prompt_ids = self._prompts.token_ids(prompt, generation)
         return _Prompt(prompt_ids, self._grammars.compile(grammar) if grammar else None, make_parser)
 
     def _start(self, request: Generate, prompt: _Prompt) -> Output:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import msgspec
+
 from rollserve.errors import InvalidRequestError
 from rollserve.protocol import Chat, Grammar
 from rollserve.worker.text import tools
@@ -33,6 +35,8 @@ def render_chat(chat: Chat, tokenizer: Any) -> RenderedChat:
     except InvalidRequestError:
         raise
     except Exception as error:  # A template may raise any exception.
+        if (messages := _with_named_arguments(chat.messages)) != chat.messages:
+            return render_chat(msgspec.structs.replace(chat, messages=messages), tokenizer)
         raise InvalidRequestError(f"The model's chat template rejects these messages: {error}") from error
 
 
@@ -43,8 +47,9 @@ def _render(chat: Chat, tokenizer: Any) -> RenderedChat:
     convention = tools.convention_of(template)
 
     def apply(messages: list[dict[str, Any]], declared: list[dict[str, Any]] | None) -> str:
-        options = {"chat_template": template, "tools": declared, "add_generation_prompt": True, "tokenize": False}
-        return str(tokenizer.apply_chat_template(messages, **options, **chat.template_options))
+        options = {"add_generation_prompt": not chat.template_options.get("continue_final_message")}
+        own = {"chat_template": template, "tools": declared, "tokenize": False}
+        return str(tokenizer.apply_chat_template(messages, **own, **options | chat.template_options))
 
     # Some templates write only the tool declarations, and silently drop earlier calls.
     messages = _with_short_ids(chat.messages) if convention is tools.MISTRAL else chat.messages
@@ -102,6 +107,21 @@ def _as_plain_turns(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
             turns.append([message])
         follows_result = role == "tool"
     return [parts[0] | {"content": "\n".join(part["content"] for part in parts)} for parts in turns]
+
+
+def _with_named_arguments(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Some templates take only an object as a call's arguments, and a call that was cut short has only text."""
+
+    def named(call: dict[str, Any]) -> dict[str, Any]:
+        function = call["function"]
+        if isinstance(function["arguments"], dict):
+            return call
+        return call | {"function": function | {"arguments": {"arguments": function["arguments"]}}}
+
+    return [
+        message | {"tool_calls": list(map(named, message["tool_calls"]))} if "tool_calls" in message else message
+        for message in messages
+    ]
 
 
 def _with_short_ids(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -8,11 +8,13 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
+from packaging.version import Version
 
 from rollserve import limits
 from rollserve.errors import InvalidRequestError
@@ -113,6 +115,12 @@ class Grammars:
         self._vocab_size = vocab_size
         self._eos_token_ids = eos_token_ids
         self._tokenizer: llguidance.LLTokenizer | None = None
+        self._unavailable = (
+            "This model's tokenizer cannot be held to a grammar, which needs one that can spell every byte."
+        )
+        if Version(version("llguidance")) < Version("1.7"):  # TensorRT-LLM pins an older one.
+            self._unavailable = "Structured output needs llguidance 1.7 or later, and the worker has an older one."
+            return
         try:
             size = max(vocab_size, len(tokenizer))
             self._tokenizer = llguidance.LLTokenizer(tokenizer.backend_tokenizer.to_str(), size, sorted(eos_token_ids))
@@ -122,10 +130,7 @@ class Grammars:
     def compile(self, grammar: Grammar) -> CompiledGrammar:
         """This is slow, but mostly releases the GIL."""
         if self._tokenizer is None:
-            raise InvalidRequestError(
-                "This model's tokenizer cannot be held to a grammar, which needs one that can spell every byte. "
-                "Leave out the format, or the forced tool choice."
-            )
+            raise InvalidRequestError(f"{self._unavailable} Leave out the format, or the forced tool choice.")
         source = _source(grammar)
         with ThreadPoolExecutor(1, "grammar") as thread, _STACK_LOCK:
             usual = threading.stack_size(_STACK_BYTES)

@@ -52,7 +52,12 @@ class Output:
             update.prompt = self._report_prompt(delta)
             if self._generation.sampling.max_new_tokens == 0:  # The step only scored the prompt.
                 return Update(self._rid, prompt=update.prompt, finish="length")
-        for token_id, score in zip(token_ids, itertools.chain(delta.scores, itertools.repeat(None)), strict=False):
+        scores = itertools.chain(delta.scores, itertools.repeat(None))
+        for number, (token_id, score) in enumerate(zip(token_ids, scores, strict=False), 1):
+            if delta.finish == "eos" and number == len(token_ids) and self._hides_end(token_id):
+                _attach(self._detokenizer.flush(), self._held)
+                self._held.append(self._token(token_id, "", score))
+                continue
             self._push(token_id, score)
             if self._generation.stop and self._cut_at_stop():
                 update.finish = "stop_sequence"
@@ -73,6 +78,11 @@ class Output:
         text = "".join(map(self._detokenizer.push, sent))
         if self._parser and text:
             self._parser.feed(text, is_last=False)
+
+    def _hides_end(self, token_id: int) -> bool:
+        """An ordinary token that ends the text is left out of it, as a stop string is."""
+        is_marker = self._parser and token_id in self._vocabulary.tool_marker_ids
+        return not (self._generation.include_stop or is_marker or token_id in self._vocabulary.special_ids)
 
     def _push(self, token_id: int, score: Score | None) -> None:
         self._held.append(self._token(token_id, self._detokenizer.push(token_id), score))

@@ -1,15 +1,18 @@
 """Tokenizes a prompt, and checks it against the engine's limits."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import msgspec
 
 from rollserve import limits
+from rollserve.config.model import ModelSettings
+from rollserve.engine.interface import Limits
 from rollserve.errors import GenerationError, InvalidRequestError
 from rollserve.handlers.backend import GenerationBackend
-from rollserve.protocol import Generation
-from rollserve.sampling import Sampling
+from rollserve.protocol import AS_MANY_AS_FIT, Chat, Generation
+from rollserve.sampling import UNTIL_THE_WINDOW_IS_FULL, Sampling
 
 T = TypeVar("T")
 Span = tuple[int, int, int]  # a token's id, and its start and end in the text
@@ -18,25 +21,52 @@ _CHEAP_LENGTH = 1 << 17
 _PIECE_LENGTH = 1 << 15
 
 
+def within_settings(engine: Limits, settings: ModelSettings) -> Limits:
+    """Lowers an engine's limits to those that the settings give. option.max_model_len overrules max_total_tokens."""
+    total = None if settings.max_model_len else settings.max_total_tokens
+    most_new = (settings.override_generation_config or {}).get("max_new_tokens")
+    return replace(
+        engine,
+        max_prompt_tokens=min(filter(None, [engine.max_prompt_tokens, settings.max_input_len, total and total - 1])),
+        max_new_tokens=min(filter(None, [engine.max_new_tokens, settings.max_output_len, most_new and int(most_new)])),
+        max_total_tokens=min(filter(None, [engine.max_total_tokens, total])),
+    )
+
+
 class Prompts:
-    def __init__(self, backend: GenerationBackend, longest_token: int) -> None:
+    def __init__(self, backend: GenerationBackend, longest_token: int, bounds: Limits | None = None) -> None:
         self._tokenizer = backend.tokenizer
-        self._limits = backend.engine.limits
+        self._limits = bounds or backend.engine.limits
         self.eos_token_ids = frozenset(i for i in backend.eos_token_ids if 0 <= i < self._limits.vocab_size)
         self._longest_token = longest_token
         marked, plain = (list(self._encode("a", is_marked)["input_ids"]) for is_marked in (True, False))
-        self._start_ids = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []  # usually BOS
+        first = marked.index(plain[0]) if plain and plain[0] in marked else None
+        self._start_ids = marked[: first or 0]  # usually BOS
+        self._end_ids = [] if first is None else marked[first + len(plain) :]  # an encoder's EOS
         self._start_text = self._tokenizer.decode(self._start_ids) if self._start_ids else ""
 
-    def token_ids(self, prompt: str | list[int], truncate: int | None, *, is_chat: bool) -> list[int]:
-        """A chat gets no special tokens: its template wrote them. `truncate` spares the ones that start a text."""
+    def truncation(self, generation: Generation) -> int | None:
+        """The number of prompt tokens to keep."""
+        if generation.truncate != AS_MANY_AS_FIT:
+            return generation.truncate
+        wanted = generation.sampling.max_new_tokens
+        room = self._limits.max_total_tokens - (1 if wanted == UNTIL_THE_WINDOW_IS_FULL else wanted)
+        return min(room, self._limits.max_prompt_tokens) if room > 0 else self._limits.max_prompt_tokens
+
+    def token_ids(self, prompt: str | list[int], generation: Generation) -> list[int]:
+        """`prompt` is the generation's own, or the text of its chat. Truncation spares the tokens that start a text."""
+        truncate, keeps_start = self.truncation(generation), generation.truncation_side == "right"
+        is_marked = generation.add_special_tokens
+        if is_marked is None:
+            is_marked = not isinstance(generation.prompt, Chat)  # A chat's template writes the special tokens.
         if isinstance(prompt, str):
-            text = self._part_to_tokenize(prompt, truncate, self._limits.max_prompt_tokens)
-            ids = list(self._encode(text, not is_chat)["input_ids"])
-            has_start = not is_chat or prompt.startswith(self._start_text)
-            ids = _truncated(ids, truncate, self._start_ids if has_start else [])
+            text = self._part_to_tokenize(prompt, truncate, self._limits.max_prompt_tokens, keeps_start=keeps_start)
+            ids = list(self._encode(text, is_marked)["input_ids"])
+            start = self._start_ids if is_marked or prompt.startswith(self._start_text) else []
+            end = self._end_ids if is_marked else []
         else:
-            ids = _truncated(prompt, truncate, [])
+            ids, start, end = prompt, [], []
+        ids = _truncated(ids[::-1], truncate, end[::-1])[::-1] if keeps_start else _truncated(ids, truncate, start)
         if not ids:
             raise InvalidRequestError("The prompt has no tokens. Send some text.")
         if len(ids) > self._limits.max_prompt_tokens:
@@ -55,9 +85,17 @@ class Prompts:
         self._check_ids("logit_bias", sampling.logit_bias)
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
         room = min(self._limits.max_new_tokens, self._limits.max_total_tokens - num_prompt_tokens)
+        if generation.max_length:
+            if generation.max_length <= num_prompt_tokens:
+                raise InvalidRequestError(
+                    f"The prompt has {num_prompt_tokens} tokens, and max_length, which counts them, is "
+                    f"{generation.max_length}. Raise it, or use max_new_tokens."
+                )
+            room = min(room, generation.max_length - num_prompt_tokens)
         return msgspec.structs.replace(
             sampling,
             max_new_tokens=max(1, min(sampling.max_new_tokens, room)),
+            min_new_tokens=max(sampling.min_new_tokens, generation.min_length - num_prompt_tokens),
             stop_token_ids=sampling.stop_token_ids | (frozenset() if generation.ignore_eos else self.eos_token_ids),
         )
 
@@ -85,29 +123,30 @@ class Prompts:
         spans = [(token, *span) for token, span in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)]
         return _truncated(spans, truncate, spans[: len(self._start_ids)])
 
-    def _part_to_tokenize(self, text: str, truncate: int | None, most_tokens: int) -> str:
+    def _part_to_tokenize(self, text: str, truncate: int | None, most_tokens: int, *, keeps_start: bool = False) -> str:
         """Tokenizing takes 300 times the text's size in memory, so a long text is first counted in pieces.
 
-        The count runs from the end, and stops once the text has all that `truncate` keeps or has too many tokens.
+        The count runs from the side that is kept, and stops once it has all that `truncate` keeps, or too many tokens.
         """
         if len(text) <= _CHEAP_LENGTH:
             return text
         window = self._limits.max_prompt_tokens
         most_characters = max(limits.SHORT_TEXT_LENGTH, limits.MAX_CHARACTERS_PER_TOKEN * window)
-        start, count = len(text), 0
-        while start > 0:
-            start, end = max(0, start - _PIECE_LENGTH), start
+        length, count = 0, 0
+        while length < len(text):
+            done, length = length, min(len(text), length + _PIECE_LENGTH)
+            piece = text[done:length] if keeps_start else text[len(text) - length : len(text) - done]
             # A cut can split a token, so the count is kept below the true one.
-            count += max(0, len(self._encode(text[start:end], False)["input_ids"]) - self._longest_token)
+            count += max(0, len(self._encode(piece, False)["input_ids"]) - self._longest_token)
             if truncate and truncate <= min(count, most_tokens):
                 break
             if count > most_tokens:
                 raise self._too_long(f"at least {count}", most_tokens)
-            if len(text) - start > most_characters:
+            if length > most_characters:
                 raise InvalidRequestError(
                     f"The prompt has {len(text)} characters, and the limit is {most_characters}. Shorten the prompt."
                 )
-        return text[start:]
+        return text[:length] if keeps_start else text[-length:]
 
     def _encode(self, text: str, add_special_tokens: bool, **options: bool) -> Any:
         return self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False, **options)
