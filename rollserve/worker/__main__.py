@@ -35,7 +35,7 @@ def main() -> int:
         gc.enable()
         service = plan.load()
         channel.send(Progress("warming up"))
-        loop = Loop(service, channel.send)
+        loop = Loop(service, channel.send, context.health_checks)
     except StartupError as error:
         channel.send(LoadFailed(hide_secrets_in(str(error)), is_out_of_memory(error)))
         return 1
