@@ -149,10 +149,17 @@ def token_limits(model: Any, tokenizer: Any, options: dict[str, Any], *, kind: s
 
 @contextmanager
 def time_limit(model: Any, seconds: float, report: Callable[[str], None]) -> Iterator[None]:
-    """Fails a call that takes too long. Until then it reports progress, so that the worker is not taken for stuck."""
+    """Checks the deadline before each pass of the model."""
+    check = deadline(seconds, report)
+    with _before_each_pass(model, lambda _: check()):
+        yield
+
+
+def deadline(seconds: float, report: Callable[[str], None]) -> Callable[[], None]:
+    """Returns a check that fails once the time is up. Until then it reports progress, so the worker is not replaced."""
     began = reported = time.monotonic()
 
-    def check(_: dict[str, Any]) -> None:
+    def check() -> None:
         nonlocal reported
         if (now := time.monotonic()) - reported > _REPORT_INTERVAL_S:
             reported = now
@@ -160,8 +167,7 @@ def time_limit(model: Any, seconds: float, report: Callable[[str], None]) -> Ite
         if now - began > seconds:
             raise UnavailableError(f"The request takes longer than {seconds:g} s (option.predict_timeout). Split it.")
 
-    with _before_each_pass(model, check):
-        yield
+    return check
 
 
 def _stated_lengths(model: Any, tokenizer: Any) -> list[int]:
