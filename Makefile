@@ -6,9 +6,10 @@ INSTALL ?= $(BIN)/python -m pip install
 SERVER := $(VENV)/.server
 INSTALLED := $(VENV)/.installed
 OPENVINO := .venv-openvino
+VLLM := .venv-vllm
 PEERS := .venv-peers
 
-.PHONY: serve install openvino test test-main test-openvino lint bench
+.PHONY: serve install openvino test test-main test-openvino test-vllm lint bench
 
 serve: $(SERVER)
 	$(BIN)/rollserve serve $(MODEL) $(ARGS)
@@ -30,6 +31,10 @@ test-openvino: openvino
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OPENVINO_TELEMETRY_OPTOUT=1 $(OPENVINO)/bin/python -m pytest -p pytest_timeout \
 		tests/worker tests/handlers/test_huggingface.py tests/backends/test_openvino.py \
 		tests/backends/test_conformance.py -k 'not download and not trtllm and not nxdi and not vllm'
+
+# The real vLLM, on the CPU. It is no part of `make test`, since it installs 8 GB and takes several minutes.
+test-vllm: $(VLLM)/.installed
+	$(VLLM)/bin/pytest tests/backends -k vllm $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -58,6 +63,14 @@ $(OPENVINO)/.installed: $(INSTALLED)
 	$(OPENVINO)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts --requirement $(OPENVINO)/requirements.txt \
 		$$(grep '^torch==' constraints.txt) 'transformers==4.57.*'
 	$(OPENVINO)/bin/python -m pip uninstall --quiet --yes torchvision
+	touch $@
+
+# The plug-in in tests/backends/vllm_plugin/ depends on vLLM's internals, so its version is fixed.
+$(VLLM)/.installed: pyproject.toml
+	test -x $(VLLM)/bin/python || $(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/python -m pip install --quiet uv
+	$(VLLM)/bin/uv pip install --quiet --python $(VLLM) --requirement pyproject.toml --extra vllm 'vllm==0.36.*' \
+		hypothesis pytest pytest-timeout
 	touch $@
 
 # llama.cpp is compiled here for this processor, which takes several minutes. Prebuilt ones can be far slower.

@@ -21,7 +21,11 @@ class VendorSettings(Settings):
         "option.max_beam_width", kinds.Kind("1", integer(1, 1).parse), 1, "Beam search is not supported"
     )
     chunked_prefill: bool = built_in(
-        "option.enable_chunked_prefill", BOOLEAN, True, "trtllm, vllm: split long prompts", "option.enable_chunked_context"
+        "option.enable_chunked_prefill",
+        BOOLEAN,
+        True,
+        "trtllm, vllm: split long prompts",
+        "option.enable_chunked_context",
     )
     kv_free_fraction: float = built_in(
         "option.kv_cache_free_gpu_mem_fraction",

@@ -79,6 +79,7 @@ class GenerationBackend:
     eos_token_ids: frozenset[int]
     config: Any = None  # the model's transformers config, for formatters
     revision: str | None = None  # the commit on the Hub
+    generation_defaults: dict[str, Any] = field(default_factory=dict)  # for requests
 
 
 @dataclass(frozen=True)

@@ -24,5 +24,6 @@ def cache(tmp_path_factory):
 
 @pytest.fixture
 def doubles(tmp_path):
-    with rig.doubles(), rig.own_environment(tmp_path / "cache"):
+    """Stands in for the hardware of every vendor."""
+    with rig.doubles(), rig.vllm_on_cpu(), rig.own_environment(tmp_path / "cache"):
         yield

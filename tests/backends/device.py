@@ -77,13 +77,13 @@ class Decoding:
     def __post_init__(self):
         self._slot = self.model.new_slot(len(self.prompt) + self.sampling.max_new_tokens)
         self._sampler = Sampler(self.sampling, self.prompt)
-        self.prompt_logits = self._logits = None
+        self._logits = None
 
     def advance(self):
         position = len(self.prompt) + len(self.tokens)
         fed = self.tokens[-1:] or self.prompt
         logits = self.model.forward(self._slot, fed, position - len(fed)).numpy()
-        self.prompt_logits, self._logits = None if self.tokens else logits[:-1], logits[-1]
+        self._logits = logits[-1]
         self.tokens.append(self._sampler.sample(self._logits, position))
         return self.tokens[-1]
 

@@ -2,17 +2,30 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import os
 import sys
 from collections import defaultdict
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 from rollserve.protocol import Placement
 from rollserve.sampling import Sampling
 from tests.support.loading import context_for, load_backend
 
 DOUBLES = Path(__file__).with_name("doubles")
+VLLM_PLUGIN = Path(__file__).with_name("vllm_plugin")
+VLLM_ON_CPU = {
+    "PYTHONPATH": f"{Path(__file__).parents[2]}:{VLLM_PLUGIN}",
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="`make test-vllm` runs this")
 DEVICES = {"trtllm": ("0",), "vllm": ("0",), "neuronx": ("nc0", "nc1")}
 
 
@@ -31,6 +44,12 @@ def doubles():
     finally:
         take()
         sys.modules.update(real)
+
+
+@contextlib.contextmanager
+def vllm_on_cpu():
+    with mock.patch.dict(os.environ, VLLM_ON_CPU), mock.patch.object(sys, "path", [str(VLLM_PLUGIN), *sys.path]):
+        yield
 
 
 def own_environment(cache):

@@ -25,6 +25,7 @@ from tests.support.loading import context_for, load_backend
 from tests.support.models import erase_values
 
 INF2 = Host(8, neuron_cores=tuple(f"nc{core}" for core in range(4, 10)))
+VLLM = pytest.param("vllm", marks=rig.needs_vllm)
 
 
 def without(*modules):
@@ -43,7 +44,8 @@ def without(*modules):
         ("djl_python.transformers_neuronx", {"rolling_batch": "vllm"}, "neuronx"),
     ],
 )
-def test_the_settings_choose(tiny, doubles, entrypoint, options, expected):
+def test_the_settings_choose(tiny, tmp_path, monkeypatch, entrypoint, options, expected):
+    monkeypatch.syspath_prepend(write(tmp_path, {"vllm/__init__.py": ""}))  # The choice only looks for the package.
     assert entrypoint_name(rig.context(tiny, entrypoint, **options).model) == expected
 
 
@@ -98,7 +100,7 @@ def test_a_placeholder_or_a_broken_install_is_told_from_the_real_thing(tiny, tmp
         load_backend(rig.context(tiny, "neuronx"))
 
 
-@pytest.mark.parametrize("entrypoint", ["trtllm", "neuronx", "vllm"])
+@pytest.mark.parametrize("entrypoint", ["trtllm", "neuronx", VLLM])
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -114,7 +116,7 @@ def test_planning_refuses_what_no_vendor_does(tiny, doubles, entrypoint, options
         plan_backend(rig.context(tiny, entrypoint, **options))
 
 
-@pytest.mark.parametrize("entrypoint", ["huggingface", "trtllm", "neuronx", "vllm"])
+@pytest.mark.parametrize("entrypoint", ["huggingface", "trtllm", "neuronx", VLLM])
 def test_planning_needs_no_weights(tmp_path, doubles, entrypoint):
     folder = save_tiny_checkpoint(tmp_path / "model")
     if entrypoint == "huggingface":  # It reads the tensors' names and shapes, but none of their numbers.

@@ -22,7 +22,8 @@ from tests.support import models
 from tests.support.loading import load_backend
 
 NUM_SLOTS = 4
-SAMPLED_BY_VENDOR = ("typical_p", "logit_bias", "prompt_logprobs", "num_top_logprobs", "constraint")
+NOT_IN_VLLM = ("typical_p", "no_repeat_ngram_size", "constraint")
+SAMPLED_BY_VENDOR = (*NOT_IN_VLLM, "logit_bias", "prompt_logprobs", "num_top_logprobs")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Target:
     library: str = ""  # which needs hardware
     refuses: tuple = ()
     options: dict = field(default_factory=dict)
+    shortest_prompt: int = 1
     is_prebuilt: bool = False
 
 
@@ -40,12 +42,15 @@ TARGETS = {
     "trtllm": Target("trtllm", "tensorrt_llm", SAMPLED_BY_VENDOR),
     "trtllm-prebuilt": Target("trtllm", "tensorrt_llm", SAMPLED_BY_VENDOR, is_prebuilt=True),
     "tnx": Target("neuronx", "transformers_neuronx", ("prompt_logprobs",), {"model_loader": "tnx"}),
-    "nxdi": Target("neuronx", "neuronx_distributed_inference", ("prompt_logprobs",), {"model_loader": "nxdi"}),
-    "vllm": Target("vllm", "vllm", ("typical_p", "constraint")),
+    "nxdi": Target("neuronx", "neuronx_distributed_inference", ("prompt_logprobs",), {"model_loader": "nxdi"}, 2),
+    "vllm": Target("vllm", "vllm", NOT_IN_VLLM),
 }
 if importlib.util.find_spec("openvino_genai"):
     TARGETS["openvino"] = Target("openvino", refuses=(*SAMPLED_BY_VENDOR, "presence_penalty", "frequency_penalty"))
-PARAMETERS = [pytest.param((target, False), id=name) for name, target in TARGETS.items()] + [
+PARAMETERS = [
+    pytest.param((target, False), id=name, marks=[rig.needs_vllm] if name == "vllm" else [])
+    for name, target in TARGETS.items()
+] + [
     pytest.param((target, True), id=f"real-{name}", marks=pytest.mark.hardware)
     for name, target in TARGETS.items()
     if target.library and not target.is_prebuilt
@@ -96,6 +101,9 @@ def loaded(request, tiny, cache, tmp_path_factory):
             pytest.importorskip(target.library)
             host, checkpoint = Host.detect(os.environ), models.download(models.SMOLLM)
             devices, options["dtype"] = (host.neuron_cores or host.gpus)[:1], "fp16"
+        elif target.library == "vllm":
+            stack.enter_context(rig.vllm_on_cpu())
+            options["dtype"] = "fp32"
         elif target.library:
             stack.enter_context(rig.doubles())
         folder = save_as_engine(tiny, tmp_path_factory.mktemp("trt") / "engine") if target.is_prebuilt else checkpoint
@@ -120,6 +128,10 @@ PROMPT = prompt_of(7)
 
 @pytest.mark.parametrize("length", [1, 2, 7, 200])
 def test_greedy_output_is_that_of_transformers(subject, length):
+    if length < subject.target.shortest_prompt:
+        with pytest.raises(InvalidRequestError, match="a prompt of one token"):
+            subject.add(prompt_of(length))
+        return
     result = subject.run(prompt_of(length), 20)
     subject.assert_greedy(prompt_of(length), result, 20)
     assert result.scores == []
@@ -131,7 +143,8 @@ def test_greedy_output_is_that_of_transformers(subject, length):
 def test_neighbours_change_nothing(subject, is_staggered):
     """More requests than slots, of unlike lengths, so that slots are freed and filled out of order."""
     lengths = [(30, 40), (1, 9), (150, 25), (4, 2), (1, 30), (64, 1), (9, 17), (1, 5), (2, 33), (17, 12)]
-    requests = [(prompt_of(length, seed), count) for seed, (length, count) in enumerate(lengths)]
+    shortest = subject.target.shortest_prompt
+    requests = [(prompt_of(max(length, shortest), seed), count) for seed, (length, count) in enumerate(lengths)]
     rids = [(subject.start if is_staggered else subject.add)(*request) for request in requests]
     for (prompt, count), result in zip(requests, subject.finish(*rids), strict=True):
         subject.assert_greedy(prompt, result, count)
@@ -244,6 +257,7 @@ class EvenTokens:
         ("frequency_penalty", "frequency_penalty"),
         ("prompt_logprobs", "decoder_input_details"),
         ("num_top_logprobs", "top_logprobs"),
+        ("no_repeat_ngram_size", "no_repeat_ngram_size"),
         ("constraint", "response_format"),
     ],
 )
@@ -255,6 +269,7 @@ def test_a_parameter_is_honoured_or_refused_by_name(subject, feature, named):
         "frequency_penalty": {"frequency_penalty": -2.0},
         "prompt_logprobs": {"prompt_logprobs": True},
         "num_top_logprobs": {"logprobs": True, "num_top_logprobs": 3},
+        "no_repeat_ngram_size": {"no_repeat_ngram_size": 1, "logit_bias": {42: 100.0}},
         "constraint": {"constraint": EvenTokens(subject.engine.limits.vocab_size)},
     }[feature]
     neighbour = subject.start(prompt_of(3), 20)
@@ -273,6 +288,8 @@ def assert_honoured(subject, feature, result):
         assert distance[result.tokens[0]] <= distance.min() + subject.tolerance
     elif feature == "logit_bias":
         assert result.tokens == [42] * 12
+    elif feature == "no_repeat_ngram_size":
+        assert (result.tokens[0], len({*result.tokens} - {*PROMPT})) == (42, 12)
     elif feature.endswith("_penalty"):
 
         def rewarded(row, earlier):

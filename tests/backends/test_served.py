@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.backends.rig import DOUBLES
+from tests.backends import rig
 from tests.support import models
 from tests.support.deploy import write
 from tests.support.server import Server, eventually, is_running
@@ -21,12 +21,12 @@ PROMPT = "The quick brown fox"
 PROPERTIES = {
     "trtllm": ["engine=MPI", "option.rolling_batch=trtllm", "option.tensor_parallel_degree=2"],
     "neuronx": ["option.model_loader=tnx", "option.tensor_parallel_degree=2", "option.n_positions=256"],
-    "vllm": ["option.rolling_batch=vllm", "option.tensor_parallel_degree=2"],
+    "vllm": ["option.rolling_batch=vllm", "option.dtype=fp32", "option.swap_spice=1", "option.max_logprobs=2"],
     "openvino": ["option.entryPoint=openvino", f"option.pythonExecutable={OPENVINO_PYTHON}", "option.quantize=int8"],
 }
 
 
-@pytest.fixture(scope="module", params=list(PROPERTIES))
+@pytest.fixture(scope="module", params=["trtllm", "neuronx", pytest.param("vllm", marks=rig.needs_vllm), "openvino"])
 def server(request, tiny, tmp_path_factory):
     name, folder = request.param, tmp_path_factory.mktemp(request.param)
     if name == "openvino" and not OPENVINO_PYTHON.exists():
@@ -34,10 +34,12 @@ def server(request, tiny, tmp_path_factory):
     lines = [f"option.model_id={tiny}", "option.max_rolling_batch_size=2", *PROPERTIES[name]]
     write(folder, {"model/serving.properties": "\n".join(lines), "bin/nvidia-smi": "#!/bin/sh\necho 0 1\n"})
     (folder / "bin/nvidia-smi").chmod(0o755)
-    env = {"PYTHONPATH": f"{ROOT}:{DOUBLES}", "OMP_NUM_THREADS": 1}
+    env = {"PYTHONPATH": f"{ROOT}:{rig.DOUBLES}", "OMP_NUM_THREADS": 1}
     if name == "neuronx":
         env["NEURON_RT_VISIBLE_CORES"] = "4-6"
-    elif name != "openvino":
+    elif name == "vllm":
+        env |= rig.VLLM_ON_CPU
+    elif name == "trtllm":
         env |= {"PATH": f"{folder / 'bin'}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0,1"}
     with Server(folder, folder / "model", env=env) as server:
         server.entrypoint = name
@@ -99,13 +101,38 @@ def test_a_refusal_names_the_parameter(server):
     assert (reply.status, name in reply.json["error"]) == (424, True)
 
 
+def processes_of_the_engine(server):
+    (worker,) = map(psutil.Process, server.worker_pids)
+    return [child for child in worker.children() if "resource_tracker" not in "".join(child.cmdline())]
+
+
+def test_an_idle_worker_whose_engine_dies_is_replaced(server):
+    if server.entrypoint not in ("trtllm", "vllm"):
+        assert processes_of_the_engine(server) == []
+        return
+    expected, (pid,) = server.text(PROMPT), server.worker_pids
+    processes_of_the_engine(server)[-1].kill()
+    eventually(lambda: not is_running(pid))
+    eventually(lambda: server.get("/ping").status == 503)
+    eventually(lambda: server.get("/ping").status == 200)
+    assert server.text(PROMPT) == expected
+
+
+@pytest.mark.parametrize("server", [pytest.param("vllm", marks=rig.needs_vllm)], indirect=True)
+def test_a_key_that_vllm_knows_reaches_it_and_only_another_draws_a_warning(server):
+    reply = server.post("/v1/completions", {"prompt": PROMPT, "max_tokens": 1, "logprobs": 3})
+    assert (reply.status, "max allowed: 2" in reply.json["error"]["message"]) == (400, True)
+    warnings = "".join(line for line in server.log.splitlines() if "WARN" in line and "option." in line)
+    assert ("option.swap_spice" in warnings, "option.max_logprobs" in warnings) == (True, False)
+
+
 def test_a_worker_has_its_own_devices_and_takes_its_processes_with_it(server):
     (worker,) = map(psutil.Process, server.worker_pids)
     if server.entrypoint == "neuronx":
         assert "Neuron cores: 4-5\n" in server.log
     assert worker.cmdline()[0].startswith(str(OPENVINO_PYTHON)) == (server.entrypoint == "openvino")
-    ranks = [child.pid for child in worker.children()]
-    assert len(ranks) == (2 if server.entrypoint == "trtllm" else 0)
+    ranks = [child.pid for child in processes_of_the_engine(server)]
+    assert len(ranks) == {"trtllm": 2, "vllm": 1}.get(server.entrypoint, 0)
     if ranks:
         worker.send_signal(signal.SIGKILL)
         eventually(lambda: not any(map(is_running, ranks)))

@@ -76,9 +76,25 @@ def test_a_prebuilt_engine_is_recognised_and_its_limits_hold(tiny, tmp_path):
     (folder / "rank1.engine").unlink()
     with pytest.raises(StartupError, match=r"has no rank1\.engine"):
         plan_backend(rig.context(folder, "trtllm"))
-    (folder / "config.json").write_text(json.dumps({"build_config": {}}))
-    with pytest.raises(StartupError, match="not that of a current TensorRT-LLM engine"):
+    (folder / "config.json").write_text(json.dumps({"version": "1.2.0", "build_config": {}}))
+    with pytest.raises(StartupError, match=r"config\.json of another form"):
         plan_backend(rig.context(folder, "trtllm"))
+
+
+@pytest.mark.parametrize("inner", ["", "tensorrt_llm"])
+def test_a_triton_model_repository_serves_if_this_version_built_it(tiny, tmp_path, driver, inner):
+    repository = tmp_path / "repository"
+    engine = save_as_engine(tiny, repository / inner / "1")
+    for file in (*engine.glob("tokenizer*"), *engine.glob("*.jinja"), engine / "generation_config.json"):
+        file.rename(engine.parent / file.name)
+    (engine.parent / "config.pbtxt").touch()
+    assert plan_backend(rig.context(repository, "", ("0",))).tokenizer.eos_token == "</s>"
+    with rig.open_engine(repository, "", ("0",)) as served:
+        assert rig.Driver(served).run(PROMPT).tokens == driver.run(PROMPT).tokens
+    for config in ({"version": "0.12.0", "build_config": {}}, {"builder_config": {}}):
+        (engine / "config.json").write_text(json.dumps(config))
+        with pytest.raises(StartupError, match=r"Triton model repository, was built by .* 1\.2\.1 is .*build it again"):
+            plan_backend(rig.context(repository, "", ("0",)))
 
 
 @pytest.mark.parametrize(
@@ -164,6 +180,21 @@ def test_a_silent_executor_ends_the_worker(tiny):
         newest_llm().fault = lambda _: gate.wait()
         with pytest.raises(TimeoutError, match=r"option\.predict_timeout"):
             rig.Driver(engine).run(PROMPT)
+    gate.set()
+
+
+def test_silence_counts_across_clients_that_give_up(tiny):
+    def come_and_go(driver):
+        for _ in range(20):
+            rid = driver.add(PROMPT)
+            driver.engine.step()
+            driver.abort(rid)
+
+    gate = threading.Event()
+    with rig.open_engine(tiny, "trtllm", predict_timeout=0.05) as engine:
+        newest_llm().fault = lambda _: gate.wait()
+        with pytest.raises(TimeoutError):
+            come_and_go(rig.Driver(engine))
     gate.set()
 
 

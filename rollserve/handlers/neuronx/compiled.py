@@ -46,7 +46,7 @@ class Row(NamedTuple):
 
 class CompiledModel(ABC):
     library: ClassVar[Library]
-    prefills_lone_token: ClassVar[bool]  # If false, a one-token prompt is decoded at position 0.
+    takes_lone_token: ClassVar[bool]  # If so, a one-token prompt is decoded at position 0. If not, it is refused.
 
     @abstractmethod
     def __init__(self, folder: Path, config: PretrainedConfig, shape: Shape, context: LoadContext) -> None: ...

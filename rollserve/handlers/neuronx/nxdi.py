@@ -17,7 +17,9 @@ _TAKE_IMAGES = ("llama4", "mllama", "pixtral", "qwen2_vl", "qwen3_vl")  # These 
 
 class NxdiModel(CompiledModel):
     library = Library("neuronx-distributed-inference", f"{_PACKAGE}.utils.constants", "MODEL_TYPES", REMEDY)
-    prefills_lone_token = True  # A row at position 0 would make NxD treat a whole decode as a prefill.
+    # NxD pads a prompt's positions with 1, and takes the logits at the highest, which would then be padding. A decode
+    # is no way around that, since a row at position 0 makes NxD treat the whole call as a prefill.
+    takes_lone_token = False
 
     def __init__(self, folder: Path, config: PretrainedConfig, shape: Shape, context: LoadContext) -> None:
         adapter = replace(self.library, module=f"{_PACKAGE}.utils.hf_adapter", probe="load_pretrained_config")
@@ -58,5 +60,7 @@ class NxdiModel(CompiledModel):
         return self._call(ids, positions, [row.slot for row in rows])
 
     def _call(self, ids: torch.Tensor, positions: torch.Tensor, slots: list[int], **mask: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self._model(ids, seq_ids=torch.tensor(slots), position_ids=positions, **mask).logits
+        # The device does not sample, but its graph takes top-k, top-p and temperature for each row of the call.
+        inputs = {"seq_ids": torch.tensor(slots), "position_ids": positions, "sampling_params": torch.ones(len(ids), 3)}
+        logits: torch.Tensor = self._model(ids, **inputs, **mask).logits
         return logits[:, -1]

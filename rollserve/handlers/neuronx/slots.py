@@ -9,6 +9,7 @@ from rollserve.engine.runners.base import Runner
 from rollserve.engine.sampler import Floats
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.sequence import Chunk, Sequence, blocks_for
+from rollserve.errors import InvalidRequestError
 from rollserve.handlers.neuronx.compiled import CompiledModel, Row, Shape
 from rollserve.handlers.vendor.requests import refuse_unsupported
 from rollserve.sampling import Sampling
@@ -35,7 +36,7 @@ class SlotRunner(Runner):
             if chunk.start == 0:
                 self._slots[chunk.sequence] = self._free.pop()
         by_slot = {self._slots[chunk.sequence]: chunk for chunk in chunks}
-        decoding = [(slot, chunk) for slot, chunk in sorted(by_slot.items()) if self._decodes(chunk)]
+        decoding = [(slot, chunk) for slot, chunk in sorted(by_slot.items()) if chunk.start > 0 or chunk.end == 1]
         rows = [Row(slot, chunk.token_ids[0], chunk.start) for slot, chunk in decoding]
         logits = dict(zip((row.slot for row in rows), self._model.decode(rows), strict=True)) if rows else {}
         for slot, chunk in by_slot.items():
@@ -47,9 +48,6 @@ class SlotRunner(Runner):
     def release(self, sequence: Sequence) -> None:
         if sequence in self._slots:
             self._free.append(self._slots.pop(sequence))
-
-    def _decodes(self, chunk: Chunk) -> bool:
-        return chunk.start > 0 or (chunk.end == 1 and not self._model.prefills_lone_token)
 
 
 class SlotEngine(RollingBatchEngine):
@@ -65,7 +63,12 @@ class SlotEngine(RollingBatchEngine):
             on_release=runner.release,
         )
         super().__init__(runner, scheduler, limits)
+        self._model = model
 
     def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
         refuse_unsupported("neuronx", sampling, None, "prompt_logprobs")  # A prefill gives only its last logits.
+        if len(prompt_ids) == 1 and not self._model.takes_lone_token:
+            raise InvalidRequestError(
+                f"{self._model.library.distribution} gives wrong text for a prompt of one token. Send a longer prompt."
+            )
         super().add(rid, prompt_ids, sampling, constraint)

@@ -14,7 +14,7 @@ _AMP = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 
 class TnxModel(CompiledModel):
     library = Library("transformers-neuronx", "transformers_neuronx", "NeuronAutoModelForCausalLM", REMEDY)
-    prefills_lone_token = False  # The library treats any input of length 1 as a decode.
+    takes_lone_token = True  # The library treats any input of length 1 as a decode.
 
     def __init__(self, folder: Path, config: PretrainedConfig, shape: Shape, context: LoadContext) -> None:
         tnx, amp = self.library.load(), _AMP[shape.dtype]

@@ -11,7 +11,7 @@ from rollserve.errors import InvalidRequestError
 from rollserve.handlers.vendor.requests import choice_keywords, is_greedy, min_new_tokens, refuse_unsupported
 from rollserve.sampling import Sampling
 
-_UNSUPPORTED = ("typical_p", "logit_bias", "prompt_logprobs", "num_top_logprobs")
+_UNSUPPORTED = ("typical_p", "logit_bias", "prompt_logprobs", "num_top_logprobs", "no_repeat_ngram_size")
 _MISAPPLIED = (
     "presence_penalty",
     "frequency_penalty",

@@ -5,19 +5,22 @@ thread of our own does that, and step() hands on what it has collected.
 """
 
 import asyncio
+import contextlib
 import queue
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+import psutil
 
 from rollserve.engine.interface import Constraint, Delta, Limits, Score, flat_token_ids
 from rollserve.errors import InvalidRequestError
 from rollserve.handlers.vendor.requests import choice_keywords, is_greedy, min_new_tokens, refuse_unsupported
 from rollserve.sampling import Sampling
 
-_UNSUPPORTED = ("typical_p", "logit_bias", "prompt_logprobs", "num_top_logprobs")
+_UNSUPPORTED = ("typical_p", "logit_bias", "prompt_logprobs", "num_top_logprobs", "no_repeat_ngram_size")
+_RANK_MODULE = "mpi4py.futures.server"  # what each process that holds a GPU runs
 _WAIT_S = 0.01  # the longest that a step holds up arrivals and cancellations
 _PREBUILT_LOGPROBS = 20  # A prebuilt engine scores only the likeliest tokens, which may not include the chosen one.
 
@@ -46,7 +49,9 @@ class TrtllmEngine:
         self._llm = llm
         self._sampling_params, self._request_error = sampling_params, request_error
         self._num_logprobs = _PREBUILT_LOGPROBS if is_prebuilt else 1
-        self._stall_timeout_s, self._last_heard = stall_timeout_s, 0.0
+        self._stall_timeout_s = stall_timeout_s
+        self._silent_s = 0.0  # how long steps have waited since the last response, whichever requests they were for
+        self._ranks = _ranks()
         self._live: dict[int, _Request] = {}
         self._responses: queue.SimpleQueue[tuple[_Request, Delta | Exception]] = queue.SimpleQueue()
         self._readers: set[asyncio.Task[None]] = set()
@@ -58,8 +63,6 @@ class TrtllmEngine:
     def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
         refuse_unsupported("trtllm", sampling, constraint, *_UNSUPPORTED)
         params = self._params(sampling)
-        if not self._live:
-            self._last_heard = time.monotonic()
         request = self._live[rid] = _Request(rid, sampling)
         self._loop.call_soon_threadsafe(self._submit, request, list(prompt_ids), params)
 
@@ -77,6 +80,11 @@ class TrtllmEngine:
                 if response.finish:
                     del self._live[request.rid]
         return deltas
+
+    def check_health(self) -> None:
+        """The library may not notice that a rank was killed."""
+        if ended := [rank.pid for rank in self._ranks if not _is_alive(rank)]:
+            raise RuntimeError(f"TensorRT-LLM's process {ended[0]} has ended")
 
     def close(self) -> None:
         if self._thread.is_alive():
@@ -114,13 +122,14 @@ class TrtllmEngine:
         try:
             first = self._responses.get(timeout=_WAIT_S)
         except queue.Empty:
-            # Empty steps look like progress to the front-end, so a dead or hung rank must be detected here.
-            if time.monotonic() - self._last_heard > self._stall_timeout_s:
+            # Empty steps look like progress to the front-end, so a hung rank must be detected here.
+            self._silent_s += _WAIT_S
+            if self._silent_s > self._stall_timeout_s:
                 raise TimeoutError(
                     f"TensorRT-LLM has not responded for {self._stall_timeout_s:g} s (option.predict_timeout)"
                 ) from None
             return []
-        self._last_heard = time.monotonic()
+        self._silent_s = 0.0
         return [first, *(self._responses.get() for _ in range(self._responses.qsize()))]
 
     # The rest runs on the loop's thread.
@@ -159,6 +168,23 @@ class TrtllmEngine:
         """A request error fails one request. Any other has shut the executor down, so it restarts the worker."""
         failure = Delta(request.rid, finish="error", error=f"TensorRT-LLM failed on this request: {error}")
         self._responses.put((request, failure if is_request_error else error))
+
+
+def _ranks() -> list[psutil.Process]:
+    """Other descendants, such as torch's compilers, may come and go."""
+    ranks = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if _RANK_MODULE in process.cmdline():
+                ranks.append(process)
+    return ranks
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _delta(request: _Request, output: Any, *, is_last: bool) -> Delta:

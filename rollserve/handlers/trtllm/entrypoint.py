@@ -15,7 +15,10 @@ from rollserve.handlers.vendor.model import check_decoder, dtype_name, limits_fo
 
 logger = logging.getLogger(__name__)
 
-_REMEDY = f"It needs an NVIDIA driver, CUDA 13 and OpenMPI, as in NVIDIA's TensorRT-LLM image. {extra_remedy('trtllm')}"
+_REMEDY = (
+    "It needs Python 3.12, an NVIDIA driver, CUDA 13 and OpenMPI, as in NVIDIA's TensorRT-LLM image. "
+    f"{extra_remedy('trtllm')}"
+)
 _TRTLLM = Library("tensorrt-llm", "tensorrt_llm", "LLM", _REMEDY)
 _FOR_ENGINES = dataclasses.replace(_TRTLLM, module="tensorrt_llm._tensorrt_engine")
 _CONFIGS = dataclasses.replace(_TRTLLM, module="tensorrt_llm.llmapi", probe="KvCacheConfig")
@@ -47,9 +50,9 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
         "enable_chunked_prefill": settings.chunked_prefill,
         **_cache_keywords(settings, context.placement.memory_share),
     }
-    if prebuilt := Prebuilt.of(model):
+    if prebuilt := Prebuilt.of(model, _TRTLLM.load().__version__):
         _FOR_ENGINES.load()
-        model.config = prebuilt.config
+        model.folder, model.raw_config, model.config = prebuilt.tokenizer_folder, prebuilt.raw_config, prebuilt.config
         keywords |= prebuilt.fit(keywords, num_gpus) | {"gather_generation_logits": True}  # Logprobs need this.
     else:
         # The default sampler accepts the penalties and the seed, and ignores them.
@@ -63,7 +66,7 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
     keywords["max_seq_len"] = limits.max_total_tokens
 
     def load() -> GenerationBackend:
-        folder = model.source.fetch_weights()
+        folder = prebuilt.folder if prebuilt else model.source.fetch_weights()
         context.report("starting TensorRT-LLM")
         llm = (_FOR_ENGINES if prebuilt else _TRTLLM).load().LLM(str(folder), **keywords)
         logger.info("%s, on %s", _TRTLLM.label, "a prebuilt engine" if prebuilt else "its PyTorch back-end")
@@ -75,6 +78,7 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
             is_prebuilt=bool(prebuilt),
             stall_timeout_s=settings.predict_timeout_s,
         )
+        context.health_checks.append(engine.check_health)
         return model.served_by(engine)
 
     return vendor_plan(model, load)

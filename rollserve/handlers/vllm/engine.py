@@ -19,9 +19,10 @@ class VllmEngine:
         self._fatal: Exception | None = None
 
     def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
-        refuse_unsupported("vllm", sampling, constraint, "typical_p")
+        refuse_unsupported("vllm", sampling, constraint, "typical_p", "no_repeat_ngram_size")
+        prompt = {"type": "token", "prompt_token_ids": list(prompt_ids)}
         try:
-            self._engine.add_request(str(rid), {"prompt_token_ids": list(prompt_ids)}, self._params(sampling))
+            self._engine.add_request(str(rid), prompt, self._params(sampling))
         except (self._validation_error, ValueError) as error:
             raise InvalidRequestError(f"vLLM refuses this request: {error}") from error
         except Exception as error:  # The core has died, and only a failing step() gets the worker replaced.
@@ -43,6 +44,10 @@ class VllmEngine:
                 if output.finished:
                     del self._live[rid]
         return deltas
+
+    def check_health(self) -> None:
+        """A thread of vLLM's watches the core, which in turn watches the processes that hold the model."""
+        self._engine.engine_core.ensure_alive()
 
     def close(self) -> None:
         self._live.clear()

@@ -56,10 +56,15 @@ class NeuronLlamaForCausalLM:
         self._model = Llama(self._path)
         self._slots = [self._model.new_slot(self.neuron_config.seq_len) for _ in range(self.neuron_config.batch_size)]
 
-    def __call__(self, input_ids, *, seq_ids, position_ids, attention_mask=None):
+    def __call__(self, input_ids, *, seq_ids, position_ids, attention_mask=None, sampling_params=None):
         config, slots = self.neuron_config, seq_ids.tolist()
         is_prefill = bool((position_ids == 0).any())  # Trap: for every row
+        if sampling_params is None:  # Trap: the default has a row for each slot, whatever the call has
+            sampling_params = torch.ones(config.batch_size, 3)
+        assert (sampling_params.shape, sampling_params.dtype) == ((len(slots), 3), torch.float32)
         if is_prefill:
+            if input_ids.shape[1] == 1:  # Trap: padding is at position 1, and the logits are the highest position's
+                input_ids = torch.nn.functional.pad(input_ids, (0, 1), value=self.config.pad_token_id)
             assert attention_mask is not None
             assert self.config.pad_token_id is not None
             if input_ids.shape[1] > (config.max_context_length or config.seq_len):

@@ -11,6 +11,9 @@ from rollserve.sampling import Sampling
 from tensorrt_llm.executor.utils import RequestError
 from tests.backends.device import Decoding, Llama
 
+__version__ = "1.2.1"
+
+_RANK = [sys.executable, "-Sc", "import time; time.sleep(600)", "-m", "mpi4py.futures.server"]
 _KEYWORDS = {
     *("skip_tokenizer_init", "trust_remote_code", "tensor_parallel_size", "pipeline_parallel_size", "dtype"),
     *("max_batch_size", "max_seq_len", "max_num_tokens", "enable_chunked_prefill", "gather_generation_logits"),
@@ -102,7 +105,7 @@ class LLM:
         self._arrivals = queue.SimpleQueue()
         # As under MPI, the ranks are in sessions of their own. The time limit is for a test that fails.
         self.ranks = [
-            subprocess.Popen([sys.executable, "-Sc", "import time; time.sleep(600)"], start_new_session=True)
+            subprocess.Popen(_RANK, start_new_session=True)
             for _ in range(keywords.get("tensor_parallel_size", 1) * keywords.get("pipeline_parallel_size", 1))
         ]
         threading.Thread(target=self._execute, daemon=True).start()

@@ -1,6 +1,0 @@
-class VLLMValidationError(Exception):
-    pass
-
-
-class EngineDeadError(Exception):
-    pass

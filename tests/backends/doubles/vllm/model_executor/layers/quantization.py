@@ -1,1 +1,0 @@
-QUANTIZATION_METHODS = ["awq", "fp8", "gptq"]
