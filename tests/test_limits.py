@@ -272,7 +272,7 @@ def test_a_long_sound_is_resampled_as_if_whole():
 def test_a_pipelines_parameters_are_limited_too(name, parameters, message):
     import transformers
 
-    from rollserve.handlers.huggingface.pipelines import checked_call
+    from rollserve.handlers.huggingface.calls import checked_call
 
     pipeline = object.__new__(getattr(transformers, f"{name}Pipeline"))
     pipeline.task, pipeline.model = "text", SimpleNamespace(config=transformers.GPT2Config())

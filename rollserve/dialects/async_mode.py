@@ -21,7 +21,7 @@ def parse(body: dict[str, Any], model: ModelConfig) -> Call:
         call.framing = call.framing and JSON_LINES
         return call
     defaults = {name: value for name, value in model.generation_defaults.items() if name != "max_new_tokens"}
-    inputs, parameters = lmi.read_request(body, defaults | {"do_sample": True})
+    inputs, parameters = lmi.read_request(lmi.with_parameters_inside(body), defaults | {"do_sample": True})
     if isinstance(inputs, str):
         return AsyncLmiCall([inputs], parameters, model.settings)
     return lmi.DialogCall(inputs, parameters, model.settings)

@@ -18,16 +18,14 @@ from rollserve.errors import InvalidRequestError, RequestError
 from rollserve.protocol import Token, ToolCall, Update
 from rollserve.unsupported import UNSUPPORTED, names
 
-_ALIASES = {"max_completion_tokens": "max_tokens", "max_new_tokens": "max_tokens"}
-_HARMLESS = (*HARMLESS, "prediction", "media_io_kwargs", "mm_processor_kwargs")
+_ALIASES = {"max_completion_tokens": "max_tokens"}
+_HARMLESS = (*HARMLESS, "include_reasoning", "prediction", "media_io_kwargs", "mm_processor_kwargs")
 _UNSUPPORTED = {
     **UNSUPPORTED,
     **names("audio", "chat_template", "echo", "functions", "reasoning_effort", "tool_prompt", "web_search_options"),
     "best_of": (1,),
     "function_call": ("none", "auto"),
-    "include_reasoning": (True,),
     "modalities": (["text"],),
-    "verbosity": ("medium",),
 }
 _TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "documents")
 _LMI_MAX_TOKENS = 30
@@ -58,13 +56,14 @@ class ChatCall(OpenAICall):
     chunk_kind = "chat.completion.chunk"
 
     def __init__(self, body: dict[str, Any], model: ModelConfig, *, default_max_tokens: int | None = None) -> None:
+        defaults = sampling_defaults(model)
         request = read(
             body,
             ChatRequest,
             aliases=_ALIASES,
             unsupported=_UNSUPPORTED,
             harmless=_HARMLESS,
-            defaults=sampling_defaults(model),
+            defaults=defaults,
         )
         super().__init__(request, model, candidates_per_prompt=request.n)
         self._has_logprobs = request.logprobs or request.top_logprobs > 0
@@ -80,7 +79,7 @@ class ChatCall(OpenAICall):
         self.generations = request.generations(
             [chat],
             request.n,
-            max_new_tokens=request.max_tokens or default_max_tokens,
+            max_new_tokens=request.max_tokens or defaults.get("max_new_tokens", default_max_tokens),
             logprobs=self._has_logprobs,
             num_top_logprobs=request.top_logprobs,
         )

@@ -101,6 +101,15 @@ def read_request(body: dict[str, Any], defaults: Mapping[str, Any] = {}) -> tupl
     )
 
 
+def with_parameters_inside(body: dict[str, Any]) -> dict[str, Any]:
+    """Moves the parameters that stand beside `inputs` to where they belong, unless they are there too."""
+    misplaced = {name: body[name] for name in _MISPLACED & body.keys()}
+    given = body.get("parameters") or {}
+    if not misplaced or not isinstance(given, dict):
+        return body
+    return body | dict.fromkeys(misplaced) | {"parameters": misplaced | given}
+
+
 def framing(settings: ModelSettings, *, stream: bool, formatter: str | None = None) -> Framing | None:
     """The request's formatter overrides the model's, and either overrides `stream`."""
     streamed = "sse" if settings.tgi_compat else "jsonlines"

@@ -60,6 +60,10 @@ def test_async_details(server):
     assert reply == {"generated_text": "one", "details": details}
 
 
+def test_async_mode_takes_a_parameter_beside_inputs(server):
+    assert server.post("/predictions/async", {"inputs": "one two", "max_new_tokens": 1}).json["generated_text"] == "one"
+
+
 def test_an_async_stream_has_every_key_in_every_line(server):
     first, last = server.invoke("one", path="/predictions/async", details=True, stream=True).events
     token = {"id": 537, "text": "one", "logprob": -0.5}
