@@ -9,7 +9,10 @@ from rollserve.config.server import ServerSettings
 from rollserve.config.specs import ModelSpec, is_archive, locate, name_for, parse_specs
 from rollserve.errors import StartupError
 
-_MODEL_FILES = ("serving.properties", "config.json", "modules.json", "model.py", "code/inference.py", "*.onnx")
+_MODEL_FILES = (
+    *("serving.properties", "config.json", "modules.json", "model.py", "code/inference.py", "*.onnx"),
+    *("model.skops", "model.joblib", "model.pkl", "model.pickle", "model.cloudpkl"),
+)
 _UNSERVED_FILES = ("adapter_config.json", "*.gguf")  # A store skips these, and alone they get their own refusal.
 
 
@@ -27,6 +30,8 @@ def find_models(server: ServerSettings, environment: Environment, argument: str 
     elif not specs and (model_id := environment.entry("OPTION_MODEL_ID", "option.model_id")):
         found = locate(model_id.value, model_id)
         specs = [ModelSpec(found.name, folder=found.folder)]
+    elif not specs and (model_id := environment.entry("MODEL_ID", "option.model_id")):  # TGI's and TEI's name
+        specs = [locate(model_id.value, model_id)]
     if not specs:
         where = f" The model store {server.model_store} is empty or missing." if server.model_store else ""
         raise StartupError(

@@ -12,7 +12,6 @@ class Entrypoint:
 
 
 _OUR_ENGINE = ("runner", "gpu_memory_utilization", "kv_cache_mb", "prefix_caching")
-_LENGTHS = ("max_input_len", "max_output_len")
 
 ENTRYPOINTS = {
     "huggingface": Entrypoint(
@@ -23,7 +22,7 @@ ENTRYPOINTS = {
         rolling_batch="trtllm",
         model_files=("rank0.engine", "1/*.engine", "*/1/*.engine"),
         settings=(
-            *(*_LENGTHS, "prefix_caching", "chunked_prefill"),
+            *("prefix_caching", "chunked_prefill"),
             *("kv_free_fraction", "tokens_per_block", "scheduler_policy"),
         ),
     ),
@@ -31,15 +30,16 @@ ENTRYPOINTS = {
         djl_names=("transformers-neuronx", "transformers_neuronx"),
         rolling_batch="tnx",
         settings=(
-            *(*_LENGTHS, "model_loader", "buckets", "compiled_graph_path", "optimize_level"),
+            *("model_loader", "buckets", "compiled_graph_path", "optimize_level"),
             *("mixed_accumulation", "saturate_infinity", "fuse_qkv", "group_query_attention"),
         ),
     ),
     "openvino": Entrypoint(
-        model_files=("openvino_model.xml",), settings=(*_LENGTHS, "kv_cache_mb", "prefix_caching", "openvino_device")
+        model_files=("openvino_model.xml",), settings=("kv_cache_mb", "prefix_caching", "openvino_device")
     ),
     "vllm": Entrypoint(
-        settings=(*_LENGTHS, "gpu_memory_utilization", "kv_cache_mb", "prefix_caching", "executor", "enforce_eager")
+        settings=("gpu_memory_utilization", "kv_cache_mb", "prefix_caching", "executor", "enforce_eager")
     ),
+    "onnx": Entrypoint(),
     "sagemaker": Entrypoint(djl_names=("sagemaker",), settings=_OUR_ENGINE),
 }

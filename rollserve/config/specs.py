@@ -16,6 +16,7 @@ _GRAMMAR = "[name[:version[:engine[:devices]]]=]location"
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _ARCHIVE = re.compile(r"\.(zip|tar|tar\.gz|tgz)$")
+_GGUF = re.compile(r".*\.gguf|[\w.-]+/[\w.-]+:(UD-)?(I?Q\d|B?F16)\w*", re.IGNORECASE)  # a file, or org/name:Q4_K_M
 _FETCHED_URLS = ("s3://", "http://", "https://")
 _ZOO_URL = re.compile(r"djl://ai\.djl\.huggingface\.(pytorch|onnxruntime|rust)/(.*)")
 
@@ -44,6 +45,12 @@ def locate(location: str, entry: Entry) -> ModelSpec:
     if location.startswith(_FETCHED_URLS):
         last_part = re.split("[?#]", shown)[0].rstrip("/").rpartition("/")[2]
         return ModelSpec(name_for(_ARCHIVE.sub("", last_part)), remote=location)
+    if _GGUF.fullmatch(location) and not os.path.isdir(location):  # noqa: PTH112
+        raise refusal(
+            entry,
+            "GGUF files are not supported. Serve the model's original repository, with option.quantize=int8 for "
+            "speed on a CPU.",
+        )
     if location.startswith("djl://"):
         model_id, engine = _from_zoo(dataclasses.replace(entry, value=location))
         return ModelSpec(name_for(model_id.value), overrides=(model_id,), fallbacks=(engine,))

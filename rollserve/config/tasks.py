@@ -10,6 +10,7 @@ from rollserve.config.kinds import BOOLEAN, FREE_TEXT, TEXT, Kind, choice, integ
 from rollserve.config.schema import Settings, built_in, refusal, setting
 
 TENSORS = "tensors"  # the task of a model that takes arrays and returns arrays
+IMAGES = "image-classification"
 
 _ENGINE = replace(
     choice("Python", "OnnxRuntime", "Rust", "PyTorch", aliases={"MPI": "Python", "DeepSpeed": "Python"}),
@@ -23,7 +24,7 @@ _TASKS_OF_TRANSLATORS = {
     "ZeroShotClassification": "zero-shot-classification",
     "QuestionAnswering": "question-answering",
     "FillMask": "fill-mask",
-    "ImageClassification": "image-classification",
+    "ImageClassification": IMAGES,
     "NoopServing": TENSORS,
 }
 _TRANSLATOR = Kind(
@@ -69,8 +70,13 @@ _UNSUPPORTED = {
     },
 }
 
+# The fields that only rollserve's own encoders read.
+ENCODER_FIELDS = (
+    *("max_length", "model_max_length", "truncation", "lower_case", "special_tokens", "token_types"),
+    *("pooling", "dense", "layer_norm"),
+)
 INERT_TASK_KEYS = (
-    *("batchifier", "int32", "maskToken", "padding", "padToMultipleOf", "stride", "tokenTypeId"),
+    *("int32", "maskToken", "padding", "padToMultipleOf", "stride", "tokenTypeId"),
     *("withOverflowingTokens", "option.mapLocation", "option.optimization", "option.ortDevice", "option.optLevel"),
     *("option.interOpNumThreads", "option.intraOpNumThreads", "option.executionMode", "option.cpuArenaAllocator"),
     *("option.memoryPatternOptimization", "option.disablePerSessionThreads"),
@@ -107,6 +113,7 @@ class TaskSettings(Settings):
     sigmoid: bool = built_in("sigmoid", BOOLEAN, True, "Apply a sigmoid to a ranker's scores")
 
     # A JVM engine's other tasks
+    batchifier: str | None = built_in("batchifier", choice("none", "stack"), None, "`stack` adds an axis to tensors")
     top_k: int = built_in("topK", integer(1), 5, "Candidates for a mask, or classes for an image")
     aggregation: str = built_in("aggregation_strategy", _AGGREGATION, "none", "How tokens are joined into entities")
     width: int = built_in("width", _SIDE, 224, "Of an image, for `resize=true` and `centerCrop`")
@@ -130,6 +137,10 @@ class TaskSettings(Settings):
         if self.has_jvm_engine and self.application not in (None, "undefined"):
             return str(self.application).rpartition("/")[2].replace("_", "-")
         return self.task
+
+    def changes(self, field: str) -> bool:
+        """Whether a setting differs from its default."""
+        return bool(getattr(self, field) != getattr(TaskSettings(), field))
 
     def refuse_unsupported_arguments(self) -> None:
         """For a model that DJL would give to a translator."""

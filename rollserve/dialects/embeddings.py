@@ -14,6 +14,24 @@ from rollserve.dialects.openai import HARMLESS
 from rollserve.dialects.parameters import Count, read
 from rollserve.errors import InvalidRequestError
 from rollserve.protocol import EMBED, Embeddings, Invocation
+from rollserve.unsupported import names
+
+# vLLM's other fields.
+_UNSUPPORTED = {
+    **names("messages", "chat_template", "chat_template_kwargs", "mm_processor_kwargs", "media_io_kwargs"),
+    **names("add_generation_prompt", "continue_final_message", "additional_data"),
+    **names("embed_dtype", neutral=("float32",)),
+    **names("endianness", neutral=("native", "little")),
+    **names("padding", neutral=("do_not_pad",)),
+    **names("input_type"),
+}
+_ALIASES = {
+    "use_activation": "normalize",
+    "truncation_side": "truncation_direction",
+    "truncate_prompt_tokens": "truncate_prompt_tokens",  # For generation it means `truncate`.
+}
+_Name = Annotated[str, msgspec.Meta(max_length=limits.MAX_LABEL_LENGTH)]
+_FOR_THE_MODEL = ("normalize", "add_special_tokens", "truncate", "truncation_direction", "prompt_name", "task")
 
 
 class EmbeddingRequest(msgspec.Struct):
@@ -21,16 +39,30 @@ class EmbeddingRequest(msgspec.Struct):
     model: str = ""
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = None
+    truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)] | None = None  # -1 is the model's limit
+    normalize: bool | None = None
+    add_special_tokens: bool | None = None
+    truncate: bool | None = None
+    truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
+    prompt_name: _Name | None = None
+    task: _Name | None = None
 
 
 class EmbeddingCall:
     def __init__(self, body: dict[str, Any], model: ModelConfig) -> None:
-        request = self._request = read(body, EmbeddingRequest, harmless=HARMLESS)
+        request = self._request = read(
+            body, EmbeddingRequest, aliases=_ALIASES, unsupported=_UNSUPPORTED, harmless=HARMLESS
+        )
         inputs = read_prompts(request.input, "input", limits.MAX_EMBEDDING_INPUTS)
         if not all(inputs):
             raise InvalidRequestError("input has an empty item. Leave it out.")
         self._model = request.model or model.label
-        self.invocation = Invocation(msgspec.json.encode(inputs), function=EMBED)
+        parameters = {name: value for name in _FOR_THE_MODEL if (value := getattr(request, name)) is not None}
+        if (length := request.truncate_prompt_tokens) == 0:
+            raise InvalidRequestError("truncate_prompt_tokens must be at least 1, or -1 for the model's limit.")
+        if length:
+            parameters |= {"truncate": True} | ({"max_length": length} if length > 0 else {})
+        self.invocation = Invocation(msgspec.json.encode({"inputs": inputs, "parameters": parameters}), function=EMBED)
 
     def body(self, reply: bytes) -> bytes:
         result = msgspec.msgpack.decode(reply, type=Embeddings)

@@ -5,17 +5,23 @@ import importlib.util
 import logging
 import os
 from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
 from types import ModuleType
 
 from rollserve import host
 from rollserve.config.entrypoints import ENTRYPOINTS
-from rollserve.config.model import ModelConfig
+from rollserve.config.model import ModelConfig, ModelSettings
+from rollserve.config.tasks import IMAGES, TENSORS
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import BackendPlan, LoadContext
+from rollserve.handlers.checkpoint.onnx import choose_onnx_file
 from rollserve.handlers.sagemaker import entrypoint as sagemaker
 
 logger = logging.getLogger(__name__)
+
+_TOKENIZERS = ("tokenizer*.json", "vocab.*", "*.model")
+_VLLMS_POOLING_TASKS = ("text-embedding", "feature-extraction", "text-ranking")  # The vllm entrypoint only generates.
 
 
 def entrypoint_name(model: ModelConfig) -> str:
@@ -32,27 +38,76 @@ def entrypoint_name(model: ModelConfig) -> str:
         for name, entrypoint in ENTRYPOINTS.items():
             if any(glob.glob(pattern, root_dir=weights) for pattern in entrypoint.model_files):  # noqa: PTH207
                 return name
-    return "vllm" if settings.prefers_vllm and importlib.util.find_spec("vllm") else "huggingface"
+        if _is_plain_onnx(weights, settings):
+            return "onnx"
+    wants_vllm = settings.prefers_vllm and settings.named_task not in _VLLMS_POOLING_TASKS
+    return "vllm" if wants_vllm and importlib.util.find_spec("vllm") else "huggingface"
+
+
+def check_engine(model: ModelConfig) -> None:
+    """The code's replies would differ from those that the engine's clients expect."""
+    if model.settings.has_jvm_engine and model.has_user_code:
+        raise model.settings.refusal(
+            "engine", "a JVM engine does not run the model's Python code. Set engine=Python to run it, or remove it."
+        )
 
 
 def plan_backend(context: LoadContext, *, hooks: ModuleType | None = None) -> BackendPlan:
     """`hooks` is a module with SageMaker hooks that has been imported already, which settles the choice."""
     name, problems = entrypoint_name(context.model), context.model.settings.problems
-    if hooks or name == "sagemaker":
+    if hooks or name == "sagemaker" or (name == "huggingface" and not problems and _is_toolkits_pipeline(context)):
         return sagemaker.plan_backend(context, hooks, lambda context: _plan_checkpoint("huggingface", context))
     if problems:
         context.notes.begin("settings")
         raise StartupError(" ".join(problems))
+    if name == "onnx":
+        from rollserve.handlers.onnx import entrypoint as onnx
+
+        _announce(name, context)
+        return onnx.plan_backend(context)
     return _plan_checkpoint(name, context)
+
+
+def _is_plain_onnx(folder: Path, settings: ModelSettings) -> bool:
+    """Whether the model takes tensors or images. An ONNX file that reads text needs transformers' tokenizers."""
+    task, files = settings.named_task, glob.glob("*", root_dir=folder)  # noqa: PTH207
+    reads_no_text = task == IMAGES if task else not any(fnmatch(file, name) for file in files for name in _TOKENIZERS)
+    return task == TENSORS or (reads_no_text and choose_onnx_file(files, folder.name, settings) is not None)
+
+
+def _is_toolkits_pipeline(context: LoadContext) -> bool:
+    """The toolkit serves a model with no script through its default hooks. Text generation keeps the rolling batch."""
+    model, settings = context.model, context.model.settings
+    is_djls = settings.entrypoint or settings.has_jvm_engine or model.has_user_code
+    if is_djls or not settings.container.answers_as_pipelines:
+        return False
+    if not settings.allows_rolling_batch:
+        return True
+    context.report("importing the entrypoint huggingface")
+    from rollserve.handlers.checkpoint.files import Checkpoint
+    from rollserve.handlers.huggingface.entrypoint import task_of
+
+    context.notes.begin("access")
+    checkpoint = Checkpoint(context)
+    context.notes.begin("model")
+    if task_of(checkpoint, settings) != "text-generation":
+        return True
+    if names := checkpoint.generation.unsupported:
+        logger.info("a pipeline serves, since a rolling batch cannot honour the checkpoint's %s", ", ".join(names))
+    return bool(names)
+
+
+def _announce(name: str, context: LoadContext) -> None:
+    context.notes.begin("entrypoint")
+    context.notes.ok(name)
+    for entry in context.model.settings.unread_by(name):
+        logger.warning("%s: %s has no effect on the %s entrypoint", entry.source, entry.shown, name)
 
 
 def _plan_checkpoint(name: str, context: LoadContext) -> BackendPlan:
     """Everything here is imported late, since it loads torch, which a custom handler may not need or may pin."""
     notes = context.notes
-    notes.begin("entrypoint")
-    notes.ok(name)
-    for entry in context.model.settings.unread_by(name):
-        logger.warning("%s: %s has no effect on the %s entrypoint", entry.source, entry.shown, name)
+    _announce(name, context)
     context.report(f"importing the entrypoint {name}")
     from rollserve.handlers.checkpoint.files import Checkpoint
 
@@ -73,4 +128,5 @@ def _plan_checkpoint(name: str, context: LoadContext) -> BackendPlan:
         f"{model.name} is on the Hub, at {model.source.commit}" if model.source.commit else "the folder can be read"
     )
     notes.begin("model")
-    return replace(plan_backend(model, context), model_type=model.raw_config.get("model_type") or "built ahead")
+    plan = plan_backend(model, context)
+    return replace(plan, model_type=plan.model_type or model.raw_config.get("model_type") or "built ahead")

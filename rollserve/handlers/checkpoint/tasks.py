@@ -7,10 +7,12 @@ from transformers.models.auto import modeling_auto
 
 from rollserve.config.model import ModelSettings
 from rollserve.errors import StartupError
+from rollserve.handlers.checkpoint.files import read_json
 
 GENERATION = ("text-generation", "text2text-generation")
 EMBEDDING = "text-embedding"
 RERANKING = "text-ranking"
+CLASSIFICATION = "text-classification"
 SPEECH = "automatic-speech-recognition"
 
 _ALIASES = {
@@ -20,8 +22,15 @@ _ALIASES = {
     "rerank": RERANKING,
     "reranking": RERANKING,
     "embedding": EMBEDDING,
+    "question-answer": "question-answering",
+    "vqa": "visual-question-answering",
 }
+_EMBEDDING_ELSEWHERE = ("feature-extraction", "sentence-similarity")  # on DJL's JVM engines, and on vLLM
+_RANKER_KEYS = ("sbert_ce_default_activation_function", "sentence_transformers")  # in config.json
 _BY_SUFFIX = {
+    **dict.fromkeys(("VisionEncoderDecoderModel", "BlipForConditionalGeneration"), "image-to-text"),
+    **dict.fromkeys(("ViltForQuestionAnswering", "BlipForQuestionAnswering"), "visual-question-answering"),
+    "TapasForQuestionAnswering": "table-question-answering",
     "ForCausalLM": "text-generation",
     "LMHeadModel": "text-generation",
     "ForConditionalGeneration": "text2text-generation",
@@ -32,35 +41,48 @@ _BY_SUFFIX = {
     "ForMaskedLM": "fill-mask",
     "ForImageClassification": "image-classification",
     "ForObjectDetection": "object-detection",
+    **dict.fromkeys(("ForSemanticSegmentation", "ForSegmentation"), "image-segmentation"),
     "ForAudioClassification": "audio-classification",
     "ForCTC": SPEECH,
 }
 
 
 def choose_task(folder: Path, config: PretrainedConfig, settings: ModelSettings, name: str) -> str:
-    if settings.reranking:
-        return RERANKING
-    if settings.task:
-        task = (
-            settings.task.lower()
-            if settings.task.startswith("translation_")
-            else settings.task.lower().replace("_", "-")
-        )
-        return _ALIASES.get(task, task)
+    own_tasks = list(getattr(config, "custom_pipelines", None) or ())
+    if named := settings.named_task:
+        return named if named in own_tasks else _canonical(named, settings)
+    if len(own_tasks) == 1 and settings.trust_remote_code:
+        return str(own_tasks[0])
     architecture = (config.architectures or [""])[0]
     task = next((task for suffix, task in _BY_SUFFIX.items() if architecture.endswith(suffix)), "")
-    if task == "text-classification":
-        is_cross_encoder = hasattr(config, "sbert_ce_default_activation_function") or hasattr(
-            config, "sentence_transformers"
-        )
-        return RERANKING if is_cross_encoder and config.num_labels == 1 else task
+    is_saved_ranker = read_json(folder / "config_sentence_transformers.json", dict).get("model_type") == "CrossEncoder"
+    if task == CLASSIFICATION:
+        if config.model_type in modeling_auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES:
+            return "audio-classification"
+        is_ranker = is_saved_ranker or any(hasattr(config, key) for key in _RANKER_KEYS)
+        return RERANKING if is_ranker and config.num_labels == 1 else task
     if (folder / "modules.json").is_file():  # sentence-transformers' own description of a model
-        return EMBEDDING
+        return RERANKING if is_saved_ranker else EMBEDDING
     if task == "text2text-generation" and config.model_type in modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES:
         return SPEECH
-    if not task:
+    if not (task or settings.has_jvm_engine):  # Those engines take a model with no head for an embedder.
         raise StartupError(
             f"The task of {name} does not follow from its architecture ({architecture or 'none is given'}). "
-            f"Set option.task to one of: {', '.join(dict.fromkeys([*_BY_SUFFIX.values(), EMBEDDING, RERANKING]))}."
+            f"Set option.task to one of: {', '.join(sorted({*_BY_SUFFIX.values(), EMBEDDING, RERANKING}))}."
         )
-    return task
+    return task or EMBEDDING
+
+
+def outline(folder: Path) -> PretrainedConfig:
+    """What choose_task() reads of a config.json that may be missing, or of a type that transformers does not know."""
+    raw = read_json(folder / "config.json", dict)
+    return PretrainedConfig(**{key: raw[key] for key in ("architectures", "id2label", *_RANKER_KEYS) if key in raw})
+
+
+def _canonical(named: str, settings: ModelSettings) -> str:
+    task = named.lower() if named.startswith("translation_") else named.lower().replace("_", "-")
+    if task in _EMBEDDING_ELSEWHERE and (
+        settings.has_jvm_engine or (settings.answers_as_vllm and settings.prefers_vllm)
+    ):
+        return EMBEDDING
+    return _ALIASES.get(task, task)

@@ -2,21 +2,27 @@
 
 import logging
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
+from typing import cast
 
 import torch
 import transformers
 from safetensors import SafetensorError
+from transformers import PretrainedConfig
 
+from rollserve.config.model import ModelSettings
+from rollserve.config.tasks import ENCODER_FIELDS
 from rollserve.engine.build import build_engine
 from rollserve.engine.interface import MemoryEstimate
 from rollserve.engine.plan import EngineOptions, EnginePlan, plan_engine
 from rollserve.engine.sizing import estimate_memory, free_memory
-from rollserve.engine.weights import unreadable
+from rollserve.engine.weights import Weights, unreadable
 from rollserve.errors import StartupError
-from rollserve.handlers.backend import Backend, BackendPlan, LoadContext
-from rollserve.handlers.checkpoint.files import DTYPES, Checkpoint
-from rollserve.handlers.checkpoint.tasks import GENERATION, choose_task
+from rollserve.handlers.backend import Backend, BackendPlan, LoadContext, PipelineBackend
+from rollserve.handlers.checkpoint.files import DTYPES, Checkpoint, read_json
+from rollserve.handlers.checkpoint.onnx import choose_onnx_file, refuse_jvm_formats
+from rollserve.handlers.checkpoint.tasks import CLASSIFICATION, EMBEDDING, GENERATION, RERANKING, choose_task, outline
+from rollserve.handlers.huggingface.translators import TRANSLATORS, as_jvm_engine
 
 logger = logging.getLogger(__name__)
 
@@ -30,15 +36,63 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
             "fits the driver, or set load_on_devices=-1 to serve on the CPU."
         )
     settings.require_quantize_in("int8")
-    task = choose_task(model.folder, model.config, settings, model.name)
-    model.check_quantization()
-    is_rolling = task in GENERATION and settings.allows_rolling_batch
-    return (_plan_generation if is_rolling else _plan_pipeline)(task, model, context)
+    task, onnx_file = task_of(model, settings), _onnx_file(model, settings)
+    if onnx_file:  # DJL too infers the engine from the file.
+        context = replace(context, model=context.model.with_settings(engine="OnnxRuntime"))
+        settings = context.model.settings
+    if task in GENERATION and settings.allows_rolling_batch and not onnx_file:
+        return _plan_generation(task, model, context)
+    if "int8" in (settings.quantize, settings.dtype):
+        problem = "int8 needs the native runner, which serves rolling-batch generation. Remove this."
+        raise settings.refusal("quantize" if settings.quantize == "int8" else "dtype", problem)
+    is_translated = settings.has_jvm_engine and task not in GENERATION
+    if task in (EMBEDDING, RERANKING) or (is_translated and task == CLASSIFICATION):
+        plan = _plan_encoder(task, model, onnx_file, context)
+    elif onnx_file:
+        raise StartupError(
+            f"{model.name} is an ONNX model for {task}, and such a file serves only for {EMBEDDING}, {RERANKING} and "
+            f"{CLASSIFICATION}. Set option.task to one of those, or serve the original checkpoint."
+        )
+    else:
+        _check_pipeline_settings(task, settings, is_translated=is_translated)
+        plan = _plan_pipeline(task, model, context)
+    if is_translated:
+        return replace(plan, load=lambda: as_jvm_engine(cast(PipelineBackend, plan.load()), settings))
+    return plan
+
+
+def task_of(model: Checkpoint, settings: ModelSettings) -> str:
+    """An ONNX file or sentence-transformers' modules may come with no config.json that transformers can read."""
+    if _onnx_file(model, settings):
+        return choose_task(model.folder, outline(model.folder), replace(settings, engine="OnnxRuntime"), model.name)
+    config = outline(model.folder) if (model.folder / "modules.json").is_file() else model.config
+    return choose_task(model.folder, config, settings, model.name)
+
+
+def _onnx_file(model: Checkpoint, settings: ModelSettings) -> str | None:
+    files = model.source.sizes(model.folder)
+    if (file := choose_onnx_file(files, model.folder.name, settings)) is None:
+        refuse_jvm_formats(files, model.name)
+    return file
+
+
+def _check_pipeline_settings(task: str, settings: ModelSettings, *, is_translated: bool) -> None:
+    """DJL's Python engine does not read the translators' arguments either, so there they only draw a warning."""
+    if is_translated:
+        if task not in TRANSLATORS:
+            raise settings.refusal("engine", f"{task} is served only in the Python engine's shapes. Set engine=Python.")
+        settings.refuse_unsupported_arguments()
+    for field in filter(settings.changes, ENCODER_FIELDS):
+        if is_translated:
+            raise settings.refusal(field, f"this is not supported for {task}. Remove it.")
+        logger.warning("%s: %s has no effect on %s", settings.given[field].source, settings.given[field].shown, task)
 
 
 def _plan_generation(task: str, model: Checkpoint, context: LoadContext) -> BackendPlan:
     if context.model.settings.prefers_vllm:
         logger.warning("the settings ask for vLLM, which is not installed; serving on rollserve's own engine")
+    _check_pipeline_settings(task, context.model.settings, is_translated=False)
+    model.check_quantization()
     model.check_text()
     context.notes.begin("weights")
     weights = model.weights
@@ -47,36 +101,56 @@ def _plan_generation(task: str, model: Checkpoint, context: LoadContext) -> Back
     context.notes.begin("weights")
     are_shapes_checked = weights.tensors is not None if engine.runner == "native" else model.check_tensors()
     return BackendPlan(
-        load=lambda: _load(model, lambda folder: model.served_by(build_engine(folder, engine, context.report))),
+        load=lambda: _load(
+            model, lambda: model.served_by(build_engine(model.source.fetch_weights(), engine, context.report))
+        ),
         task=task,
         tokenizer=model.tokenizer,
         runner=engine.runner,
         reasons=engine.reasons,
         are_shapes_checked=are_shapes_checked,
-        memory=_estimate(engine, model, context),
+        memory=_estimate(engine, weights, context),
     )
 
 
 def _plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> BackendPlan:
     from rollserve.handlers.huggingface.pipelines import plan_pipeline  # The native runner is spared this slow import.
 
+    model.check_quantization()
     pipeline = plan_pipeline(task, model, context)
     context.notes.begin("weights")
     without_cache = EnginePlan(model.config, _engine_options(context), window=0, runner="pipeline")
     return BackendPlan(
-        load=lambda: _load(model, pipeline.load),
+        load=lambda: _load(model, lambda: pipeline.load(model.source.fetch_weights())),
         task=task,
         runner=without_cache.runner,
         are_shapes_checked=model.check_tensors(pipeline.auto_class, pipeline.optional_weights),
-        memory=_estimate(without_cache, model, context),
+        memory=_estimate(without_cache, model.weights, context),
     )
 
 
-def _estimate(engine: EnginePlan, model: Checkpoint, context: LoadContext) -> MemoryEstimate | None:
+def _plan_encoder(task: str, model: Checkpoint, onnx_file: str | None, context: LoadContext) -> BackendPlan:
+    from rollserve.handlers.huggingface.encoders.plan import plan_encoder
+
+    encoder, raw = plan_encoder(task, model, onnx_file, context), read_json(model.folder / "config.json", dict)
+    config = PretrainedConfig(dtype=raw.get("dtype") or raw.get("torch_dtype"))
+    without_cache = EnginePlan(config, _engine_options(context), window=0, runner=encoder.computer.runner)
+    return BackendPlan(
+        load=lambda: _load(model, encoder.load),
+        model_type=raw.get("model_type") or task,
+        task=task,
+        runner=without_cache.runner,
+        reasons=encoder.computer.reasons,
+        are_shapes_checked=encoder.computer.are_shapes_checked,
+        memory=_estimate(without_cache, encoder.computer.weights, context),
+    )
+
+
+def _estimate(engine: EnginePlan, weights: Weights, context: LoadContext) -> MemoryEstimate | None:
     context.notes.begin("memory")
     place, free = free_memory(context.placement.gpus, engine.options.gpu_memory_utilization)
     free = max(0, free - context.reserved_bytes)
-    return estimate_memory(engine, model.weights, place, free, context.num_workers) if model.weights.counts else None
+    return estimate_memory(engine, weights, place, free, context.num_workers) if weights.counts else None
 
 
 def _engine_options(context: LoadContext) -> EngineOptions:
@@ -98,8 +172,8 @@ def _engine_options(context: LoadContext) -> EngineOptions:
     )
 
 
-def _load(model: Checkpoint, load: Callable[[Path], Backend]) -> Backend:
+def _load(model: Checkpoint, load: Callable[[], Backend]) -> Backend:
     try:
-        return load(model.source.fetch_weights())
+        return load()
     except (OSError, SafetensorError) as error:
         raise unreadable(model.folder, error) from error

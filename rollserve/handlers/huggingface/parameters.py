@@ -117,6 +117,13 @@ _ANSWERS: Shapes = {
     "padding": _PADDING,
     "doc_stride": _LENGTH,
 }
+_ENCODER: Shapes = {
+    **_each(bool, "truncate", "add_special_tokens"),
+    "truncation_direction": _choice("left", "right"),
+    "max_length": _COUNT,
+    "prompt": _TEXT,
+    "prompt_name": _WORD,
+}
 _IMAGE: Shapes = {"timeout": _NUMBER}  # It is for URLs, which are never opened.
 _SIZE = _each(_integer(1, 4096), "height", "width", "shortest_edge")
 _IMAGE_PROCESSOR: Shapes = {
@@ -133,8 +140,9 @@ class _Allowed:
 
 # The key is the name of a pipeline's class, which covers a task's aliases and the pipelines that a model_fn builds.
 PIPELINES = {
-    "Embedder": _Allowed({"normalize": bool}),
-    "Reranker": _Allowed({"sigmoid": bool}),
+    "Embedder": _Allowed({**_ENCODER, "normalize": bool, "dimensions": _COUNT, "task": _WORD}),
+    "Reranker": _Allowed({**_ENCODER, "sigmoid": bool, "raw_scores": bool}),
+    "Classifier": _Allowed(_ENCODER),
     "TextClassificationPipeline": _Allowed(
         {**_TOKENIZER, **_LABELS, "return_all_scores": bool, "text_pair": _TEXT}, ignores_others=True
     ),

@@ -20,7 +20,6 @@ from rollserve.handlers.backend import LoadContext, PipelineBackend
 from rollserve.handlers.checkpoint.files import DTYPES, Checkpoint
 from rollserve.handlers.checkpoint.tasks import EMBEDDING, RERANKING
 from rollserve.handlers.huggingface import calls, costs, padding, restored
-from rollserve.handlers.huggingface.encoders import Embedder, Reranker, read_modules, stated_length
 from rollserve.handlers.huggingface.parameters import kind_of
 
 logger = logging.getLogger(__name__)
@@ -71,13 +70,6 @@ def plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> Pipelin
     if "int8" in (settings.quantize, settings.dtype):
         problem = "int8 needs the native runner, which serves rolling-batch generation. Remove this."
         raise settings.refusal("quantize" if settings.quantize == "int8" else "dtype", problem)
-    if task in (EMBEDDING, RERANKING):
-        model.check_tokenizer()
-        parts = {"tokenizer": model.tokenizer, "max_length": stated_length(model.folder)}
-        if task == RERANKING:
-            return plan(transformers.AutoModelForSequenceClassification, (), partial(Reranker, **parts))
-        embedder = partial(Embedder, **parts, modules=read_modules(model.folder), normalize=settings.normalize)
-        return plan(transformers.AutoModel, ("pooler.", "decoder."), embedder)
     kind, auto_classes = _classes(task, model, context)
     context.notes.begin("runner")
     auto_class = _auto_class(task, auto_classes, model.config)
@@ -153,8 +145,6 @@ def _remove_random_pooler(model: Any) -> None:
 
 
 def _predictor(task: str, pipeline: Any) -> Callable[[list[Any], dict[str, Any]], list[Any]]:
-    if task in (EMBEDDING, RERANKING):
-        return partial(_encode, pipeline)
     if (kind := kind_of(pipeline)) in _BATCH_TEXTS:
         can_batch = padding.is_harmless(pipeline.model, pipeline.tokenizer)
         if not can_batch:
@@ -162,11 +152,6 @@ def _predictor(task: str, pipeline: Any) -> Callable[[list[Any], dict[str, Any]]
     else:  # Whisper pads every sound to the same length, even alone.
         can_batch = kind == "ImageClassificationPipeline" or (kind and pipeline.model.config.model_type == "whisper")
     return partial(calls.predict, pipeline, can_batch=bool(can_batch))
-
-
-def _encode(encoder: Any, inputs: list[Any], parameters: dict[str, Any]) -> list[Any]:
-    with calls.checked_call(encoder, inputs, parameters) as (inputs, options):
-        return list(encoder(inputs, **options))
 
 
 # Only until their callers use calls.py and token_stream.py.

@@ -2,22 +2,26 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from rollserve import limits
-from rollserve.bodies import arrays, payloads
+from rollserve.bodies import arrays, forms, payloads
 from rollserve.bodies.payloads import CSV, JSON, JSON_LINES, TEXT, Payload
 from rollserve.config.model import ModelSettings
 from rollserve.errors import InvalidRequestError, UnavailableError, panics_as_errors
 from rollserve.handlers.backend import PipelineBackend, Response
+from rollserve.handlers.huggingface.translators import JvmBackend, jvm_refusal
 from rollserve.protocol import EMBED, Embeddings, Invocation
 
 _BINARY = ("image/", "audio/", "application/octet-stream")
-_TOP_LEVEL_PARAMETERS = ("normalize", "sigmoid")  # Clients also put these beside `inputs`.
+# Clients also put these beside `inputs`. The second kind are TEI's, and only for embedding and ranking.
+_TOP_LEVEL = ("normalize", "sigmoid")
+_TEIS_TOP_LEVEL = ("truncate", "truncation_direction", "prompt_name", "dimensions", "raw_scores", "return_text")
+_TASKS_WITH_FIELDS = ("text-ranking", "question-answering")  # A JVM engine takes their input as a form too.
 
 
 @dataclass
@@ -28,13 +32,17 @@ class _Query:
     parameters: dict[str, Any] = field(default_factory=dict)
     is_bare: bool = False  # The reply is the single result, not a list.
     line: int | None = None
+    is_lone: bool = False  # The input was not in a list, and a JVM engine does not put its result in one.
     results: list[Any] | Exception | None = None  # None until it has succeeded, or has failed alone
 
 
 class Predictions:
     def __init__(self, backend: PipelineBackend, settings: ModelSettings) -> None:
         self._backend = backend
-        self._streams = settings.enable_streaming != "false" and backend.task.endswith("generation")
+        self._streams = settings.enable_streaming != "false" and not settings.is_async
+        self._streams &= backend.task.endswith("generation")
+        self._is_jvm = isinstance(backend, JvmBackend)
+        self._top_level = _TOP_LEVEL + _TEIS_TOP_LEVEL * (backend.task in ("text-embedding", "text-ranking"))
 
     def handle(self, invocations: list[Invocation]) -> list[Response]:
         requests = [self._parse(invocation) for invocation in invocations]
@@ -49,8 +57,10 @@ class Predictions:
         try:
             with panics_as_errors():
                 if invocation.function == EMBED:
-                    return [_Query(list(map(self._backend.pipeline.as_text, Payload(invocation.body).json())))]
-                queries = _queries(Payload(invocation.body, invocation.header("Content-Type")))
+                    return [self._embedding_query(**Payload(invocation.body).json())]
+                payload = Payload(invocation.body, invocation.header("Content-Type"))
+                records = _jvm_records(payload, self._backend.task) if self._is_jvm else _records(payload)
+                queries = [_query(record, line, self._top_level) for line, record in records]
                 payloads.check_num_inputs(sum(len(query.inputs) for query in queries))
                 if not self._streams:
                     return queries
@@ -58,7 +68,7 @@ class Predictions:
                     raise InvalidRequestError("With option.enable_streaming, send one JSON object in each request.")
                 return Response(self._stream(queries[0]), headers={"Content-Type": JSON_LINES})
         except Exception as error:
-            return _refusal(error, invocation)
+            return self._refusal(error, invocation)
 
     def _predict(self, requests: list[list[_Query]]) -> None:
         """Records with equal parameters share a call. If it fails, each runs alone, so only the bad one is refused."""
@@ -101,18 +111,33 @@ class Predictions:
         try:
             with panics_as_errors():
                 _raise_first_error(queries)
-                return self._embeddings(queries[0]) if invocation.function == EMBED else _render(queries, invocation)
+                if invocation.function == EMBED:
+                    return self._embeddings(queries[0])
+                if self._is_jvm:
+                    return _render(list(map(_jvm_reply, queries)), queries, JSON)
+                return _render(list(map(_reply, queries)), queries, invocation.header("Accept"))
         except Exception as error:
-            return _refusal(error, invocation)
+            return self._refusal(error, invocation)
+
+    def _refusal(self, error: Exception, invocation: Invocation) -> Response:
+        if invocation.function == EMBED:
+            return Response.for_exception(error, invalid=400, failed=500)
+        return jvm_refusal(error) if self._is_jvm else Response.for_exception(error)
+
+    def _embedding_query(self, inputs: list[Any], parameters: dict[str, Any]) -> _Query:
+        embedder = self._backend.pipeline
+        return _Query(
+            [item if isinstance(item, str) else embedder.decode(item, parameters) for item in inputs], parameters
+        )
 
     def _embeddings(self, query: _Query) -> Response:
         vectors = [struct.pack(f"<{len(vector)}f", *vector) for vector in _reply(query)]
-        return Response(msgspec.msgpack.encode(Embeddings(vectors, self._backend.pipeline.count_tokens(query.inputs))))
+        num_tokens = self._backend.pipeline.count_tokens(query.inputs, query.parameters)
+        return Response(msgspec.msgpack.encode(Embeddings(vectors, num_tokens)))
 
     def _stream(self, query: _Query) -> Iterator[bytes]:
         from rollserve.handlers.huggingface import costs
         from rollserve.handlers.huggingface.parameters import check_generate_arguments
-        from rollserve.handlers.huggingface.pipelines import generation_options
         from rollserve.worker.text.token_stream import stream_texts
 
         model, tokenizer = self._backend.pipeline.model, self._backend.pipeline.tokenizer
@@ -120,37 +145,44 @@ class Predictions:
         costs.check_costs(query.inputs, options, model, tokenizer)
         costs.check_one_batch(query.inputs)
         with costs.token_limits(model, tokenizer, options):
-            for texts in stream_texts(model, tokenizer, query.inputs, generation_options(options, tokenizer)):
+            for texts in stream_texts(model, tokenizer, query.inputs, options):
                 yield payloads.to_json({"outputs": texts}) + b"\n"
 
 
-def _refusal(error: Exception, invocation: Invocation) -> Response:
-    statuses = {"invalid": 400, "failed": 500} if invocation.function == EMBED else {}
-    return Response.for_exception(error, **statuses)
-
-
-def _queries(payload: Payload) -> list[_Query]:
+def _records(payload: Payload) -> Sequence[tuple[int | None, Any]]:
+    """Each with its line number, if the body has one to a line."""
     media_type = payload.media_type
-    if media_type == JSON:
-        return [_query(payload.json())]
-    if media_type == JSON_LINES:
-        return [_query(record, line) for line, record in payload.json_lines()]
+    if media_type in (JSON, JSON_LINES):
+        return payload.records()
     if media_type in (CSV, TEXT):
-        return [_Query(payload.csv_inputs() if media_type == CSV else [payload.text()])]
+        return [(None, payload.csv_inputs() if media_type == CSV else [payload.text()])]
     if media_type.startswith(_BINARY):
-        return [_Query([payload.body])]
+        return [(None, [payload.body])]
     if media_type == "application/x-npy":
-        return [_query({"inputs": arrays.as_lists(arrays.first_array(payload.body))})]
+        return [(None, {"inputs": arrays.as_lists(arrays.first_array(payload.body))})]
     raise payload.unsupported("image/*", "audio/*", "application/x-npy")
 
 
-def _query(record: Any, line: int | None = None) -> _Query:
+def _jvm_records(payload: Payload, task: str) -> Sequence[tuple[int | None, Any]]:
+    """A JVM engine reads any body but JSON as a form or as one text."""
+    is_labelled = payload.content_type or payload.body.lstrip().startswith((b"{", b"["))
+    if is_labelled and payload.media_type in (JSON, JSON_LINES):
+        return payload.records()
+    if not payload.body:
+        raise InvalidRequestError('The body is empty. Send, say, {"inputs": "Hi"}.')
+    fields = {name: Payload(value).text() for name, value in forms.read_fields(payload)}
+    if fields and task in _TASKS_WITH_FIELDS:
+        return [(None, fields)]
+    return [(None, fields.get("data", next(iter(fields.values()))) if fields else payload.text())]
+
+
+def _query(record: Any, line: int | None, top_level: tuple[str, ...]) -> _Query:
     fields = dict(record) if isinstance(record, dict) else {"inputs": record}
     given = fields.pop("parameters", None) or {}
     where = f"Line {line}: " if line else ""
     if not isinstance(given, dict):
         raise InvalidRequestError(f"{where}parameters must be an object.")
-    given = {name: fields.pop(name) for name in _TOP_LEVEL_PARAMETERS if name in fields} | given
+    given = {name: fields.pop(name) for name in top_level if name in fields} | given
     inputs = fields.get("inputs", fields)
     if isinstance(inputs, dict) and "query" in inputs and isinstance(inputs.get("texts"), list):
         inputs = _pairs(inputs["query"], inputs["texts"])
@@ -160,7 +192,10 @@ def _query(record: Any, line: int | None = None) -> _Query:
         raise InvalidRequestError(f'{where}inputs is missing or empty. Send, say, {{"inputs": "Hi"}}.')
     is_lone_pair = inputs is fields and bool(fields.keys() & {"text_pair", "value"})
     parameters = {name: value for name, value in given.items() if value is not None or name == "top_k"}
-    return _Query(inputs if isinstance(inputs, list) else [inputs], parameters, is_lone_pair, line)
+    if parameters.get("return_text") is False and "return_text" in top_level:  # TEI's default asks for nothing.
+        del parameters["return_text"]
+    is_lone = not isinstance(inputs, list)
+    return _Query([inputs] if is_lone else inputs, parameters, is_lone_pair, line, is_lone)
 
 
 def _pairs(query: Any, texts: list[Any]) -> list[dict[str, Any]]:
@@ -181,9 +216,8 @@ def _raise_first_error(queries: list[_Query]) -> None:
             raise query.results
 
 
-def _render(queries: list[_Query], invocation: Invocation) -> Response:
-    replies = list(map(_reply, queries))
-    is_lines, accept = queries[0].line is not None, invocation.header("Accept")
+def _render(replies: list[Any], queries: list[_Query], accept: str | None) -> Response:
+    is_lines = queries[0].line is not None
     media_type = JSON_LINES if is_lines else payloads.preferred(accept, (JSON, JSON_LINES, CSV), JSON)
     rows = replies if is_lines or not isinstance(replies[0], list) else replies[0]
     if media_type == JSON_LINES:
@@ -196,3 +230,8 @@ def _render(queries: list[_Query], invocation: Invocation) -> Response:
 def _reply(query: _Query) -> Any:
     assert isinstance(query.results, list)
     return query.results[0] if query.is_bare and isinstance(query.results[0], list) else query.results
+
+
+def _jvm_reply(query: _Query) -> Any:
+    assert isinstance(query.results, list)
+    return query.results[0] if query.is_lone else query.results

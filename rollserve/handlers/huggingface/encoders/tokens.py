@@ -1,0 +1,108 @@
+"""Turns texts into an encoder's token ids, and a client's token ids back into text."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from rollserve import limits
+from rollserve.errors import InvalidRequestError
+
+Row = tuple[str, ...]  # a text, or a pair of texts
+
+_UNUSED = re.compile(r"\[unused\d+\]")  # BERT's placeholders, at the ids where other vocabularies have common words
+_EDGE_TOKENS = 4  # A client that cuts its ids into chunks may cut through a word at each end.
+_FOREIGN_IDS = "Send text. With LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """How a request's texts are read."""
+
+    prompt: str = ""
+    task: str | None = None  # chooses a Router's route
+    max_length: int | None = None
+    truncation: str = "longest_first"  # a strategy of transformers' tokenizers
+    truncation_side: str | None = None
+    special_tokens: bool = True
+
+
+class Tokens(NamedTuple):
+    ids: list[int]
+    type_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    library: Any  # a transformers tokenizer
+    max_length: int
+    truncation_side: str
+    special_tokens: bool = True
+    can_truncate: bool = True  # False if `max_length` is only our own limit on memory
+
+    def encode(self, rows: list[Row], reading: Reading) -> list[Tokens]:
+        most, special_tokens = self._limit(reading), self.special_tokens and reading.special_tokens
+        if special_tokens and most <= self.library.num_special_tokens_to_add(pair=len(rows[0]) > 1):
+            raise InvalidRequestError(f"A length of {most} tokens leaves no room beside the special tokens. Raise it.")
+        truncation = reading.truncation if self.can_truncate or reading.max_length else "do_not_truncate"
+        first, *second = map(list, zip(*rows, strict=True))
+        self.library.truncation_side = reading.truncation_side or self.truncation_side
+        try:
+            encoded = self.library(
+                [reading.prompt + text for text in first],
+                *second,
+                add_special_tokens=special_tokens,
+                truncation=truncation,
+                max_length=None if truncation == "do_not_truncate" else most,
+                return_token_type_ids=True,
+                verbose=False,
+            )
+        except Exception as error:  # tokenizers has no narrower class.
+            if not truncation.startswith("only_"):
+                raise
+            raise InvalidRequestError(
+                f"An input cannot be cut to {most} tokens with truncation={truncation}. Shorten it."
+            ) from error
+        if (longest := max(map(len, encoded["input_ids"]))) > most:
+            remedy = 'Shorten it, or send "truncate": true.' if self.can_truncate else "Shorten it, or set maxLength."
+            raise InvalidRequestError(f"An input has {longest} tokens, and this model takes at most {most}. {remedy}")
+        return list(map(Tokens, encoded["input_ids"], encoded["token_type_ids"]))
+
+    def prompt_length(self, reading: Reading) -> int:
+        """The tokens up to the end of the prompt, as sentence-transformers counts them."""
+        if not reading.prompt:
+            return 0
+        ids = self.encode([("",)], reading)[0].ids
+        return len(ids) - (ids[-1] in self.library.all_special_ids) if ids else 0
+
+    def decode(self, ids: list[int]) -> str:
+        """Refuses ids that can be told to come from another tokenizer, since their vector would mean nothing."""
+        if len(ids) > limits.MAX_INPUT_LENGTH:
+            raise InvalidRequestError(
+                f"An input has more tokens than the limit of {limits.MAX_INPUT_LENGTH}. Split it."
+            )
+        if max(ids) >= len(self.library):
+            raise InvalidRequestError(f"input has token id {max(ids)}, which this model lacks. {_FOREIGN_IDS}")
+        skipped = set(self.library.all_special_ids) - {self.library.unk_token_id}
+        skipped |= {self.library.eos_token_id}  # It may double as the unknown token.
+        ids = [token for token in ids if token not in skipped]
+        text = str(self.library.decode(ids, clean_up_tokenization_spaces=False))
+        if self._are_foreign(ids[: self.max_length]):
+            raise InvalidRequestError(f"input has token ids that this model's tokenizer did not make. {_FOREIGN_IDS}")
+        return text
+
+    def _are_foreign(self, ids: list[int]) -> bool:
+        """A tokenizer gives back nearly all of its own ids from their text, and splits another's text differently."""
+        names = self.library.convert_ids_to_tokens(ids)
+        if any(_UNUSED.fullmatch(name or "") and name not in self.library.get_added_vocab() for name in names):
+            return True
+        text = self.library.decode(ids, clean_up_tokenization_spaces=False)
+        lost = Counter(ids) - Counter(self.library.encode(text, add_special_tokens=False, verbose=False))
+        return lost.total() > _EDGE_TOKENS + len(ids) / 10
+
+    def _limit(self, reading: Reading) -> int:
+        if (reading.max_length or 0) > self.max_length:
+            raise InvalidRequestError(
+                f"The request asks for {reading.max_length} tokens, and this model takes {self.max_length}. Lower it."
+            )
+        return reading.max_length or self.max_length
