@@ -1,3 +1,3 @@
-from rollserve.worker.djl.api.encode_decode import decode, encode
+from rollserve.worker.djl.api.encode_decode import decode, decode_csv, encode, encode_csv
 
-__all__ = ["decode", "encode"]
+__all__ = ["decode", "decode_csv", "encode", "encode_csv"]

@@ -1,4 +1,4 @@
-"""Arrays from a request's .npy or .npz. Nothing is unpickled, and every declared size is checked."""
+"""Arrays as .npy or .npz. Nothing is unpickled, and every declared size is checked."""
 
 import io
 import math
@@ -29,6 +29,11 @@ def first_array(data: bytes) -> Any:
     if not (arrays := read_arrays(data)):
         raise InvalidRequestError("The .npz file holds no arrays. Send a .npy file.")
     return arrays[0]
+
+
+def to_npy(value: Any) -> bytes:
+    np.save(file := io.BytesIO(), value)
+    return file.getvalue()
 
 
 def as_lists(array: Any) -> Any:

@@ -7,7 +7,6 @@ import gc
 import os
 import platform
 import sys
-import traceback
 from pathlib import Path
 
 import msgspec
@@ -15,10 +14,12 @@ import msgspec
 from rollserve import __version__
 from rollserve.check.describe import describe
 from rollserve.check.findings import END, ProbeRequest, Recorder, UncheckedError
+from rollserve.check.imports import check_imports
 from rollserve.config.secrets import shown_location
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext
 from rollserve.handlers.staging import Staging
+from rollserve.handlers.user_code.remedies import PackageError, described
 from rollserve.sources import requirements
 from rollserve.sources.cache import Report
 from rollserve.sources.outline import outline_folder, too_large
@@ -30,7 +31,8 @@ class Probe(Staging):
 
     def __init__(self, request: ProbeRequest, notes: Recorder) -> None:
         self._request, self._notes = request, notes
-        self._lacks_weights = self._lacks_packages = False
+        self._lacks_weights = False
+        self._pending: list[Path] = []  # the requirements that have not been installed
 
     def run(self) -> None:
         request, notes = self._request, self._notes
@@ -43,6 +45,7 @@ class Probe(Staging):
                 plan = make_plan(context, self)
             except (Exception, SystemExit) as error:
                 raise self._explained(error) from None
+            check_imports(plan, self._pending, notes)
             describe(plan, notes)
 
     def fetch(self, location: str, report: Report) -> Path:
@@ -59,25 +62,23 @@ class Probe(Staging):
             self._notes.ok(f"{file} is installed")
         else:
             self._notes.add("unchecked", "packages", f"{file} is not installed yet. Add --install to try it.")
-            self._lacks_packages = True
+            self._pending.append(file)
 
     def _explained(self, error: BaseException) -> BaseException:
         if self._notes.topic == "model" and self._lacks_weights:
             return UncheckedError("The checkpoint is in the archive that was not opened.")
-        if self._notes.topic == "model" and self._lacks_packages:
+        if self._notes.topic == "model" and self._pending:
             return UncheckedError(f"{error} The model's requirements may change that; add --install.")
+        if isinstance(error, PackageError) and self._pending:
+            return UncheckedError(f"{error} Its requirements may provide that already; add --install.")
         if self._notes.topic != "code" or isinstance(error, StartupError):
             return error
-        folder = self._request.model.folder or os.curdir
-        own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(folder)]
-        where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-        problem = f"Importing the model's code fails{where}: {type(error).__name__}: {str(error).rstrip('.')}."
-        if self._lacks_packages and isinstance(error, ImportError):
+        problem = described(error, self._request.model.folder)
+        if self._pending and isinstance(error, ImportError):
             return UncheckedError(f"{problem} Its requirements may provide that; add --install.")
         if self._request.is_outline and not isinstance(error, ImportError | SyntaxError):
             return UncheckedError(f"{problem} If it reads weights, check a local copy of the folder.")
-        remedy = "Add the package to requirements.txt." if isinstance(error, ModuleNotFoundError) else "Correct it."
-        return StartupError(f"{problem} {remedy}")
+        return StartupError(f"{problem} Correct it.")
 
 
 def main() -> None:

@@ -8,10 +8,11 @@ from pathlib import Path
 from rollserve.config.model import ModelConfig
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import BackendPlan, LoadContext
-from rollserve.handlers.choice import plan_backend
+from rollserve.handlers.choice import check_engine, plan_backend
 from rollserve.handlers.staging import Staging, with_local_weights
 from rollserve.host import NEURON_PREFIX
 from rollserve.worker.djl import loader
+from rollserve.worker.djl.tabular import plan_tabular
 from rollserve.worker.loop import Service
 from rollserve.worker.services.backends import service_for
 
@@ -23,11 +24,10 @@ class Plan:
     backend: BackendPlan | None  # None if that code loads the model itself
 
     def load(self) -> Service:
-        backend = self.backend.load() if self.backend else None
         if self.code:
-            return loader.load_service(self.code, backend, self.context)
-        assert backend
-        return service_for(backend, self.context.model)
+            return loader.load_service(self.code, self.backend.load if self.backend else None, self.context)
+        assert self.backend
+        return service_for(self.backend.load(), self.context.model)
 
 
 def make_plan(context: LoadContext, staging: Staging) -> Plan:
@@ -43,12 +43,15 @@ def make_plan(context: LoadContext, staging: Staging) -> Plan:
     if context.model.folder:
         _enter(Path(context.model.folder), context, staging)
     notes.begin("code")
+    check_engine(context.model)
     _check_script(context.model)
     code = loader.find_code(context)
     if code and code.summary:
         notes.ok(code.summary)
     if code and code.loads_model:
         return Plan(context, code, None)
+    if code and code.role == "tabular":
+        return Plan(context, code, BackendPlan(load=plan_tabular(code.framework, code.module, context)))
     return Plan(context, code, plan_backend(context, hooks=code.module if code and code.role == "hooks" else None))
 
 

@@ -23,19 +23,24 @@ from rollserve.errors import InvalidRequestError
 from tests.support.deploy import djl, write
 
 IMPORTS = {
-    "": "Input Output PairList",
+    "": "Input Output PairList Session SessionManager __version__",
     ".inputs": "Input",
     ".outputs": "Output",
     ".pair_list": "PairList",
     ".input_parser": "input_formatter init_handler prediction_handler",
-    ".encode_decode": "decode encode",
+    ".encode_decode": "decode encode decode_csv encode_csv",
     ".output_formatter": "output_formatter TextGenerationOutput",
     ".request_io": "TextInput RequestInput RequestOutput TextGenerationOutput Sequence Token",
     ".huggingface": "HuggingFaceService handle",
     ".tensorrt_llm": "TRTLLMService",
     ".transformers_neuronx": "TransformersNeuronXService",
     ".streaming_utils": "StreamingUtils",
-    ".async_utils": "create_non_stream_output create_stream_chunk_output",
+    ".async_utils": "create_non_stream_output create_stream_chunk_output handle_streaming_response",
+    ".session_manager": "Session SessionManager",
+    ".session_utils": "create_session close_session get_session session_non_stream_output_formatter",
+    ".sklearn_handler": "SklearnHandler handle",
+    ".xgboost_handler": "XGBoostHandler handle",
+    ".lmi_vllm.vllm_async_service": "VLLMHandler handle",
     ".np_util": "to_nd_list from_nd_list",
     ".test_model": "TestHandler create_request create_concurrent_batch_request decode_encoded_output_binary",
 }
@@ -56,11 +61,6 @@ def test_imports(module):
 def test_importing_everything_loads_no_torch():
     code = f"import sys\n{''.join(f'import djl_python{name};' for name in IMPORTS)}\nprint('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
-
-
-def test_sessions_are_refused_by_name():
-    with pytest.raises(ImportError, match="no stateful sessions"):
-        from djl_python import SessionManager  # noqa: F401
 
 
 def test_pair_list():

@@ -80,7 +80,10 @@ def test_a_handler_that_exits_or_hangs_is_replaced_and_not_run_again(deploy):
         (djl("def handle(data, context): pass"), "must be a function of one argument"),
         (djl("def handel(inputs): pass", "option.entryPoint=model.py"), r"has no function handle\(inputs\)"),
         (djl("", "option.entryPoint=hugingface"), "there is no such module. Expected"),
-        ({"serving.properties": "option.entryPoint=djl_python.sklearn_handler"}, "in an @init_handler"),
+        (
+            {"serving.properties": "option.entryPoint=djl_python.sklearn_handler"},
+            r"no skops file \(\*.skops\). Add one, or load the model in an @init_handler",
+        ),
         (djl("", "option.enable_lora=true"), "option.enable_lora=true: LoRA adapters are not supported"),
     ],
 )

@@ -1,26 +1,28 @@
 """The toolkit's content types: what its default input_fn reads and its default output_fn writes."""
 
 import io
-import sys
-from importlib.util import find_spec
-from types import ModuleType
 from typing import Any
 
 from rollserve.bodies import payloads
 from rollserve.bodies.payloads import CSV, JSON, TEXT, Payload
 from rollserve.errors import InvalidRequestError
+from rollserve.handlers.backend import as_bytes
 
 NPY = "application/x-npy"
 IMAGE_FORMATS = {f"image/{name}": name for name in ("png", "jpeg", "tiff", "bmp", "gif", "webp")}
+IMAGE_FORMATS["image/x-image"] = "png"
 WRITABLE = (JSON, CSV, NPY, *IMAGE_FORMATS)
 
-_TOOLKIT = "sagemaker_huggingface_inference_toolkit"
 
-
-def decode(content: str | bytes, content_type: str | None = JSON) -> Any:
+def payload_of(content: str | bytes, content_type: str | None = None) -> Payload:
+    """Text has been decoded already, so its type's charset no longer applies."""
     if isinstance(content, str):
-        content, content_type = content.encode(), Payload(b"", content_type).media_type
-    payload = Payload(bytes(content), content_type)
+        return Payload(content.encode(), Payload(b"", content_type).media_type)
+    return Payload(bytes(content), content_type)
+
+
+def decode(content: str | bytes, content_type: str | None) -> Any:
+    payload = payload_of(content, content_type)
     media_type = payload.media_type
     if media_type == JSON:
         return payload.json()
@@ -38,36 +40,23 @@ def decode(content: str | bytes, content_type: str | None = JSON) -> Any:
     raise payload.unsupported(NPY, "image/*", "audio/*")
 
 
-def encode(content: Any, content_type: str | None = JSON) -> str | bytes:
-    media_type, output = Payload(b"", content_type).media_type, io.BytesIO()
+def encode(content: Any, accept: str | None, *, line_end: str) -> str | bytes:
+    media_type = Payload(b"", accept).media_type
     if media_type == JSON:
         return payloads.to_json(content).decode()
     if media_type == CSV:
         rows = content.tolist() if hasattr(content, "tolist") else content
-        return payloads.to_csv(rows if isinstance(rows, list) else [rows]).decode()
+        return payloads.to_csv(rows if isinstance(rows, list) else [rows], line_end).decode()
     if media_type == NPY:
-        import numpy as np
+        from rollserve.bodies.arrays import to_npy
 
-        np.save(output, np.asarray(content), allow_pickle=False)
-    elif media_type in IMAGE_FORMATS:
-        content.save(output, IMAGE_FORMATS[media_type])
-    else:
-        offers = ", ".join(WRITABLE)
-        raise InvalidRequestError(f"Accept {media_type[:100]!r} is not supported. Ask for one of: {offers}.")
-    return output.getvalue()
+        return to_npy(content)
+    if media_type in IMAGE_FORMATS:
+        content.save(output := io.BytesIO(), IMAGE_FORMATS[media_type])
+        return output.getvalue()
+    raise InvalidRequestError(f"Accept {media_type[:100]!r} is not supported. Ask for one of: {', '.join(WRITABLE)}.")
 
 
-def offer_as_toolkit() -> None:
-    """Scripts import these two modules from the toolkit, which their old container had and ours does not."""
-    if _TOOLKIT in sys.modules or find_spec(_TOOLKIT):
-        return
-    package = sys.modules[_TOOLKIT] = ModuleType(_TOOLKIT)
-    types = {"JSON": JSON, "CSV": CSV, "NPY": NPY, "OCTET_STREAM": "application/octet-stream", "ANY": "*/*"}
-    contents: dict[str, dict[str, object]] = {
-        "decoder_encoder": {"decode": decode, "encode": encode, "decode_json": decode, "encode_json": encode},
-        "content_types": {**types, "UTF8_TYPES": [JSON, CSV]},
-    }
-    for name, members in contents.items():
-        module = sys.modules[f"{_TOOLKIT}.{name}"] = ModuleType(f"{_TOOLKIT}.{name}")
-        vars(module).update(members)
-        setattr(package, name, module)
+def as_line(result: Any) -> bytes:
+    """A line of JSON Lines. JSON that was written with indentation means the same without its line breaks."""
+    return as_bytes(result).replace(b"\n", b"") + b"\n"

@@ -41,11 +41,11 @@ class Context:
         }
         self.metrics = Metrics()
         self.request_processor = [self]
-        self.begin(Invocation(b""))
+        self.begin(Invocation(b""), Response())
 
-    def begin(self, invocation: Invocation) -> None:
-        self._invocation = invocation
-        self.response = Response()
+    def begin(self, invocation: Invocation, response: Response) -> None:
+        """Makes this the current request. The hooks set the status and the headers of `response`."""
+        self._invocation, self._response = invocation, response
 
     def get_request_id(self, idx: int = 0) -> str:
         return self._invocation.request_id
@@ -62,10 +62,10 @@ class Context:
     get_request_properties = get_all_request_header
 
     def set_response_header(self, idx: int, key: str, value: object) -> None:
-        self.response.headers[str(key)] = str(value)
+        self._response.headers[str(key)] = str(value)
 
     def set_response_content_type(self, idx: int, value: str) -> None:
         self.set_response_header(idx, "Content-Type", value)
 
     def set_response_status(self, code: int = 200, phrase: str = "", idx: int = 0) -> None:
-        self.response.status, self.response.reason = int(code), str(phrase)
+        self._response.status, self._response.reason = int(code), str(phrase)

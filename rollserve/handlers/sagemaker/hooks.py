@@ -33,6 +33,12 @@ def find_hooks(module: ModuleType) -> dict[str, Hook]:
     return hooks
 
 
+def with_content_type(result: Any, accept: str) -> tuple[Any, str]:
+    """SageMaker's other toolkits let a hook return its body together with a content type."""
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], str)
+    return (result[0], result[1]) if is_pair else (result, accept)
+
+
 def _adapt(name: str, function: Any, module: ModuleType) -> Hook:
     """The signature decides how the context is passed. A decorator's signature counts, unless it takes *args."""
     usual = PARAMETERS[name]

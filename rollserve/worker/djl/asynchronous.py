@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,12 +12,15 @@ from typing import Any
 import msgspec
 
 from rollserve.engine.interface import Usage
-from rollserve.handlers.backend import LoadContext, Response
+from rollserve.errors import StartupError
+from rollserve.handlers.backend import LoadContext, Response, is_out_of_memory
 from rollserve.logs import about
 from rollserve.protocol import EMBED, Event, Generate, Invocation, Invoke, Ready, Reply, Step
 from rollserve.worker.djl import calls
 from rollserve.worker.djl.api.inputs import Input
 from rollserve.worker.loop import Loop, Service
+
+logger = logging.getLogger("rollserve.djl")
 
 
 class _Declined(Invoke):
@@ -37,31 +41,51 @@ class _Running:
 
 
 class AsyncService(Service):
-    """`fallback` is the built-in service behind the handler. It runs on the worker's loop, and serves the routes that
-    the handler is never asked about."""
+    """The fallback is the built-in service behind the handler. It runs on the worker's loop, and serves the requests
+    that the handler declines and the routes that it is never asked about."""
 
-    def __init__(self, call: Callable[[Input], Any], context: LoadContext, fallback: Service | None = None) -> None:
-        self.ready = msgspec.structs.replace(
-            fallback.ready if fallback else Ready(0),
-            capacity=context.model.settings.max_sequences,
-            invokes=True,
-            is_sequential=False,
-        )
+    def __init__(
+        self, call: Callable[[Input], Any], context: LoadContext, load_fallback: Callable[[], Service] | None = None
+    ) -> None:
         self._call = call
         self._context = context
-        self._fallback = fallback
+        self._load_fallback = load_fallback
+        self._fallback: Service | None = None
         self._base = calls.base_properties(context)
         self._events = asyncio.new_event_loop()
         self._running: dict[int, _Running] = {}  # touched only on the event loop
 
     def start(self, loop: Loop) -> None:
         self._loop = loop
-        if self._fallback:
+        if self._warm_up() and self._load_fallback:
+            self._fallback = self._load_fallback()
             self._fallback.start(loop)
-        self._context.report("loading in the handler's warm-up call")
-        warm_up = calls.input_with(calls.warm_up_properties(self._context))
-        calls.check_warm_up(self._events.run_until_complete(self._call(warm_up)))
+        self.ready = msgspec.structs.replace(
+            self._fallback.ready if self._fallback else Ready(0),
+            capacity=self._context.model.settings.max_sequences,
+            invokes=True,
+            is_sequential=False,
+        )
         threading.Thread(target=self._run_events, name="handler", daemon=True).start()
+
+    def _warm_up(self) -> bool:
+        """Returns whether the fallback is wanted.
+
+        Recent DJL loads it only if the handler declines this call. Its handlers often take the call for a request and
+        fail on it, which DJL overlooks.
+        """
+        self._context.report("loading in the handler's warm-up call")
+        call = self._call(calls.input_with(calls.warm_up_properties(self._context)))
+        if not (self._load_fallback and self._context.model.settings.container.is_async_by_default):
+            calls.check_warm_up(self._events.run_until_complete(call))
+            return True
+        try:
+            return self._events.run_until_complete(call) is None
+        except Exception as error:
+            if isinstance(error, StartupError) or is_out_of_memory(error):
+                raise
+            logger.warning("the handler failed on its warm-up call, which has no body; it still serves", exc_info=error)
+            return False
 
     def prepare(self, request: Generate | Invoke) -> Any:
         is_for_handler = type(request) is Invoke and request.invocation.function != EMBED

@@ -75,12 +75,24 @@ def to_input(invocation: Invocation, base: Mapping[str, Any]) -> Input:
     return request
 
 
-def to_input_or_refusal(invocation: Invocation) -> Input | Response:
+def to_input_or_refusal(invocation: Invocation, base: Mapping[str, Any]) -> Input | Response:
     """For a request in a batch, whose unreadable form must not fail the others."""
     try:
-        return to_input(invocation, {})
+        return to_input(invocation, base)
     except InvalidRequestError as error:
         return Response.for_exception(error)
+
+
+def payload_of(request: Input) -> Payload:
+    return Payload(bytes(request.get_as_bytes() or b""), request.get_property("Content-Type"))
+
+
+def with_json(request: Input, value: Any) -> Input:
+    """The same request with another body."""
+    others = {name: text for name, text in request.properties.items() if name.lower() != "content-type"}
+    changed = input_with(others | {"Content-Type": JSON})
+    changed.content.add("data", bytearray(to_json(value)))
+    return changed
 
 
 def to_invocation(request: Input) -> Invocation:

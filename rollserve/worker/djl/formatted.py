@@ -4,27 +4,27 @@ import itertools
 import json
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 
-from rollserve.bodies.payloads import JSON, Payload, to_json
+from rollserve.bodies.payloads import JSON, JSON_LINES, Payload, to_json
 from rollserve.dialects import invocations, lmi
-from rollserve.dialects.call import Call
-from rollserve.dialects.completions import CompletionCall
+from rollserve.dialects.call import OPENAI_SSE, Call
+from rollserve.dialects.fan_out import FanOut
 from rollserve.dialects.transcript import ReplySize
 from rollserve.engine.interface import Usage
 from rollserve.errors import InvalidRequestError
 from rollserve.handlers.backend import Backend, GenerationBackend, Handle, LoadContext, Response, as_bytes
 from rollserve.logs import about
-from rollserve.protocol import EMBED, Event, Failure, Generate, Invocation, Invoke, Reply, Token, Update
+from rollserve.protocol import EMBED, Event, Failure, Generate, Generation, Invocation, Invoke, Reply, Token, Update
 from rollserve.worker.djl import calls
 from rollserve.worker.djl.api.inputs import Input
 from rollserve.worker.djl.api.request_io import RequestInput, TextGenerationOutput, TextInput
-from rollserve.worker.djl.formatters import Formatters, OutputFormatter
-from rollserve.worker.djl.writers import DialectWriter, Record, TokenWriter, Writer
+from rollserve.worker.djl.formatters import Formatters, InputFormatter, OutputFormatter
+from rollserve.worker.djl.writers import DialectWriter, Record, RecordsWriter, TokenWriter, Writer
 from rollserve.worker.loop import Loop, Service
 from rollserve.worker.services.backends import handle_for
 from rollserve.worker.services.batching import BatchService
@@ -69,6 +69,19 @@ def _output_for(
     return TextGenerationOutput(rid, given)
 
 
+def _records(request: Input, reader: InputFormatter | None) -> list[tuple[int, Input]]:
+    """Each line of a body of several records, as a request of its own. A formatter that takes the Input reads the body
+    itself, so it gets the whole of it."""
+    payload = calls.payload_of(request)
+    if (reader and not reader.takes_dict) or payload.media_type not in (JSON, JSON_LINES) or not payload.body:
+        return []
+    return [(line, calls.with_json(request, record)) for line, record in payload.records() if line]
+
+
+def _with_logprobs(generation: Generation) -> Generation:
+    return msgspec.structs.replace(generation, sampling=msgspec.structs.replace(generation.sampling, logprobs=True))
+
+
 @dataclass
 class _Request:
     rid: int
@@ -83,10 +96,10 @@ class FormattedGeneration(Service):
     def __init__(self, backend: GenerationBackend, formatters: Formatters, context: LoadContext) -> None:
         from rollserve.worker.services.generation import GenerationService  # Plain handlers skip this import.
 
-        self._inner = GenerationService(backend, context.model.settings.max_sequences)
+        self._inner = GenerationService(backend, context.model.settings)
         self.ready = msgspec.structs.replace(self._inner.ready, invokes=True)
         self._formatters = formatters
-        self._model = context.model
+        self._model = replace(context.model, generation_defaults=self.ready.generation_defaults)
         self._keywords = _keywords(context, backend.tokenizer, backend.config, is_rolling=True)
         self._lowest_id = 0
         self._requests: dict[int, _Request] = {}
@@ -101,7 +114,7 @@ class FormattedGeneration(Service):
     def add(self, prepared: Any) -> list[Event]:
         if isinstance(prepared, Invoke):
             with about(prepared.invocation.request_id):
-                request = calls.to_input_or_refusal(prepared.invocation)
+                request = calls.to_input_or_refusal(prepared.invocation, {})
                 if isinstance(request, Response):
                     return [request.reply(prepared.id)]
                 return self.add_input(prepared.id, request)
@@ -109,22 +122,19 @@ class FormattedGeneration(Service):
 
     def add_input(self, rid: int, request: Input) -> list[Event]:
         try:
-            call, writer = self._parse(rid, request)
-            size = ReplySize(call.generations, self.ready.max_total_tokens)
+            generations, writer = self._parse(rid, request)
+            size = ReplySize(generations, self.ready.max_total_tokens)
         except InvalidRequestError as error:
             return [Failure(rid, str(error), is_invalid=True)]
         except Exception as error:
             return [Response.for_exception(error).reply(rid)]
         owner = self._requests[rid] = _Request(rid, writer, size)
-        self._lowest_id -= len(call.generations)
+        self._lowest_id -= len(generations)
         request_id = request.get_property("requestId") or ""
         events: list[Event] = []
-        for index, generation in enumerate(call.generations):
+        for index, generation in enumerate(generations):
             owner.generation_ids.append(generation_id := self._lowest_id + index)
             self._owners[generation_id] = owner, index
-            if isinstance(writer, TokenWriter):
-                sampling = msgspec.structs.replace(generation.sampling, logprobs=True)
-                generation = msgspec.structs.replace(generation, sampling=sampling)
             events += self._inner.add(self._inner.prepare(Generate(generation_id, generation, request_id, index)))
         return self._translate(events)
 
@@ -148,24 +158,50 @@ class FormattedGeneration(Service):
     def close(self) -> None:
         self._inner.close()
 
-    def _parse(self, rid: int, request: Input) -> tuple[Call, Writer]:
-        reader, formatter = self._formatters.input, self._formatters.output
-        payload = Payload(bytes(request.get_as_bytes() or b""), request.get_property("Content-Type"))
+    def _parse(self, rid: int, request: Input) -> tuple[list[Generation], Writer]:
         if not self._formatters:
-            call = invocations.parse(payload, request.get_property("Accept"), self._model)
-            return call, DialectWriter(call)
-        body, given = reader.read(request, **self._keywords) if reader else (invocations.read_object(payload), None)
+            call = invocations.parse(calls.payload_of(request), request.get_property("Accept"), self._model)
+            return call.generations, DialectWriter(call)
+        if not (records := _records(request, self._formatters.input)):
+            return self._parse_record(rid, request)
+        generations, writers, fan_out = [], [], FanOut()
+        for line, record in records:
+            try:
+                own, writer = self._parse_record(rid, record)
+            except InvalidRequestError as error:
+                raise InvalidRequestError(f"Line {line}: {error}") from error
+            fan_out.add(own)
+            generations += own
+            writers.append(writer)
+        return generations, RecordsWriter(writers)
+
+    def _parse_record(self, rid: int, request: Input) -> tuple[list[Generation], Writer]:
+        reader, formatter = self._formatters.input, self._formatters.output
+        if reader:
+            body, given = reader.read(request, **self._keywords)
+        else:
+            body, given = invocations.read_object(calls.payload_of(request)), None
         if given and callable(given.output_formatter):
             formatter = OutputFormatter.of(given.output_formatter)
         call = invocations.for_body(body, self._model)
-        if formatter and formatter.style != "response":
-            output = _output_for(rid, request, body, given, self._keywords)
-            return call, TokenWriter(formatter, output, len(call.generations))
-        if formatter and type(call) is lmi.LmiCall:  # A response formatter always expects OpenAI's shapes.
-            generations = call.generations
-            call = CompletionCall({"prompt": "", "n": len(generations), "stream": bool(call.framing)}, self._model)
+        if not formatter:
+            return call.generations, DialectWriter(call)
+        if formatter.style == "response":
+            return call.generations, self._response_writer(call, body, formatter)
+        output = _output_for(rid, request, body, given, self._keywords)
+        return list(map(_with_logprobs, call.generations)), TokenWriter(formatter, output, len(call.generations))
+
+    def _response_writer(self, call: Call, body: dict[str, Any], formatter: OutputFormatter) -> Writer:
+        """Such a formatter expects what vLLM's server answers: OpenAI's shapes, and streams of server-sent events."""
+        if isinstance(call, lmi.LmiCall) and isinstance(body.get("inputs"), str):
+            generations, wants_details = call.generations, (body.get("parameters") or {}).get("details")
+            options = {"n": len(generations), "stream": bool(call.framing)} | ({"logprobs": 0} if wants_details else {})
+            call = invocations.for_body({"prompt": "", **options}, self._model)
             call.generations = generations
-        return call, DialectWriter(call, formatter)
+        writer = DialectWriter(call, formatter)
+        if call.framing and self._model.settings.answers_as_vllm:  # The reply keeps the label of JSON Lines.
+            call.framing = OPENAI_SSE
+        return writer
 
     def _translate(self, events: list[Event]) -> list[Event]:
         translated = (event if event.id >= 0 else self._reply(event) for event in events)
@@ -203,17 +239,22 @@ def formatted_handle(backend: Backend, formatters: Formatters, context: LoadCont
     keywords = _keywords(context, getattr(pipeline, "tokenizer", None), model_config, is_rolling=False)
     ids = itertools.count(1)
 
+    def read_body(reader: InputFormatter, request: Input) -> tuple[dict[str, Any], RequestInput | None]:
+        body, given = reader.read(request, **keywords)
+        return {name: value for name, value in body.items() if value is not None}, given
+
     def read(invocation: Invocation) -> tuple[Invocation, TextGenerationOutput] | Response:
         try:
             request, body, given = calls.to_input(invocation, {}), None, None
-            if formatters.input:
-                body, given = formatters.input.read(request, **keywords)
-                body = {name: value for name, value in body.items() if value is not None}
-                headers = {name: value for name, value in invocation.headers.items() if name.lower() != "content-type"}
-                headers["Content-Type"] = JSON
-                invocation = msgspec.structs.replace(invocation, body=to_json(body), headers=headers)
+            if formatters.input and (records := _records(request, formatters.input)):
+                lines = (to_json(read_body(formatters.input, record)[0]) for _, record in records)
+                invocation = _with_body(invocation, b"\n".join(lines), JSON_LINES)
+            elif formatters.input:
+                body, given = read_body(formatters.input, request)
+                invocation = _with_body(invocation, to_json(body), JSON)
             elif (payload := Payload(invocation.body, invocation.header("Content-Type"))).media_type == JSON:
-                body = payload.json()
+                line, record = payload.records()[0]
+                body = None if line else record
             return invocation, _output_for(next(ids), request, body, given, keywords)
         except Exception as error:
             return Response.for_exception(error)
@@ -239,6 +280,11 @@ def formatted_handle(backend: Backend, formatters: Formatters, context: LoadCont
         return [write(next(responses), request[1]) if isinstance(request, tuple) else request for request in requests]
 
     return formatted
+
+
+def _with_body(invocation: Invocation, body: bytes, content_type: str) -> Invocation:
+    headers = {name: value for name, value in invocation.headers.items() if name.lower() != "content-type"}
+    return msgspec.structs.replace(invocation, body=body, headers=headers | {"Content-Type": content_type})
 
 
 def _format_whole(body: bytes, is_json: bool, formatter: OutputFormatter, output: TextGenerationOutput) -> bytes:

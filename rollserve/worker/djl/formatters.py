@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from rollserve.config.model import ModelSettings
 from rollserve.errors import InvalidRequestError, StartupError, panics_as_errors
+from rollserve.handlers.user_code.remedies import explained
 from rollserve.worker.djl.api.encode_decode import decode
 from rollserve.worker.djl.api.inputs import Input
 from rollserve.worker.djl.api.request_io import RequestInput, TextInput
@@ -59,13 +60,14 @@ class InputFormatter:
         annotation = _first_annotation(function)
         if "Input" in annotation or _names(function) & _INPUT_NAMES:
             return cls(function, takes_dict=False)
-        return cls(function, takes_dict=settings.async_mode or "dict" in annotation.lower() or not annotation)
+        return cls(function, takes_dict=settings.is_async or "dict" in annotation.lower() or not annotation)
 
     def read(self, request: Input, **offered: Any) -> tuple[Any, RequestInput | None]:
         """Returns the body to serve, and the formatter's TextInput if it returned one."""
         given = decode(request, request.get_property("Content-Type")) if self.takes_dict else request
         try:
-            result = call_with(self.function, given, **offered)
+            with explained(None):
+                result = call_with(self.function, given, **offered)
         except Exception as error:
             logger.error("the input formatter failed", exc_info=error)
             raise InvalidRequestError(f"The input formatter failed: {type(error).__name__}: {error}") from error
@@ -103,7 +105,8 @@ class OutputFormatter:
 
     @panics_as_errors()
     def __call__(self, *arguments: Any) -> Any:
-        return self.function(*self.dummy_self, *arguments[: self.num_arguments])
+        with explained(None):
+            return self.function(*self.dummy_self, *arguments[: self.num_arguments])
 
 
 @dataclass(frozen=True)

@@ -4,28 +4,28 @@ import ast
 import importlib
 import inspect
 import logging
-import os
-import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
 from rollserve.config.entrypoints import ENTRYPOINTS
+from rollserve.config.model import ModelSettings
 from rollserve.config.secrets import shown_location
 from rollserve.errors import StartupError
-from rollserve.handlers import user_code
 from rollserve.handlers.backend import Backend, LoadContext
-from rollserve.handlers.sagemaker.codecs import offer_as_toolkit
+from rollserve.handlers.sagemaker import toolkits
 from rollserve.handlers.sagemaker.hooks import PARAMETERS as HOOKS
+from rollserve.handlers.user_code import importing
+from rollserve.handlers.user_code.remedies import explained
 from rollserve.sources.fetch import fetch_file
-from rollserve.worker.djl import calls, wrapped
+from rollserve.worker.djl import calls, estimators, wrapped
 from rollserve.worker.djl.api.inputs import Input
 from rollserve.worker.djl.asynchronous import AsyncService
 from rollserve.worker.djl.formatted import formatted_service
 from rollserve.worker.djl.formatters import Formatters, marked
-from rollserve.worker.djl.plain import PlainHandler, tabular_handle
+from rollserve.worker.djl.plain import PlainHandler
 from rollserve.worker.djl.rolling import RollingService
 from rollserve.worker.loop import Service
 from rollserve.worker.services.backends import service_for
@@ -33,38 +33,36 @@ from rollserve.worker.services.batching import BatchService
 
 logger = logging.getLogger("rollserve.djl")
 
-_OUR_FOLDER = str(Path(__file__).parent)
-_TABULAR = ("djl_python.sklearn_handler", "djl_python.xgboost_handler")
-_NO_PICKLES = "rollserve unpickles nothing. Load the model in an @init_handler in model.py."
-
 
 @dataclass(frozen=True)
 class UserCode:
     """A model's imported code. None of its functions has been called yet."""
 
-    module: ModuleType
+    module: ModuleType | None  # Only a tabular model may have none.
     role: Literal["backend", "tabular", "handler", "hooks", "formatters"]
     summary: str
     formatters: Formatters = Formatters()
+    framework: estimators.Framework | None = None  # of a tabular model's file
 
     @property
     def loads_model(self) -> bool:
-        """If false, a built-in entrypoint loads the model."""
-        return self.role in ("backend", "tabular", "handler")
+        """If false, a built-in handler loads the model."""
+        return self.role in ("backend", "handler")
 
 
 def find_code(context: LoadContext) -> UserCode | None:
     settings, folder = context.model.settings, context.model.folder
-    is_built_in = settings.entrypoint in ENTRYPOINTS
-    if (is_built_in or not settings.entrypoint) and not (folder and Path(folder, "model.py").is_file()):
-        return None
+    is_built_in, named = settings.entrypoint in ENTRYPOINTS, estimators.BY_ENTRYPOINT.get(settings.entrypoint or "")
+    framework = named or estimators.implied_by_files(context.model)
+    if (is_built_in or named or not settings.entrypoint) and not (folder and Path(folder, "model.py").is_file()):
+        return UserCode(None, "tabular", "", framework=framework) if framework else None
     module = import_handler(context)
     if hasattr(module, "load_backend"):  # The module uses rollserve's internal interface.
         return UserCode(module, "backend", f"load_backend from {module.__file__}")
-    if marked(module, "init_handler"):
-        return UserCode(module, "tabular", f"@init_handler from {module.__file__}")
-    if settings.entrypoint in _TABULAR:
-        raise settings.refusal("entrypoint", _NO_PICKLES)
+    if named or marked(module, "init_handler"):
+        return UserCode(module, "tabular", f"a tabular model's steps from {module.__file__}", framework=named)
+    if framework and not vars(module).keys() & {settings.handler, "model_fn"}:
+        return UserCode(module, "tabular", f"a tabular model's steps from {module.__file__}", framework=framework)
     if (handle := getattr(module, settings.handler, None)) and not is_built_in:
         try:
             inspect.signature(handle).bind(Input())
@@ -87,53 +85,59 @@ def find_code(context: LoadContext) -> UserCode | None:
     return UserCode(module, "formatters", summary, formatters)
 
 
-def load_service(code: UserCode, backend: Backend | None, context: LoadContext) -> Service:
-    """`backend` is what the built-in entrypoint has loaded, unless the code loads the model itself."""
+def load_service(code: UserCode, load_backend: Callable[[], Backend] | None, context: LoadContext) -> Service:
+    """`load_backend` is the built-in handler's, unless the code loads the model itself."""
     module, settings = code.module, context.model.settings
-    handle: Any = getattr(module, settings.handler, None)
-    if code.role == "backend":
-        return service_for(module.load_backend(context), context.model)
-    if backend is None:
-        return _custom_service(module, tabular_handle(module, context) if code.role == "tabular" else handle, context)
-    names_async_service = settings.entrypoint and settings.given["entrypoint"].value.endswith("async_service")
-    if code.role == "formatters" and inspect.iscoroutinefunction(handle) and names_async_service:
-        fallback = formatted_service(backend, code.formatters, context)
-        return AsyncService(_caller(module, handle, settings.handler), context, fallback)
+    if load_backend is None:
+        assert module
+        if code.role == "backend":
+            return service_for(module.load_backend(context), context.model)
+        return _custom_service(module, context)
+    is_async = inspect.iscoroutinefunction(getattr(module, settings.handler, None))
+    names_async_service = "entrypoint" in settings.given and settings.given["entrypoint"].value.endswith(
+        "async_service"
+    )
+    if module and code.role == "formatters" and is_async and names_async_service:
+        return AsyncService(
+            _caller(module, context), context, lambda: formatted_service(load_backend(), code.formatters, context)
+        )
     if not code.formatters:  # The front-end then parses requests, so it can resume them after a crash.
-        return service_for(backend, context.model)
-    return formatted_service(backend, code.formatters, context)
+        return service_for(load_backend(), context.model)
+    return formatted_service(load_backend(), code.formatters, context)
 
 
 def import_handler(context: LoadContext) -> ModuleType:
     """Imports the user's own entrypoint, or model.py if none is set."""
     settings, folder = context.model.settings, Path(context.model.folder or ".").resolve()
-    name = "model.py" if settings.entrypoint in (None, *ENTRYPOINTS, *_TABULAR) else str(settings.entrypoint)
+    is_built_in = settings.entrypoint in (None, *ENTRYPOINTS, *estimators.BY_ENTRYPOINT)
+    name = "model.py" if is_built_in else str(settings.entrypoint)
     context.report(f"importing {shown_location(name)}")
-    offer_as_toolkit()
+    toolkits.offer()
     wrapped.worker_state.context = context
-    if name.partition("?")[0].endswith(".py"):
-        path = fetch_file(name) if name.startswith(("http://", "https://")) else folder / name
-        if not path.is_file():
-            problem = _NO_PICKLES if settings.entrypoint in _TABULAR else f"there is no file {path}. Check the name."
-            raise settings.refusal("entrypoint", problem)
-        module = user_code.import_file(path, folder)
-    else:
-        user_code.add_to_path(folder)
-        try:
-            module = importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            if not f"{name}.".startswith(f"{error.name}."):  # One of the module's own imports is missing.
-                raise
-            expected = f"a module, a .py file, or one of {', '.join(ENTRYPOINTS)}"
-            raise settings.refusal("entrypoint", f"there is no such module. Expected {expected}.") from None
-    wrapped.worker_state.module = module
+    with explained(context.model.folder):
+        module = wrapped.worker_state.module = _import(name, folder, settings)
     return module
 
 
-def _custom_service(module: ModuleType, handle: Callable[..., Any], context: LoadContext) -> Service:
-    settings = context.model.settings
-    call = _caller(module, handle, settings.handler)
-    if inspect.iscoroutinefunction(handle):
+def _import(name: str, folder: Path, settings: ModelSettings) -> ModuleType:
+    if name.partition("?")[0].endswith(".py"):
+        path = fetch_file(name) if name.startswith(("http://", "https://")) else folder / name
+        if not path.is_file():
+            raise settings.refusal("entrypoint", f"there is no file {path}. Check the name.")
+        return importing.import_file(path, folder)
+    importing.add_to_path(folder)
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):  # One of the module's own imports is missing.
+            raise
+        expected = f"a module, a .py file, or one of {', '.join(ENTRYPOINTS)}"
+        raise settings.refusal("entrypoint", f"there is no such module. Expected {expected}.") from None
+
+
+def _custom_service(module: ModuleType, context: LoadContext) -> Service:
+    settings, call = context.model.settings, _caller(module, context)
+    if inspect.iscoroutinefunction(getattr(module, settings.handler)):
         logger.info("async handler %s from %s", settings.handler, module.__file__)
         return AsyncService(call, context)
     context.report("loading in the handler's warm-up call")
@@ -145,22 +149,27 @@ def _custom_service(module: ModuleType, handle: Callable[..., Any], context: Loa
 
 
 def _encodes_steps(module: ModuleType) -> bool:
-    """Detects a rolling-batch handler by its use of Output.binary_encode(). The setting is unreliable, because DJL
-    overrode it by model architecture, differently in each release."""
-    folder = os.path.dirname(module.__file__ or "") + os.sep  # noqa: PTH120
-    modules = filter(inspect.ismodule, (module, *sys.modules.values()))
-    files = {str(vars(loaded).get("__file__")) for loaded in modules}
-    own = [file for file in files if file.startswith(folder) and "-packages" not in file.removeprefix(folder)]
-    own = [file for file in own if file.endswith(".py") and not file.startswith(_OUR_FOLDER)]
-    nodes = (node for file in own for node in ast.walk(ast.parse(Path(file).read_bytes(), file)))
-    return any(getattr(node, "attr", None) == "binary_encode" for node in nodes)
+    """Detects a rolling-batch handler by its use of binary_encode(). The setting is unreliable, because DJL overrode
+    it by model architecture, differently in each release."""
+    sources = importing.own_sources(module, Path(module.__file__ or "").parent)
+    nodes = (node for _, tree in sources for node in ast.walk(tree))
+    # These fields hold the name in an attribute, a variable and an import.
+    return any(getattr(node, field, None) == "binary_encode" for node in nodes for field in ("attr", "id", "name"))
 
 
-def _caller(module: ModuleType, handle: Callable[..., Any], usual_name: str) -> Callable[[Input], Any]:
+def _caller(module: ModuleType, context: LoadContext) -> Callable[[Input], Any]:
     """Calls `handle`, unless the request names another function of the module."""
+    usual_name, folder = context.model.settings.handler, context.model.folder
+    handle = getattr(module, usual_name)
+
+    async def awaited(result: Awaitable[Any]) -> Any:
+        with explained(folder):
+            return await result
 
     def call(request: Input) -> Any:
         name = request.function_name or usual_name
-        return (handle if name == usual_name else getattr(module, name))(request)
+        with explained(folder):
+            result = (handle if name == usual_name else getattr(module, name))(request)
+        return awaited(result) if inspect.iscoroutine(result) else result
 
     return call

@@ -53,7 +53,7 @@ class RollingService(Service):
         refusals: list[Event] = []
         while self._waiting and len(self._live) < self.ready.capacity:
             rid, invoke = self._waiting.popitem(last=False)
-            if isinstance(request := calls.to_input_or_refusal(invoke.invocation), Response):
+            if isinstance(request := calls.to_input_or_refusal(invoke.invocation, {}), Response):
                 refusals.append(request.reply(rid))
                 continue
             request.content.add("seed", bytearray(str(secrets.randbits(31)).encode()))

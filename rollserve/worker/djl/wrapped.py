@@ -14,11 +14,12 @@ from rollserve.handlers.choice import plan_backend
 from rollserve.handlers.staging import Staging, with_local_weights
 from rollserve.host import usable_cpus
 from rollserve.protocol import Event, Failure, Placement, Reply
-from rollserve.worker.djl import calls
+from rollserve.worker.djl import calls, estimators
 from rollserve.worker.djl.api.inputs import Input
 from rollserve.worker.djl.api.outputs import Output
 from rollserve.worker.djl.formatted import FormattedGeneration, formatted_handle
 from rollserve.worker.djl.formatters import Formatters
+from rollserve.worker.djl.tabular import plan_tabular
 
 
 @dataclass
@@ -38,6 +39,7 @@ class WrappedEntrypoint:
 
     def __init__(self) -> None:
         self.initialized = False
+        self.settings: ModelSettings | None = None
         self.tokenizer: Any = None
         self.model_config: Any = None
         self.model: Any = None  # This and hf_pipeline stay None with a rolling batch.
@@ -49,7 +51,7 @@ class WrappedEntrypoint:
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
         context = with_local_weights(_context_for(properties), Staging())
-        given = properties.get("output_formatter")
+        self.settings, given = context.model.settings, properties.get("output_formatter")
         formatters = Formatters.of(worker_state.module, context.model.settings, given if callable(given) else None)
         model = context.model.with_settings(entrypoint=self.entrypoint) if self.entrypoint else context.model
         backend = plan_backend(dataclasses.replace(context, model=model)).load()
@@ -93,7 +95,7 @@ class WrappedEntrypoint:
             events += service.step()
         output = Output()
         for position, rid in enumerate(list(self._live)):
-            step, headers = _merge_events([event for event in events if event.id == rid])
+            step, headers = merge_events([event for event in events if event.id == rid])
             output.add(Output.binary_encode(step), "data", position)
             output.properties.update((f"batch_{position}_{name}", value) for name, value in headers.items())
             if step["last"]:
@@ -106,7 +108,7 @@ class WrappedEntrypoint:
         events = service.add_input(next(self._ids), request)
         while service.poll_timeout_s() is not None:
             events += service.step()
-        step, headers = _merge_events(events)
+        step, headers = merge_events(events)
         output = Output().error(step["error"], step["code"]) if "error" in step else Output().add(step["data"])
         output.properties.update(headers)
         return output
@@ -124,12 +126,35 @@ class TransformersNeuronXService(WrappedEntrypoint):
     entrypoint = "neuronx"
 
 
-huggingface_handle = HuggingFaceService().handle
+class TabularHandler(WrappedEntrypoint):
+    def __init__(self, framework: estimators.Framework) -> None:
+        super().__init__()
+        self._framework = framework
+
+    def initialize(self, properties: Mapping[str, Any]) -> None:
+        self._handle = plan_tabular(self._framework, worker_state.module, _context_for(properties))().handle
+        self.initialized = True
+
+
+class SklearnHandler(TabularHandler):
+    def __init__(self) -> None:
+        super().__init__(estimators.SKLEARN)
+
+
+class XGBoostHandler(TabularHandler):
+    def __init__(self) -> None:
+        super().__init__(estimators.XGBOOST)
+
+
+huggingface_service = HuggingFaceService()
+huggingface_handle = huggingface_service.handle
 trtllm_handle = TRTLLMService().handle
 neuronx_handle = TransformersNeuronXService().handle
+sklearn_handle = SklearnHandler().handle
+xgboost_handle = XGBoostHandler().handle
 
 
-def _merge_events(events: list[Event]) -> tuple[dict[str, Any], dict[str, str]]:
+def merge_events(events: list[Event]) -> tuple[dict[str, Any], dict[str, str]]:
     """Merges one request's events into binary_encode()'s fields and the headers."""
     replies = [event for event in events if isinstance(event, Reply)]
     step: dict[str, Any] = {"data": b"".join(reply.body for reply in replies).decode(), "last": False}

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from rollserve import protocol
+from rollserve.bodies.payloads import JSON_LINES
 from rollserve.dialects.call import Call
 from rollserve.dialects.transcript import Transcript
 from rollserve.handlers.backend import as_bytes
@@ -76,6 +77,27 @@ class DialectWriter(Writer):
         if formatter:
             chunks = [as_bytes(formatter(chunk.decode()) or "") for chunk in chunks if chunk]
         return b"".join(chunk if chunk.endswith(b"\n") else chunk + b"\n" for chunk in chunks if chunk)
+
+
+class RecordsWriter(Writer):
+    """Joins the replies to a body's records in their order, once all are complete. Each ends with a line break."""
+
+    headers = {"Content-Type": JSON_LINES}
+
+    def __init__(self, writers: list[Writer]) -> None:
+        self._replies = {writer: bytearray() for writer in writers}
+        self._owners = [(writer, index) for writer in writers for index in range(len(writer.transcripts))]
+        self.transcripts = [writer.transcripts[index] for writer, index in self._owners]
+
+    def write(self, index: int, update: Update) -> bytes:
+        writer, own_index = self._owners[index]
+        self._replies[writer] += writer.write(own_index, update)
+        return self._render(index, update)
+
+    def _render(self, index: int, update: Update) -> bytes:
+        if not self.is_finished:
+            return b""
+        return b"".join(reply.removesuffix(b"\n") + b"\n" for reply in self._replies.values())
 
 
 class TokenWriter(Writer):

@@ -3,11 +3,15 @@
 import csv
 import io
 import json
+import re
 from typing import Any
 
 from rollserve.bodies.payloads import Payload, check_json_size
 from rollserve.charsets import to_text
+from rollserve.errors import RequestError
 from rollserve.worker.djl.api.pair_list import PairList
+
+_BATCH_KEY = re.compile(r"batch_(\d{3,})[._](.*)", re.DOTALL)
 
 
 def batch_prefix(index: int) -> str:
@@ -22,6 +26,10 @@ class Input:
 
     def __repr__(self) -> str:
         return f"Input(properties={list(self.properties)}, content={self.content.keys})"
+
+    def __str__(self) -> str:
+        items = (f"{key}: {self._shown(key)}" for key in self.content.keys)
+        return "\n".join([f"properties: {self.properties}", *items])
 
     def get_function_name(self) -> str | None:
         return self.function_name
@@ -50,15 +58,13 @@ class Input:
     def get_batches(self) -> list["Input"]:
         if not self.is_batch():
             return [self]
-        parts = {batch_prefix(index): Input() for index in range(self.get_batch_size())}
+        parts = {index: Input() for index in range(self.get_batch_size())}
         for key, value in self.properties.items():
-            prefix, dot, name = key.partition(".")
-            if part := parts.get(prefix + dot):
-                part.properties[name] = value
+            if (match := _BATCH_KEY.fullmatch(key)) and (part := parts.get(int(match[1]))):
+                part.properties[match[2]] = value
         for key, value in zip(self.content.keys, self.content.values, strict=True):
-            prefix, dot, name = str(key).partition(".")
-            if part := parts.get(prefix + dot):
-                part.content.add(name, value)
+            if (match := _BATCH_KEY.fullmatch(str(key))) and (part := parts.get(int(match[1]))):
+                part.content.add(match[2], value)
         return list(parts.values())
 
     def get_as_bytes(self, key: str | None = None) -> Any:
@@ -103,6 +109,13 @@ class Input:
         if content_type.startswith("text/"):
             return self.get_as_string(key)
         return self.get_as_image(key) if content_type.startswith("image/") else self.get_as_bytes(key)
+
+    def _shown(self, key: str | None) -> Any:
+        """Logging a request must not fail, even if its body is malformed."""
+        try:
+            return self.get_data(key)
+        except (ValueError, LookupError, RequestError):
+            return self.get_as_bytes(key)
 
     def _text(self, data: bytes, *, strict: bool) -> str:
         """Handlers catch UnicodeDecodeError, so it is not turned into an error of ours."""

@@ -1,7 +1,7 @@
 """A handler's response."""
 
-import functools
 import io
+import json
 import struct
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
@@ -22,10 +22,18 @@ class Output:
         self.content = PairList()
         self.stream_content: Iterable[Any] | None = None
         self.stream_output_formatter: Callable[[Any], Any] | None = None
-        self.finalizer: Callable[[], object] | None = None
+        self.finalize_function: Callable[..., object] | None = None
+        self.finalize_args: tuple[Any, ...] = ()
 
     def __repr__(self) -> str:
         return f"Output(code={self.code}, properties={self.properties}, content={self.content.values})"
+
+    def __str__(self) -> str:
+        content = {
+            key: f"type: {type(value)}" for key, value in zip(self.content.keys, self.content.values, strict=True)
+        }
+        fields = {"code": self.code, "message": self.message, "properties": self.properties, "content": content}
+        return json.dumps(fields, indent=2, default=str)
 
     def set_code(self, code: int) -> Self:
         self.code = code
@@ -40,7 +48,9 @@ class Output:
         return self
 
     def get_property(self, key: str) -> Any:
-        return self.properties.get(key)
+        """The exact spelling comes first, and then any other case."""
+        others = (value for name, value in self.properties.items() if str(name).lower() == str(key).lower())
+        return self.properties.get(key, next(others, None))
 
     def get_properties(self) -> dict[str, Any]:
         return self.properties
@@ -53,13 +63,14 @@ class Output:
     def add(self, value: Any, key: str | None = None, batch_index: int | None = None) -> Self:
         if not isinstance(value, str | bytes | bytearray):
             return self.add_as_json(value, key, batch_index)
+        key = None if key is None else str(key)
         if batch_index is not None:
             key = f"batch_{batch_index}.{key or ''}"
         self.content.add(key, bytearray(value.encode() if isinstance(value, str) else value))
         return self
 
     def add_as_json(self, val: Any, key: str | None = None, batch_index: int | None = None) -> Self:
-        return self.add(to_json(val, indent=2), key, batch_index)
+        return self.add(self._encode_json(val), key, batch_index)
 
     def add_as_numpy(self, np_list: Any, key: str | None = None, batch_index: int | None = None) -> Self:
         from rollserve.bodies.ndlist import to_nd_list
@@ -80,8 +91,24 @@ class Output:
         return self
 
     def finalize(self, finalize_function: Callable[..., object], *args: Any) -> Self:
-        self.finalizer = functools.partial(finalize_function, *args)
+        self.finalize_function, self.finalize_args = finalize_function, args
         return self
+
+    def execute_finalize(self) -> object:
+        return self.finalize_function(*self.finalize_args) if self.finalize_function else None
+
+    @property
+    def finalizer(self) -> Callable[[], object] | None:
+        return self.execute_finalize if self.finalize_function else None
+
+    @finalizer.setter
+    def finalizer(self, function: Callable[[], object] | None) -> None:
+        self.finalize_function, self.finalize_args = function, ()
+
+    @staticmethod
+    def _encode_json(val: Any) -> bytearray:
+        """Tests of handlers call this by DJL's name, to build a request's body."""
+        return bytearray(to_json(val, indent=2))
 
     @staticmethod
     def binary_encode(data: Mapping[str, Any]) -> bytearray:

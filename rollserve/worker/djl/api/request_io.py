@@ -34,6 +34,14 @@ class Sequence:
     stop_reason: str | None = None
     _num_read: int = 0
     _num_top_read: int = 0
+    _has_last_token: bool = False
+
+    def set_next_token(self, token: Token, is_last_token: bool = False) -> None:
+        self.tokens.append(token)
+        self._has_last_token = is_last_token
+
+    def set_next_top_tokens(self, top_tokens: list[Token]) -> None:
+        self.top_tokens.append(top_tokens)
 
     def has_next_token(self) -> bool:
         return self._num_read < len(self.tokens)
@@ -46,14 +54,14 @@ class Sequence:
             token = self.tokens[index]
             self._num_read += 1
         is_first = token is not None and index == 0
-        is_last = token is not None and self.finish_reason is not None and not self.has_next_token()
+        is_last = token is not None and self.get_last_token() is not None and not self.has_next_token()
         caller = sys._getframe(1)
         if _unpacks_four(caller.f_code, caller.f_lasti):
             return token, index, is_first, is_last
         return token, is_first, is_last
 
     def get_last_token(self) -> Token | None:
-        return self.tokens[-1] if self.tokens and self.finish_reason else None
+        return self.tokens[-1] if self.tokens and (self.finish_reason or self._has_last_token) else None
 
     def has_next_top_tokens(self) -> bool:
         return self._num_top_read < len(self.top_tokens)
@@ -104,6 +112,25 @@ class TextGenerationOutput(RequestOutput):
     best_sequence_index: int = 0
     other_sequences_indices: list[int] = field(default_factory=list)
     prompt_tokens_details: list[Token] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.sequences.setdefault(self.best_sequence_index, Sequence())
+
+    def set_next_token(
+        self, token: Token, sequence_index: int = 0, is_last_token: bool = False, finish_reason: str | None = None
+    ) -> None:
+        self.sequences.setdefault(sequence_index, Sequence()).set_next_token(token, is_last_token)
+        if finish_reason:
+            self.set_finish_reason(finish_reason, sequence_index)
+
+    def set_next_top_tokens(self, top_tokens: list[Token], sequence_index: int) -> None:
+        self.sequences[sequence_index].set_next_top_tokens(top_tokens)
+
+    def set_best_sequence_index(self, sequence_index: int) -> None:
+        self.best_sequence_index = sequence_index
+
+    def set_finish_reason(self, finish_reason: str, sequence_index: int = 0) -> None:
+        self.sequences[sequence_index].finish_reason = finish_reason
 
     def get_tokens_as_dict(self, sequence_index: int = 0) -> list[dict[str, Any]]:
         return self._as_dicts(self.sequences[sequence_index].tokens)

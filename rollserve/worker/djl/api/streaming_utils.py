@@ -18,10 +18,9 @@ class StreamingUtils:
     ) -> Iterator[list[str]]:
         """Each step yields a piece of text per input. The model's own device is used."""
         from rollserve.handlers.huggingface.parameters import check_generate_arguments
-        from rollserve.handlers.huggingface.pipelines import generation_options
         from rollserve.worker.text.token_stream import stream_texts
 
         length = {} if "max_length" in parameters else {"max_new_tokens": StreamingUtils.DEFAULT_MAX_NEW_TOKENS}
         prompts = [inputs] if isinstance(inputs, str) else inputs
         options = check_generate_arguments(length | parameters, from_handler=True)
-        return stream_texts(model, tokenizer, prompts, generation_options(options, tokenizer))
+        return stream_texts(model, tokenizer, prompts, options)

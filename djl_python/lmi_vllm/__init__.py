@@ -1,0 +1,1 @@
+"""The modules of DJL's async mode."""

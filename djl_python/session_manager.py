@@ -1,0 +1,3 @@
+from rollserve.sessions import Session, SessionManager
+
+__all__ = ["Session", "SessionManager"]

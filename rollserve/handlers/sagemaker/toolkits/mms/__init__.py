@@ -1,0 +1,1 @@
+"""What scripts import from Multi Model Server, on which both toolkits ran."""

@@ -1,0 +1,1 @@
+"""The helpers of SageMaker's Hugging Face toolkit, without its model server."""

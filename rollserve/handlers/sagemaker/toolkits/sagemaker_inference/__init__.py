@@ -1,0 +1,1 @@
+"""The helpers of SageMaker's inference toolkit, without its model server."""
