@@ -32,7 +32,7 @@ test-openvino: openvino
 		tests/worker tests/handlers/test_huggingface.py tests/backends/test_openvino.py \
 		tests/backends/test_conformance.py -k 'not download and not trtllm and not nxdi and not vllm'
 
-# The real vLLM, on the CPU. It is no part of `make test`, since it installs 8 GB and takes several minutes.
+# The real vLLM, on the CPU. It is no part of `make test`, since it installs 9 GB and takes several minutes.
 test-vllm: $(VLLM)/.installed
 	$(VLLM)/bin/pytest tests/backends -k vllm $(ARGS)
 

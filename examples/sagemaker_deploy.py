@@ -19,6 +19,7 @@ from botocore.exceptions import BotoCoreError, ClientError, WaiterError
 from examples.stream_client import texts
 
 STARTUP_TIMEOUT_S = 1800  # /ping is 503 until the model has been downloaded and loaded
+GPU_HOST = "al2023-ami-sagemaker-inference-gpu-4-1"  # The image's torch needs CUDA 13, which older hosts lack.
 
 
 def container(image: str, model: str, variables: Mapping[str, str]) -> dict[str, Any]:
@@ -43,6 +44,8 @@ def create(name: str, role: str, instance_type: str, primary: dict[str, Any]) ->
         # Replies differ greatly in length, so taking turns would load instances unevenly.
         "RoutingConfig": {"RoutingStrategy": "LEAST_OUTSTANDING_REQUESTS"},
     }
+    if instance_type.startswith(("ml.g", "ml.p")):
+        variant["InferenceAmiVersion"] = GPU_HOST
     sagemaker.create_model(ModelName=name, ExecutionRoleArn=role, PrimaryContainer=primary)
     sagemaker.create_endpoint_config(EndpointConfigName=name, ProductionVariants=[variant])
     sagemaker.create_endpoint(EndpointName=name, EndpointConfigName=name)
@@ -103,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     creating, asking, deleting = map(commands.add_parser, ("create", "ask", "delete"))
     for command in (creating, asking, deleting):
         command.add_argument("name", help="of the endpoint, and of its configuration and its model")
-    creating.add_argument("--image", required=True, help="the image, in ECR in the same region")
+    creating.add_argument("--image", required=True, help="the image, built with RUN_AS=root, in this region's ECR")
     creating.add_argument("--role", required=True, help="the ARN of a SageMaker execution role")
     creating.add_argument("--model", required=True, help="a Hub id, or the s3:// URL of a folder or a .tar.gz")
     creating.add_argument("--instance-type", default="ml.c5.xlarge")

@@ -75,5 +75,15 @@ def test_the_dockerfile_names_what_the_package_has():
         tomllib.loads((ROOT / "pyproject.toml").read_text())["project"],
     )
     assert re.search(r'ENTRYPOINT \["(.*)"\]', dockerfile)[1] in project["scripts"]
-    assert re.search(r"ARG EXTRAS=(.*)", dockerfile)[1] in project["optional-dependencies"]
-    assert re.findall(r"^USER (.*)", dockerfile, re.MULTILINE)[-1] not in ("root", "0")
+    defaults = dict(re.findall(r"(?m)^ARG (\w+)=(.*)", dockerfile))
+    assert {"s3", "scripts"} == set(defaults["EXTRAS"].split(",")) <= set(project["optional-dependencies"])
+    assert (re.findall(r"(?m)^USER (.*)", dockerfile)[-1], defaults["RUN_AS"]) == ("${RUN_AS}", "10001")
+    for given, expected in [(defaults["SERVING_COMPAT"], "djl-0.29"), ("hf-toolkit", "hf-toolkit")]:
+        (model,) = load_deployment(Flags(model="org/name"), {"SERVING_COMPAT": given}).models
+        assert model.settings.compat == expected
+
+
+def test_the_images_last_stage_has_the_compiler_that_triton_needs():
+    stages = (ROOT / "Dockerfile").read_text().split("\nFROM ")[1:]
+    parent = stages[-1].split()[0]
+    assert [" gcc libc6-dev" in stage for stage in stages if f" AS {parent}\n" in stage] == [True]

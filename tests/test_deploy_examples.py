@@ -1,6 +1,5 @@
 """The Kubernetes and SageMaker examples, against a real server. Neither platform is here: moto stands for SageMaker."""
 
-import re
 from pathlib import Path
 
 import boto3
@@ -34,9 +33,7 @@ def test_the_manifest_fits_the_image(tmp_path):
     assert (model.settings.model_id, model.settings.notes) == (CONTAINER["env"][0]["value"], ())
     assert port["containerPort"] == deployment.server.inference_address.port
     assert {probe["port"] for probe in PROBES} == {SERVICE["spec"]["ports"][0]["targetPort"]} == {port["name"]}
-    assert re.findall(r"(?m)^USER (.*)", (ROOT / "Dockerfile").read_text())[-1] == str(
-        POD["securityContext"]["runAsUser"]
-    )
+    assert f"\nARG RUN_AS={POD['securityContext']['runAsUser']}\n" in (ROOT / "Dockerfile").read_text()
     labels = DEPLOYMENT["spec"]["template"]["metadata"]["labels"]
     assert SERVICE["spec"]["selector"] == BUDGET["spec"]["selector"]["matchLabels"] == labels
 
@@ -93,6 +90,14 @@ def test_a_model_in_s3_is_left_for_sagemaker_to_fetch(sagemaker, given, source):
     primary = sagemaker.describe_model(ModelName="demo")["PrimaryContainer"]
     sagemaker_deploy.main(["delete", "demo"])
     assert (tuple(primary["ModelDataSource"]["S3DataSource"].values()), primary["Environment"]) == (source, {})
+
+
+@pytest.mark.parametrize(("instance", "is_set"), [("ml.g4dn.xlarge", True), ("ml.c5.xlarge", False)])
+def test_a_gpu_instance_gets_a_host_with_cuda_13(sagemaker, instance, is_set):
+    sagemaker_deploy.main([*CREATE, "--model", "org/name", "--instance-type", instance])
+    (variant,) = sagemaker.describe_endpoint_config(EndpointConfigName="demo")["ProductionVariants"]
+    sagemaker_deploy.main(["delete", "demo"])
+    assert variant.get("InferenceAmiVersion") == ("al2023-ami-sagemaker-inference-gpu-4-1" if is_set else None)
 
 
 def test_delete_clears_away_a_failed_create(sagemaker):

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -19,7 +20,7 @@ class _Config(msgspec.Struct):
     """The keys that say where prefixes are kept, with LMCache's defaults."""
 
     local_cpu: bool = True
-    max_local_cpu_size: float = 5.0  # GiB
+    max_local_cpu_size: Annotated[float, msgspec.Meta(ge=0)] = 5.0  # GiB
     local_disk: str | None = None
     remote_url: str | None = None
 

@@ -25,5 +25,5 @@ def cache(tmp_path_factory):
 @pytest.fixture
 def doubles(tmp_path):
     """Stands in for the hardware of every vendor."""
-    with rig.doubles(), rig.vllm_on_cpu(), rig.own_environment(tmp_path / "cache"):
+    with rig.vllm_on_cpu(), rig.doubles(), rig.own_environment(tmp_path / "cache"):
         yield

@@ -102,7 +102,7 @@ def test_a_refusal_names_the_parameter(server):
 
 
 def processes_of_the_engine(server):
-    (worker,) = map(psutil.Process, server.worker_pids)
+    worker = psutil.Process(server.worker_pids[-1])
     return [child for child in worker.children() if "resource_tracker" not in "".join(child.cmdline())]
 
 
@@ -127,7 +127,7 @@ def test_a_key_that_vllm_knows_reaches_it_and_only_another_draws_a_warning(serve
 
 
 def test_a_worker_has_its_own_devices_and_takes_its_processes_with_it(server):
-    (worker,) = map(psutil.Process, server.worker_pids)
+    worker = psutil.Process(server.worker_pids[-1])
     if server.entrypoint == "neuronx":
         assert "Neuron cores: 4-5\n" in server.log
     assert worker.cmdline()[0].startswith(str(OPENVINO_PYTHON)) == (server.entrypoint == "openvino")

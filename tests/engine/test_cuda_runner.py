@@ -12,7 +12,7 @@ from rollserve.engine.runners.cuda.attention import KernelBatch
 from rollserve.engine.runners.cuda.graphs import DecodeGraphs, batch_sizes
 from rollserve.engine.runners.cuda.step import Step
 from rollserve.engine.sequence import BLOCK_SIZE, Chunk, Sequence, blocks_for
-from rollserve.errors import StartupError
+from rollserve.errors import OutOfMemoryError
 from rollserve.sampling import Sampling
 from tests.support import models
 from tests.support.engines import engine_for, run, tokens
@@ -216,10 +216,22 @@ def test_a_full_gpu_is_refused_with_the_remedy(without_triton, tiny):
         if output.shape[1] > 100:
             raise torch.OutOfMemoryError
 
-    with pytest.raises(StartupError, match=r"room for 0 tokens.*Raise option\.gpu_memory_utilization"):
+    with pytest.raises(OutOfMemoryError, match=r"room for 0 tokens.*Raise option\.gpu_memory_utilization"):
         engine_on(StandInGpu(free=1100 * MB, total=10_000 * MB), tiny)
-    with pytest.raises(StartupError, match=r"too little memory left for one step\. Lower option\.max_rolling_batch"):
+    with pytest.raises(
+        OutOfMemoryError, match=r"too little memory left for one step\. Lower option\.max_rolling_batch"
+    ):
         engine_on(StandInGpu(), tiny, prepare=lambda model: model.lm_head.register_forward_hook(run_out))
+
+
+def test_a_model_on_several_devices_gets_an_index_that_belongs_to_none(without_triton, tiny):
+    def split(model):
+        model.lm_head.elsewhere = torch.nn.Parameter(torch.empty(0, device="meta"))
+        model.register_forward_pre_hook(lambda _, __, options: seen.append(options), with_kwargs=True)
+
+    seen = []
+    assert_exact(engine_on(StandInGpu(), tiny, prepare=split, kv_cache_mb=0.1), tiny, PROMPTS)
+    assert {type(options["logits_to_keep"]) for options in seen if "paged_batch" in options} == {list}
 
 
 def test_the_benchmark_runs_on_a_cpu(capsys, monkeypatch):

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -10,9 +11,14 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rollserve import host
+from rollserve.engine import plan
 from rollserve.engine.interface import flat_token_ids
-from rollserve.engine.runners import native
+from rollserve.engine.runners import hooked, native
+from rollserve.engine.runners.base import UnsupportedModelError
+from rollserve.engine.runners.memory import reserve
+from rollserve.engine.weights import unreadable
 from rollserve.errors import StartupError
+from rollserve.handlers.backend import is_out_of_memory
 from rollserve.sampling import Sampling
 from tests.support import models
 from tests.support.engines import engine_for, run, tokens
@@ -107,6 +113,31 @@ def test_without_the_kernels_torch_serves_and_the_log_says_why(tiny, monkeypatch
     with caplog.at_level(logging.INFO):
         assert engine_for(tiny).runner.name == "torch"
     assert "install a C compiler" in caplog.text
+
+
+def test_a_trial_that_raises_is_a_warning(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(plan, "check_native", mock.Mock(side_effect=UnsupportedModelError))
+    monkeypatch.setattr(hooked, "paged_attention", mock.Mock(side_effect=RuntimeError("on another device")))
+    assert engine_for(tiny).runner.name == "fallback"
+    assert any(record.levelname == "WARNING" and "on another device" in record.message for record in caplog.records)
+
+
+def test_attention_does_not_run_on_cudnn(tiny):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    engine_for(tiny)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, np.empty, reserve])
+def test_every_allocators_failure_counts_as_out_of_memory(tiny, allocate):
+    with pytest.raises((RuntimeError, MemoryError, OSError)) as failure:
+        allocate(1 << 55)
+    explained = StartupError("Cannot load the model.")
+    assert not is_out_of_memory(explained)
+    explained.__cause__ = failure.value
+    assert is_out_of_memory(failure.value)
+    assert is_out_of_memory(explained)
+    assert ("too little memory" in str(unreadable(tiny, failure.value))) == (allocate is reserve)
 
 
 def test_longrope_is_native_below_its_switch(tmp_path):

@@ -23,6 +23,7 @@ def lmcache_variables(context: LoadContext, model_bytes: int) -> dict[str, str]:
         raise StartupError(
             "The settings turn on LMCache, which is not installed. Run `pip install lmcache` beside vLLM."
         )
+    variables["LMCACHE_TRACK_USAGE"] = os.environ.get("LMCACHE_TRACK_USAGE", "false")
     # LMCache names a prefix by Python's hash, which must be the same in every process.
     variables["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED", "0")
     if not settings.lmcache_auto_config:
