@@ -24,9 +24,9 @@ from rollserve.check import deployment
 from rollserve.config.deployment import Flags
 from rollserve.errors import StartupError
 from rollserve.handlers.choice import plan_backend
+from rollserve.handlers.vendor.model import vendor_plan
 from rollserve.host import Host
 from rollserve.sources import outline
-from tests.backends import rig
 from tests.support import models
 from tests.support.deploy import ECHO, djl, write
 from tests.support.loading import context_for, load_backend, probe_here
@@ -331,10 +331,12 @@ def test_a_vendors_missing_library_is_a_blocker(check, tiny, monkeypatch):
 
 
 @pytest.mark.parametrize(("free_gb", "level"), [(12, "ok"), (6, "warning")])
-def test_for_a_vendor_memory_can_only_warn(check, large, tmp_path, monkeypatch, free_gb, level):
+def test_for_a_vendor_memory_can_only_warn(check, large, monkeypatch, free_gb, level):
     monkeypatch.setattr(host, "available_memory", lambda: free_gb * GB)
-    with rig.doubles(), rig.own_environment(tmp_path / "cache"):
-        findings = check(large, OPTION_ENTRYPOINT="vllm")
+    monkeypatch.setattr(
+        "rollserve.handlers.openvino.entrypoint.plan_backend", lambda model, _: vendor_plan(model, print)
+    )
+    findings = check(large, OPTION_ENTRYPOINT="openvino")
     assert_says(findings, f"ok chat: .*\n{level} memory: The weights are 8192 MB as stored")
 
 

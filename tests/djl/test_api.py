@@ -1,5 +1,6 @@
 """The classes and helpers of djl_python, without a server."""
 
+import asyncio
 import contextlib
 import datetime
 import importlib
@@ -15,12 +16,14 @@ from hypothesis import given, strategies as st
 from hypothesis.extra import numpy as arrays
 from PIL import Image
 
-from djl_python import Input, Output, PairList, test_model
+from djl_python import Input, Output, PairList, SessionManager, session_utils, test_model
+from djl_python.async_utils import handle_streaming_response
 from djl_python.encode_decode import decode, encode
 from djl_python.np_util import from_nd_list, to_nd_list
-from djl_python.request_io import Sequence, Token
+from djl_python.request_io import Sequence, TextGenerationOutput, TextInput, Token
 from rollserve.errors import InvalidRequestError
 from tests.support.deploy import djl, write
+from tests.support.hosted import restoring
 
 IMPORTS = {
     "": "Input Output PairList Session SessionManager __version__",
@@ -193,3 +196,89 @@ def test_request_builders():
     assert (made.get_data()[0].tolist(), made.get_property("device_id")) == ([0, 1], "-1")
     assert test_model.create_text_request("a").get_data() == "a"
     assert test_model.extract_output_as_numpy(Output().add_as_numpy(np.arange(2)))[0].tolist() == [0, 1]
+
+
+def test_a_request_and_a_reply_print_as_in_djl():
+    made = test_model.create_json_request(json_data={"a": 1}, key="mine")
+    assert str(made) == "properties: {'device_id': '-1', 'content-type': 'application/json'}\nmine: {'a': 1}"
+    assert str(request(b"{", "application/json")).endswith("data: bytearray(b'{')")
+    shown = json.loads(str(Output(201).add(b"a", 1)))
+    assert shown == {"code": 201, "message": "OK", "properties": {}, "content": {"1": "type: <class 'bytearray'>"}}
+
+
+def test_a_test_can_run_a_finalizer_and_read_an_errors_type():
+    assert (Output().finalize(max, 1, 2).execute_finalize(), Output().execute_finalize()) == (2, None)
+    assert Output().error("no").get_property("content-type") == "application/json"
+
+
+def test_a_test_batch_holds_only_what_it_was_given():
+    properties = [{"eula": "true", "Content-type": "application/json"}, {}]
+    batch = test_model.create_concurrent_batch_request([{"a": 1}, [2]], properties, {"model_id": "m"})
+    assert [(part.properties, part.get_as_json()) for part in batch.get_batches()] == [
+        (properties[0], {"a": 1}),
+        ({}, [2]),
+    ]
+    assert batch.content.keys == ["batch_000_data", "batch_001_data"]
+    assert (batch.get_property("model_id"), batch.get_property("batch_size"), batch.function_name) == ("m", 2, "handle")
+
+
+def test_an_input_that_is_no_file_is_the_text_itself():
+    made = test_model.create_request(["note=a=b", '{"text": "c=d"}'], None)
+    assert (made.get_as_string("note"), made.get_data()) == ("a=b", {"text": "c=d"})
+
+
+def test_a_test_passes_settings_and_headers_with_its_request(tmp_path):
+    source = """
+        start = None
+
+        def handle(inputs):
+            global start
+            start = start or inputs.get_property("start") + open("sibling").read()
+            output = Output()
+            for part in [] if inputs.is_empty() else inputs.get_batches():
+                text = start + part.get_property("mine") + inputs.get_property("suffix")
+                output.add(Output.binary_encode({"data": text, "last": True}))
+            return output
+    """
+    with restoring(write(tmp_path, djl(source, "option.suffix=!") | {"sibling": "b"})):
+        handler = test_model.TestHandler("model.py", str(tmp_path))
+        assert handler.inference_rolling_batch([{}], [{"mine": "c"}], {"start": "a"}) == {0: "abc!"}
+
+
+def test_a_test_can_feed_tokens_to_an_output_formatter():
+    output = TextGenerationOutput(1, TextInput())
+    output.set_next_token(Token(1, "a"))
+    assert output.sequences[0].get_next_token() == (Token(1, "a"), True, False)
+    output.set_next_token(Token(2, "b"), is_last_token=True)
+    assert output.sequences[0].get_next_token() == (Token(2, "b"), False, True)
+
+
+def test_a_csv_of_numbers():
+    assert decode(request(b"1,2\n3,4"), "text/csv", require_csv_headers=False).tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_stream_of_chunks_becomes_outputs():
+    async def chunks():
+        for chunk in ("a", "b", None, "never"):
+            yield chunk
+
+    def join(chunk, history, mark):
+        return "".join([*history, chunk, mark]), False, [*history, chunk]
+
+    async def read():
+        return [output async for output in handle_streaming_response(chunks(), join, True, mark="!")]
+
+    steps = [test_model.decode_encoded_output_binary(output.content.values[0]) for output in asyncio.run(read())]
+    assert [(step["data"], step.get("code")) for step in steps] == [("a!\n", None), ("ab!\n", None), ("\n", "424")]
+
+
+def test_an_async_handlers_sessions(tmp_path):
+    manager, made = SessionManager({"sessions_path": tmp_path}), Input()
+    output = session_utils.session_non_stream_output_formatter(
+        asyncio.run(session_utils.create_session((manager, made)))
+    )
+    header = session_utils.HEADER_SAGEMAKER_SESSION_ID
+    session_id = made.properties[header] = output.get_property(header).partition("; Expires=")[0]
+    assert session_utils.get_session(manager, made).session_id == session_id
+    closed, again = (asyncio.run(session_utils.close_session((manager, made))) for _ in range(2))
+    assert (closed["data"], again["code"]) == ({"result": f"Session {session_id} closed"}, 424)

@@ -1,18 +1,26 @@
 """Formatters in the forms that people wrote, and the service classes, on a real model."""
 
+import asyncio
+import dataclasses
 import json
 import textwrap
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from djl_python.lmi_vllm.vllm_async_service import VLLMHandler
+from djl_python.test_model import create_json_request, decode_encoded_output_binary
 from rollserve.errors import StartupError
-from rollserve.protocol import Failure, Invocation, Invoke
+from rollserve.protocol import Failure, Invocation, Invoke, Ready
+from rollserve.worker.djl.asynchronous import AsyncService
 from rollserve.worker.djl.formatted import formatted_service
 from rollserve.worker.djl.formatters import Formatters
+from rollserve.worker.djl.loader import import_handler
 from tests.support import models
-from tests.support.deploy import djl
+from tests.support.deploy import djl, write
+from tests.support.hosted import restoring
 from tests.support.loading import context_for, load_backend
 
 PROMPT, TEXT = "The capital of France is", " Paris. Paris"
@@ -77,14 +85,16 @@ READERS = {
 @pytest.fixture(scope="module", params=["auto", "disable"])
 def serve(request):
     """Serves one request behind these formatters, with and without a rolling batch."""
-    context = context_for(models.download(models.SMOLLM), OPTION_ROLLING_BATCH=request.param)
-    backend = load_backend(context)
+    loaded = context_for(models.download(models.SMOLLM), OPTION_ROLLING_BATCH=request.param)
+    backend = load_backend(loaded)
 
-    def serve(source, body):
+    def serve(source, body, **settings):
+        context = dataclasses.replace(loaded, model=loaded.model.with_settings(**settings))
+        text = body if isinstance(body, str) else json.dumps(body)
         module = types.ModuleType("model")
         exec(IMPORTS + textwrap.dedent(source), vars(module))
         service = formatted_service(backend, Formatters.of(module, context.model.settings), context)
-        events = service.add(service.prepare(Invoke(1, Invocation(json.dumps(body).encode()))))
+        events = service.add(service.prepare(Invoke(1, Invocation(text.encode()))))
         while service.poll_timeout_s() is not None:
             events += service.step()
         assert [event.is_terminal for event in events] == [False] * (len(events) - 1) + [True]
@@ -119,6 +129,33 @@ def test_an_async_style_output_formatter(serve):
     assert json.loads(serve(source, BODY)) == {"text": TEXT if serve.is_rolling else PROMPT + TEXT}
     if serve.is_rolling:
         assert '"TEXT":" PARIS"' in serve(source, BODY | {"stream": True}).split("\n\n")[0]
+
+
+def test_each_record_of_a_body_goes_through_the_formatters(serve):
+    lines = "\n".join(json.dumps({"prompt_text": text}) for text in (PROMPT, "1, 2, 3,", PROMPT))
+    replies = [json.loads(line) for line in serve(READERS["async"], lines).splitlines()]
+    texts = [(reply[0] if isinstance(reply, list) else reply)["generated_text"] for reply in replies]
+    assert texts == [TEXT, " 4,", TEXT]
+    if serve.is_rolling:
+        assert serve(WRITERS["annotated"], f"{json.dumps(BODY)}\n" * 2) == f"<{TEXT}>{PROMPT}\n" * 2
+        assert serve(READERS["async"], f"{lines}\n{{}}").startswith("Line 4: The input formatter failed")
+
+
+@pytest.mark.parametrize("serve", ["auto"], indirect=True)
+def test_in_async_mode_a_formatter_gets_what_vllm_answers(serve):
+    source = """
+        @output_formatter
+        def write(response):
+            return {"chunk": response} if isinstance(response, str) else [response.model, response.choices[0].logprobs]
+    """
+    body = {"inputs": PROMPT, "parameters": {"max_new_tokens": 3, "temperature": 0, "details": True}}
+    name, logprobs = json.loads(serve(source, body, compat="djl-0.36"))
+    assert (name, "".join(logprobs["tokens"])) == ("lmi", TEXT)
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+    for streamed in (body, chat):
+        lines = serve(source, streamed | {"stream": True}, compat="djl-0.36").splitlines()
+        first, *_, last = (json.loads(line)["chunk"] for line in lines)
+        assert ("choices" in json.loads(first.removeprefix("data: ")), last) == (True, "data: [DONE]\n\n")
 
 
 def test_a_formatter_that_raises_or_cannot_be_called(serve):
@@ -192,3 +229,31 @@ def test_an_async_handler_falls_back_to_the_built_in(deploy):
     assert [reply.json for reply in model.together([BODY, {"mine": 1}])] == [{"generated_text": TEXT}, {"mine": True}]
     body = {"model": model.name, "prompt": PROMPT, "max_tokens": 3, "temperature": 0}
     assert model.server.post("/v1/completions", body).json["choices"][0]["text"] == TEXT
+
+
+@pytest.mark.parametrize(("warm_up", "loads_built_in"), [("None", True), ("Output()", False), ("1 / 0", False)])
+def test_recent_djl_loads_the_built_in_only_if_the_warm_up_is_declined(tmp_path, warm_up, loads_built_in):
+    files = djl(f"async def handle(inputs): return {warm_up}", "compat=djl-0.36")
+    with restoring(write(tmp_path, files)):
+        context = context_for(tmp_path)
+        load_built_in = mock.Mock(return_value=mock.Mock(ready=Ready(1)))
+        AsyncService(import_handler(context).handle, context, load_built_in).start(None)
+    assert load_built_in.called == loads_built_in
+
+
+def test_a_handler_may_await_the_service_of_async_mode(tmp_path):
+    async def text_of(body):
+        result = await service.inference(create_json_request(body))
+        outputs = [output async for output in result] if body.get("stream") else [result]
+        return "".join(decode_encoded_output_binary(output.content.values[0])["data"] for output in outputs)
+
+    async def main():
+        await service.initialize({"model_id": str(models.download(models.SMOLLM)), "sessions_path": str(tmp_path)})
+        return await asyncio.gather(*map(text_of, (BODY, BODY | {"stream": True}, {"requestType": "NEW_SESSION"})))
+
+    service = VLLMHandler()
+    with restoring(tmp_path):
+        whole, stream, session = asyncio.run(main())
+    assert json.loads(whole) == {"generated_text": TEXT}
+    assert "".join(json.loads(line)["token"]["text"] for line in stream.splitlines()) == TEXT
+    assert json.loads(session)["result"] == f"Session {next(tmp_path.iterdir()).name} created"

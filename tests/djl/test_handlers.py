@@ -12,6 +12,7 @@ import pytest
 from djl_python.np_util import from_nd_list, to_nd_list
 from rollserve.sources import requirements
 from tests.support.deploy import ECHO, djl, handle, write
+from tests.support.hosted import Hosted, restoring
 from tests.support.server import eventually
 
 ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
@@ -232,6 +233,14 @@ def test_each_part_of_a_form_arrives_as_sent_or_the_form_is_refused(deploy):
 def test_a_comment_does_not_make_a_handler_a_rolling_one(deploy):
     files = handle('"""It does not use Output.binary_encode."""\nreturn Output().add("plain")  # nor binary_encode')
     assert deploy(files).post("a").body == b"plain"
+
+
+def test_a_rolling_handler_is_known_by_an_imported_name_too(tmp_path):
+    files = handle("return Output().add(encode({'data': 'step', 'last': True}))")
+    files["model.py"] += "\nimport sys\nsys.path.append('library-packages')\nfrom steps import binary_encode as encode"
+    files["library-packages/steps.py"] = "from djl_python import Output\nbinary_encode = Output.binary_encode"
+    with restoring(write(tmp_path, files)):
+        assert Hosted(tmp_path).post("a").body == b"step"
 
 
 def test_a_panic_in_a_library_fails_one_call(deploy):
