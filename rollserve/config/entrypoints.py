@@ -11,7 +11,8 @@ class Entrypoint:
     settings: tuple[str, ...] = ()  # fields of ModelSettings; a field that no row lists is read by every entrypoint
 
 
-_OUR_ENGINE = ("runner", "gpu_memory_utilization", "kv_cache_mb", "prefix_caching")
+_LMCACHE = ("kv_transfer_config", "lmcache_config_file", "lmcache_auto_config", "kv_offloading_size")
+_OUR_ENGINE = ("runner", "gpu_memory_utilization", "kv_cache_mb", "prefix_caching", *_LMCACHE)
 
 ENTRYPOINTS = {
     "huggingface": Entrypoint(
@@ -38,7 +39,10 @@ ENTRYPOINTS = {
         model_files=("openvino_model.xml",), settings=("kv_cache_mb", "prefix_caching", "openvino_device")
     ),
     "vllm": Entrypoint(
-        settings=("gpu_memory_utilization", "kv_cache_mb", "prefix_caching", "executor", "enforce_eager")
+        settings=(
+            *("gpu_memory_utilization", "kv_cache_mb", "prefix_caching", "executor", "enforce_eager"),
+            *("chunked_prefill", *_LMCACHE),
+        )
     ),
     "onnx": Entrypoint(),
     "sagemaker": Entrypoint(djl_names=("sagemaker",), settings=_OUR_ENGINE),

@@ -17,6 +17,7 @@ from rollserve.errors import StartupError
 from rollserve.handlers.backend import BackendPlan, LoadContext
 from rollserve.handlers.checkpoint.onnx import choose_onnx_file
 from rollserve.handlers.sagemaker import entrypoint as sagemaker
+from rollserve.handlers.vendor.arguments import check_unused
 
 logger = logging.getLogger(__name__)
 
@@ -63,14 +64,14 @@ def plan_backend(context: LoadContext, *, hooks: ModuleType | None = None) -> Ba
     if name == "onnx":
         from rollserve.handlers.onnx import entrypoint as onnx
 
-        _announce(name, context)
+        _begin(name, context)
         return onnx.plan_backend(context)
     return _plan_checkpoint(name, context)
 
 
 def _is_plain_onnx(folder: Path, settings: ModelSettings) -> bool:
     """Whether the model takes tensors or images. An ONNX file that reads text needs transformers' tokenizers."""
-    task, files = settings.named_task, glob.glob("*", root_dir=folder)  # noqa: PTH207
+    task, files = replace(settings, engine="OnnxRuntime").named_task, glob.glob("*", root_dir=folder)  # noqa: PTH207
     reads_no_text = task == IMAGES if task else not any(fnmatch(file, name) for file in files for name in _TOKENIZERS)
     return task == TENSORS or (reads_no_text and choose_onnx_file(files, folder.name, settings) is not None)
 
@@ -97,17 +98,19 @@ def _is_toolkits_pipeline(context: LoadContext) -> bool:
     return bool(names)
 
 
-def _announce(name: str, context: LoadContext) -> None:
+def _begin(name: str, context: LoadContext) -> None:
     context.notes.begin("entrypoint")
     context.notes.ok(name)
     for entry in context.model.settings.unread_by(name):
         logger.warning("%s: %s has no effect on the %s entrypoint", entry.source, entry.shown, name)
+    if name != "vllm":  # That one first takes the keys that vLLM knows.
+        check_unused(context.model)
 
 
 def _plan_checkpoint(name: str, context: LoadContext) -> BackendPlan:
     """Everything here is imported late, since it loads torch, which a custom handler may not need or may pin."""
     notes = context.notes
-    _announce(name, context)
+    _begin(name, context)
     context.report(f"importing the entrypoint {name}")
     from rollserve.handlers.checkpoint.files import Checkpoint
 

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
@@ -85,3 +87,20 @@ def test_a_download_shows_progress_and_then_serves_offline(tmp_path, monkeypatch
     assert ModelSource(context_for(models.PYTHIA)).fetch_config() == folder
     with pytest.raises(StartupError, match="Cannot download org/absent from the Hub"):
         ModelSource(context_for("org/absent")).fetch_config()
+
+
+def test_which_files_of_a_repository_are_fetched(tmp_path, monkeypatch):
+    small = ["config.json", "additional_chat_templates/tool_use.jinja", "1_Router/query_0_Dense/model.safetensors"]
+    others = ["model.safetensors", "pytorch_model.bin", "onnx/model.onnx", "checkpoint-500/config.json", "1_A/onnx/b"]
+    siblings = [SimpleNamespace(rfilename=name, size=1) for name in (*small, *others)]
+    fetched = []
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: SimpleNamespace(siblings=siblings))
+    monkeypatch.setattr(
+        huggingface_hub,
+        "snapshot_download",
+        lambda *_, allow_patterns, **__: fetched.append(allow_patterns) or tmp_path,
+    )
+    source = ModelSource(context_for("org/model"))
+    source.fetch_config()
+    source.fetch_weights()
+    assert list(map(set, fetched)) == [set(small), {"config.json", "model.safetensors"}]

@@ -84,11 +84,11 @@ class ModelSource:
         return {}
 
     def sizes(self, folder: Path) -> dict[str, int]:
-        """Of the files at the top of the model and in its onnx/, fetched or not. The Hub may not say, which gives 0."""
+        """Of the model's files, fetched or not. The Hub may not say, which gives 0."""
         if self.hub_sizes:
             return {name: size or 0 for name, size in self.hub_sizes.items()}
-        paths = filter(Path.is_file, (*folder.glob("*"), *folder.glob("onnx/*")))
-        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+        paths = {path.relative_to(folder).as_posix(): path for path in (*folder.glob("*"), *folder.glob("*/*"))}
+        return {name: path.stat().st_size for name, path in paths.items() if _WANTED.fullmatch(name) and path.is_file()}
 
     def fetch_weights(self, *patterns: str) -> Path:
         """The same folder, now complete. It gets the first of `patterns` that matches, or transformers' weights."""

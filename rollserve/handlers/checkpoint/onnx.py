@@ -12,7 +12,7 @@ from rollserve.protocol import Placement
 
 logger = logging.getLogger(__name__)
 
-_OTHER_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_OTHER_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "*0_*/model*.safetensors", "*0_*/pytorch_model*.bin")
 _JVM_FORMATS = {"*.pt": "TorchScript", "saved_model.pb": "a TensorFlow model", "*-symbol.json": "an MXNet model"}
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -38,7 +38,7 @@ def choose_onnx_file(files: Collection[str], folder_name: str, settings: ModelSe
 
 def refuse_jvm_formats(files: Collection[str], name: str) -> None:
     """Names the format of a model that has nothing else to serve."""
-    if any(fnmatch(file, pattern) for file in files for pattern in (*_OTHER_WEIGHTS, "*.safetensors", "modules.json")):
+    if any(fnmatch(file, pattern) for file in files for pattern in (*_OTHER_WEIGHTS, "*.safetensors", "adapter_*")):
         return
     for pattern, kind in _JVM_FORMATS.items():
         if file := next((file for file in sorted(files) if fnmatch(file, pattern)), None):

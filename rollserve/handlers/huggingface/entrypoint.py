@@ -10,6 +10,7 @@ import transformers
 from safetensors import SafetensorError
 from transformers import PretrainedConfig
 
+from rollserve.config import lmcache
 from rollserve.config.model import ModelSettings
 from rollserve.config.tasks import ENCODER_FIELDS
 from rollserve.engine.build import build_engine
@@ -165,6 +166,7 @@ def _engine_options(context: LoadContext) -> EngineOptions:
         max_model_len=settings.max_model_len,
         kv_cache_mb=settings.kv_cache_mb,
         prefix_caching=settings.prefix_caching,
+        prefix_cache_mb=lmcache.prefix_cache_mb(context.model, on_gpu=bool(placement.gpus)),
         num_threads=placement.num_threads,
         num_gpus=len(placement.gpus),
         gpu_memory_utilization=settings.gpu_memory_utilization,

@@ -15,13 +15,13 @@ from rollserve.protocol import Invocation
 
 
 def plan_backend(context: LoadContext) -> BackendPlan:
-    settings, notes = context.model.settings, context.notes
+    settings, notes = context.model.with_settings(engine="OnnxRuntime").settings, context.notes
     notes.begin("access")
     source = ModelSource(context)
     folder = source.fetch_config()
     notes.begin("model")
     files = source.sizes(folder)
-    file = choose_onnx_file(files, folder.name, context.model.with_settings(engine="OnnxRuntime").settings)
+    file = choose_onnx_file(files, folder.name, settings)
     if file is None:
         refuse_jvm_formats(files, source.name)
         raise StartupError(f"{source.name} has no ONNX file, and only those take tensors. Export the model to ONNX.")

@@ -31,8 +31,11 @@ class Network(Protocol):
 
 
 def safe_pad_id(config: dict[str, Any], tokenizer: Any, output: str) -> int | None:
-    """A classifier's head finds the end of a text by the config's pad id, or else reads the last position."""
-    if "attention_mask" not in tokenizer.model_input_names:
+    """A classifier's head finds the end of a text by the config's pad id, or else reads the last position.
+
+    An encoder-decoder's head needs the same number of end tokens in each text.
+    """
+    if "attention_mask" not in tokenizer.model_input_names or (output == SCORES and config.get("is_encoder_decoder")):
         return None
     pad_id = config.get("pad_token_id")
     if isinstance(pad_id, int) and 0 <= pad_id < config.get("vocab_size", len(tokenizer)):

@@ -1,6 +1,7 @@
 """Plans an embedder, a ranker or a JVM engine's classifier, from the checkpoint's modules and the settings."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from rollserve.handlers.huggingface.encoders.tokens import Reading
 
 logger = logging.getLogger(__name__)
 
+_PAIR_ROLES = re.compile(r"""["']query["'].*["']document["']""", re.DOTALL)
 _TRIAL = ("A text.", "A longer text, which has more tokens.")
 
 
@@ -103,7 +105,7 @@ def _plan_chains(
         routes = {None: Route(first, (layers.Pooling(["mean"], is_default=True),))}
     else:
         if task == RERANKING and not onnx_file:
-            _check_has_head(model)
+            _check_plain_ranker(model)
         routes = {None: Route(first)}
     result, output = (VECTORS, TOKEN_STATES) if task == EMBEDDING else (SCORES, SCORES)
     if task == EMBEDDING:
@@ -144,9 +146,12 @@ def _plan_library(task: str, model: Checkpoint, part: str, context: LoadContext)
     )
 
 
-def _check_has_head(model: Checkpoint) -> None:
+def _check_plain_ranker(model: Checkpoint) -> None:
     if (model.raw_config.get("architectures") or [""])[0].endswith("ForCausalLM"):
         raise NeedsLibraryError("a language model's head in place of a classifier's")
+    has_own_tokenizer = (model.folder / "tokenizer_config.json").is_file()
+    if has_own_tokenizer and _PAIR_ROLES.search(str(model.tokenizer.chat_template)):
+        raise NeedsLibraryError("a chat template for a query and a document")
 
 
 def _try_out(chain: Chain, task: str, name: str) -> None:

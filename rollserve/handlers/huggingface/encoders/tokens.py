@@ -1,7 +1,6 @@
 """Turns texts into an encoder's token ids, and a client's token ids back into text."""
 
 import re
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,8 +10,10 @@ from rollserve.errors import InvalidRequestError
 Row = tuple[str, ...]  # a text, or a pair of texts
 
 _UNUSED = re.compile(r"\[unused\d+\]")  # BERT's placeholders, at the ids where other vocabularies have common words
-_EDGE_TOKENS = 4  # A client that cuts its ids into chunks may cut through a word at each end.
-_FOREIGN_IDS = "Send text. With LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False."
+_FOREIGN_IDS = (
+    "The ids seem to come from another tokenizer. Send text; with LangChain's OpenAIEmbeddings, set "
+    "check_embedding_ctx_length=False."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,22 +84,13 @@ class Tokenizer:
             )
         if max(ids) >= len(self.library):
             raise InvalidRequestError(f"input has token id {max(ids)}, which this model lacks. {_FOREIGN_IDS}")
-        skipped = set(self.library.all_special_ids) - {self.library.unk_token_id}
-        skipped |= {self.library.eos_token_id}  # It may double as the unknown token.
-        ids = [token for token in ids if token not in skipped]
-        text = str(self.library.decode(ids, clean_up_tokenization_spaces=False))
-        if self._are_foreign(ids[: self.max_length]):
-            raise InvalidRequestError(f"input has token ids that this model's tokenizer did not make. {_FOREIGN_IDS}")
-        return text
-
-    def _are_foreign(self, ids: list[int]) -> bool:
-        """A tokenizer gives back nearly all of its own ids from their text, and splits another's text differently."""
-        names = self.library.convert_ids_to_tokens(ids)
-        if any(_UNUSED.fullmatch(name or "") and name not in self.library.get_added_vocab() for name in names):
-            return True
-        text = self.library.decode(ids, clean_up_tokenization_spaces=False)
-        lost = Counter(ids) - Counter(self.library.encode(text, add_special_tokens=False, verbose=False))
-        return lost.total() > _EDGE_TOKENS + len(ids) / 10
+        added, names = self.library.get_added_vocab(), self.library.convert_ids_to_tokens(sorted(set(ids)))
+        if unused := next((name for name in names if _UNUSED.fullmatch(name or "") and name not in added), None):
+            raise InvalidRequestError(f"input has the id of {unused}, which this model never reads. {_FOREIGN_IDS}")
+        # The unknown token stands for text, unless it doubles as the end token.
+        skipped = set(self.library.all_special_ids) - {self.library.unk_token_id} | {self.library.eos_token_id}
+        kept = [token for token in ids if token not in skipped]
+        return str(self.library.decode(kept, clean_up_tokenization_spaces=False))
 
     def _limit(self, reading: Reading) -> int:
         if (reading.max_length or 0) > self.max_length:
