@@ -120,9 +120,9 @@ def as_bytes(body: Any) -> bytes:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether this error, or one that caused it, says that memory ran out."""
-    return (
-        any(kind.__name__ in ("MemoryError", "OutOfMemoryError") for kind in type(error).__mro__)
-        or (isinstance(error, RuntimeError | OSError) and bool(_OUT_OF_MEMORY.search(str(error))))
-        or (error.__cause__ is not None and error.__cause__ is not error and is_out_of_memory(error.__cause__))
+    """Whether this error, or the one that it explains, says that memory ran out."""
+    return any(
+        any(kind.__name__ in ("MemoryError", "OutOfMemoryError") for kind in type(each).__mro__)
+        or (isinstance(each, RuntimeError | OSError) and _OUT_OF_MEMORY.search(str(each)))
+        for each in (error, error.__cause__)
     )

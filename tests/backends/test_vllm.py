@@ -132,7 +132,7 @@ def test_a_checkpoint_with_a_vision_tower_serves_text_by_our_defaults_until_its_
     config = AutoConfig.for_model(
         "llava",
         text_config=AutoConfig.from_pretrained(folder).to_dict(),
-        vision_config=tower | {"num_hidden_layers": 2, "image_size": 28, "patch_size": 14},
+        vision_config=tower | {"num_hidden_layers": 2, "image_size": 28, "patch_size": 14, "hidden_act": "relu"},
         image_token_index=VOCAB_SIZE - 1,
     )
     reference = AutoModelForImageTextToText.from_config(config).eval()
