@@ -28,8 +28,11 @@ def _entrypoint(text: str) -> str:
     return _DJL_NAMES.get(text.removeprefix("djl_python."), text)
 
 
+def _only_false(reason: str) -> kinds.Kind[bool]:
+    return kinds.Kind(f"false, since {reason}", lambda text: choice("false").parse(text) != "false")
+
+
 _ENTRYPOINT = kinds.Kind("a built-in name, DJL's name for one, a module, or a .py file or its URL", _entrypoint)
-_ONLY_FALSE = kinds.Kind("false", lambda text: choice("false").parse(text) != "false")
 _ROLLING_BATCH = choice(
     "auto", "disable", "vllm", "trtllm", "tnx", aliases=dict.fromkeys(("scheduler", "lmi-dist", "deepspeed"), "auto")
 )
@@ -75,7 +78,11 @@ class ModelSettings(TabularSettings, TaskSettings, VendorSettings):
         "option.quantization",
     )
     load_in_8bit: bool = built_in(
-        "option.load_in_8bit", _ONLY_FALSE, False, "bitsandbytes is not supported", "option.load_in_4bit"
+        "option.load_in_8bit",
+        _only_false("bitsandbytes is not supported; on a CPU, set option.quantize instead"),
+        False,
+        "Refused if true",
+        "option.load_in_4bit",
     )
     max_sequences: int = setting(
         "option.max_rolling_batch_size",
@@ -162,7 +169,12 @@ class ModelSettings(TabularSettings, TaskSettings, VendorSettings):
     override_generation_config: dict[str, Any] | None = built_in(
         "option.override_generation_config", kinds.JSON_OBJECT, None, "Sampling defaults that override that file's"
     )
-    bedrock_compat: bool = built_in("option.bedrock_compat", _ONLY_FALSE, False, "Bedrock's schema is not supported")
+    bedrock_compat: bool = built_in(
+        "option.bedrock_compat",
+        _only_false("Bedrock's schema is not supported; call /v1/chat/completions instead"),
+        False,
+        "Refused if true",
+    )
 
     # Stateful sessions
     stateful_sessions: bool | None = built_in(

@@ -55,7 +55,7 @@ ToolChoice = Literal["none", "auto", "required"] | Tool
 
 def to_chat(given: list[Any], path: str) -> Chat:
     """Fields that we do not know reach the template too, since it may print them."""
-    dialog: list[Message] = convert(given, Dialog, path=path)  # type: ignore[arg-type]
+    dialog: list[Message] = convert(given, Dialog, path=path)
     return Chat([_others(given[i]) | _for_template(message, f"{path}[{i}]") for i, message in enumerate(dialog)])
 
 

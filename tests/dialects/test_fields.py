@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from rollserve.dialects import invocations
 from rollserve.dialects.chat import ChatCall
@@ -208,6 +208,14 @@ def test_files_that_cannot_be_served_have_their_remedy(tiny, tmp_path, files, ha
         shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     with pytest.raises(StartupError, match=remedy):
         plan_backend(context_for(write(tmp_path, files)))
+
+
+@pytest.mark.parametrize("model_type", ["idefics3", "llava", "qwen2_vl"])
+def test_a_vision_model_has_its_remedy(tiny, tmp_path, model_type):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    AutoConfig.for_model(model_type, architectures=["VisionForConditionalGeneration"]).save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match=r"vision model.* option\.entryPoint=vllm.* model\.py"):
+        plan_backend(context_for(tmp_path))
 
 
 def test_a_folder_of_adapters_draws_a_warning(tmp_path):

@@ -28,6 +28,7 @@ from tests.support.deploy import write
 from tests.support.loading import context_for, load_backend
 
 TEXTS = ["I love it", "My name is Wolfgang, I live in Berlin, and the weather there was truly awful this year."]
+ODD_TEXTS = [*TEXTS, "", " ", "Меня зовут Вольфганг. 我住在柏林。🙂"]
 SPEECH = Path(__file__).parents[1] / "data/hello.flac"  # made by espeak-ng
 
 
@@ -177,6 +178,27 @@ def test_text_tasks(model, environ, inputs, parameters):
     assert close(served.batch({"inputs": inputs[1], "parameters": parameters}), [expected[1:]])
 
 
+def test_empty_foreign_and_long_texts_in_one_batch(sentiment):
+    texts = [*ODD_TEXTS, "so good " * 400]
+    (together,) = sentiment.batch({"inputs": texts, "parameters": {"truncation": True}})
+    direct = transformers.pipeline("text-classification", str(sentiment.folder))
+    assert close(together, [direct(text, truncation=True)[0] for text in texts])
+
+
+@pytest.mark.parametrize(
+    ("pad_token", "pad_token_id"), [(None, None), ("<|im_end|>", None), ("<|im_end|>", 0), ("<|im_end|>", 2)]
+)
+def test_a_decoder_classifies_each_text_as_it_would_alone(tmp_path, pad_token, pad_token_id):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models.download(models.SMOLLM))
+    tokenizer.pad_token = pad_token
+    tokenizer.save_pretrained(tmp_path)
+    sizes = models.TINY | {"vocab_size": len(tokenizer), "pad_token_id": pad_token_id, "initializer_range": 0.2}
+    torch.manual_seed(0)
+    transformers.LlamaForSequenceClassification(transformers.LlamaConfig(**sizes)).save_pretrained(tmp_path)
+    served, texts = Served(tmp_path), [*TEXTS, "No"]
+    assert close(served.batch({"inputs": texts}), [served.direct(texts)])
+
+
 def test_question_answering():
     served = Served(models.SQUAD)
     pair = {"question": "Where does Wolfgang live?", "context": TEXTS[1]}
@@ -283,6 +305,25 @@ def test_speech_recognition():
     *good, bad = (json.loads(response.body) for response in served.handle(requests))
     assert good == [expected] * 2
     assert "sound cannot be read" in bad["error"]
+
+    # The speech comes again after Whisper's window of 30 seconds.
+    long = np.concatenate([samples, np.zeros(34 * rate - len(samples), np.float32), samples])
+    soundfile.write(file := io.BytesIO(), long, rate, format="WAV")
+    (reply,) = json.loads(served.raw(file.getvalue(), "audio/wav").body)
+    assert reply == {"text": served.direct(soxr.resample(long, rate, 16000), return_timestamps=True)["text"]}
+    assert reply["text"].count("world") == 2
+
+
+def test_summarization_takes_the_parameters_of_transformers_4():
+    served = Served(models.FLAN_T5, OPTION_TASK="summarization")
+    ways = ({}, {"return_text": True}, {"return_text": True, "return_tensors": False}, {"return_tensors": True})
+    limits = {"max_new_tokens": 6, "min_length": 0, "num_beams": 1}
+    *texts, (ids,) = served.batch(*({"inputs": TEXTS[1], "parameters": limits | way} for way in ways))
+    tokenizer = served.backend.pipeline.tokenizer
+    encoded = tokenizer("summarize: " + TEXTS[1], return_tensors="pt")
+    (expected,) = models.reference_model(served.folder).generate(**encoded, **limits, no_repeat_ngram_size=3)
+    assert ids == {"summary_token_ids": expected.tolist()}
+    assert texts == [[{"summary_text": tokenizer.decode(expected, skip_special_tokens=True)}]] * 3
 
 
 @pytest.mark.parametrize("model_id", [models.DISTILGPT2, models.FLAN_T5])

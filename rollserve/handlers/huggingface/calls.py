@@ -79,11 +79,8 @@ def _call_batch(pipeline: Any, batch: list[Any], options: dict[str, Any]) -> lis
     if len(batch) > 1:
         try:
             return list(_call(pipeline, batch, options | {"batch_size": len(batch)}))
-        except (
-            ValueError,
-            RuntimeError,
-            IndexError,
-        ):  # Images may differ in size, or BART's texts in their end tokens.
+        except (ValueError, RuntimeError, IndexError):
+            # Images may differ in size, or BART's texts in their end tokens.
             return [result for item in batch for result in _call_batch(pipeline, [item], options)]
     if kind_of(pipeline) in _TAKE_ONE_UNLISTED:
         return [_call(pipeline, batch[0], options)]
@@ -148,7 +145,7 @@ def _transcribe(pipeline: Any, sounds: Any, parameters: dict[str, Any]) -> Any:
 def _duration_s(sound: Any, extractor: Any) -> float:
     """An input_fn may give the samples together with their rate."""
     if isinstance(sound, dict):
-        return float(sound.get("raw", sound.get("array")).shape[-1] / sound["sampling_rate"])
+        return float(sound["raw" if "raw" in sound else "array"].shape[-1] / sound["sampling_rate"])
     return float(sound.shape[-1] / extractor.sampling_rate)
 
 

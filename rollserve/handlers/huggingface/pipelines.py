@@ -67,9 +67,6 @@ def plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> Pipelin
     """Loads every part of the pipeline but the model."""
     settings = context.model.settings
     plan = partial(PipelinePlan, task=task, config=model.config, context=context)
-    if "int8" in (settings.quantize, settings.dtype):
-        problem = "int8 needs the native runner, which serves rolling-batch generation. Remove this."
-        raise settings.refusal("quantize" if settings.quantize == "int8" else "dtype", problem)
     kind, auto_classes = _classes(task, model, context)
     context.notes.begin("runner")
     auto_class = _auto_class(task, auto_classes, model.config)
@@ -149,19 +146,8 @@ def _predictor(task: str, pipeline: Any) -> Callable[[list[Any], dict[str, Any]]
         can_batch = padding.is_harmless(pipeline.model, pipeline.tokenizer)
         if not can_batch:
             logger.info("padding would change this model's results, so it computes one input at a time")
+    elif not kind:  # A user's own class of pipeline
+        can_batch = False
     else:  # Whisper pads every sound to the same length, even alone.
-        can_batch = kind == "ImageClassificationPipeline" or (kind and pipeline.model.config.model_type == "whisper")
-    return partial(calls.predict, pipeline, can_batch=bool(can_batch))
-
-
-# Only until their callers use calls.py and token_stream.py.
-checked_call = calls.checked_call
-every_label = calls._every_label
-
-
-def wants_every_label(pipeline: Any, parameters: dict[str, Any]) -> bool:
-    return bool(parameters.get("return_all_scores"))
-
-
-def generation_options(parameters: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
-    return parameters
+        can_batch = kind == "ImageClassificationPipeline" or pipeline.model.config.model_type == "whisper"
+    return partial(calls.predict, pipeline, can_batch=can_batch)

@@ -15,7 +15,7 @@ from rollserve.handlers.backend import Response
 from rollserve.handlers.onnx.tensors import run
 from rollserve.protocol import Invocation
 
-_IMAGENET_MEAN, _IMAGENET_DEVIATION = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+_IMAGENET_MEAN, _IMAGENET_DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 class Classifier:

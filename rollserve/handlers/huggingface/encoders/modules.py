@@ -108,7 +108,8 @@ def with_settings(route: Route, settings: ModelSettings, folders: list[Path]) ->
         chain[slice(places[0], places[0] + 1) if places else slice(place, place)] = [layer]
 
     def find(field: str) -> Path:
-        if path := next(filter(Path.exists, (folder / getattr(settings, field) for folder in folders)), None):
+        name: str = getattr(settings, field)
+        if path := next(filter(Path.exists, (folder / name for folder in folders)), None):
             return path
         raise settings.refusal(field, "the model has no such file or folder. Check the name.")
 

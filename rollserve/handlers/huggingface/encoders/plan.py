@@ -156,7 +156,7 @@ def _check_plain_ranker(model: Checkpoint) -> None:
 
 def _try_out(chain: Chain, task: str, name: str) -> None:
     """Parts that do not fit each other show only when they run."""
-    rows = [(text, text) if task == RERANKING else (text,) for text in _TRIAL]
+    rows: list[tuple[str, ...]] = [(text, text) if task == RERANKING else (text,) for text in _TRIAL]
     try:
         with torch.inference_mode():
             chain.compute(rows, Reading())

@@ -12,7 +12,7 @@ from rollserve.handlers.huggingface.restored.base import WholePipeline
 class ImageToText(WholePipeline):
     _load_image_processor = True
 
-    def __call__(self, inputs: Any = None, *, images: Any = None, **parameters: Any) -> list[Any]:
+    def __call__(self, inputs: Any = None, *, images: Any = None, **parameters: Any) -> Any:
         images = inputs if images is None else images
         options = self._with_defaults(self._options(parameters), {})
         options.pop("batch_size", None)
