@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rollserve.config.deployment import Flags, load_deployment
-from rollserve.config.environment import MODEL_FALLBACKS
+from rollserve.config.environment import BUILT_IN_FALLBACKS, MODEL_FALLBACKS, REFUSED
 from rollserve.config.kinds import Address
 from rollserve.errors import StartupError
 
 # Only these variables go to replicas. Others, such as PATH, HF_HOME and AWS's keys, belong to each node.
-_PREFIXES = ("OPTION_", "ARGS_", "SERVING_", "SAGEMAKER_", "HF_MODEL_")
+_PREFIXES = ("OPTION_", "ARGS_", "SERVING_", "SAGEMAKER_", "HF_MODEL_", "LMCACHE_")
 _NAMES = {
-    *(name for name, _ in MODEL_FALLBACKS),
+    *(name for name, _ in (*MODEL_FALLBACKS, *BUILT_IN_FALLBACKS)),
+    *REFUSED,
     "ALLOW_REQUEST_HANDLER_OVERRIDE",
     "ENABLE_CUDA_GRAPHS",
     "HF_API_TOKEN",
@@ -21,7 +22,10 @@ _NAMES = {
     "HF_TOKEN",
     "HUGGING_FACE_HUB_TOKEN",
     "MAX_CONCURRENT_REQUESTS",
+    "MODEL_FORMAT",
+    "MODEL_ID",
     "MODEL_SERVER_HOME",
+    "TRUST_INSECURE_MODEL_FILES",
 }
 
 

@@ -55,7 +55,7 @@ BUILT_IN_FALLBACKS = (
     ("DENSE_PATH", "dense"),
 )
 _CHANGE_ROPE = "rollserve takes RoPE's scaling from the model. Put it in config.json as rope_scaling, and unset this."
-_REFUSED = {
+REFUSED = {
     "LORA_ADAPTERS": "LoRA adapters are not supported. Merge the adapter into the model, and unset this.",
     "ROPE_FACTOR": _CHANGE_ROPE,
     "ROPE_SCALING": _CHANGE_ROPE,
@@ -107,7 +107,7 @@ class Environment:
 
     def built_in_options(self) -> Iterator[Entry]:
         """These apply only to a model with no code of its own. Raises StartupError for one that cannot apply."""
-        for name, problem in _REFUSED.items():
+        for name, problem in REFUSED.items():
             if entry := self.entry(name):
                 raise refusal(entry, problem)
         return self._renamed(*BUILT_IN_FALLBACKS)
