@@ -126,12 +126,14 @@ def test_bodies_and_replies(host):
     assert (table.body.decode(), table.headers) == (f"{scores[0]!s}\n{scores[1]!s}", {"Content-Type": "text/csv"})
     array = dumped(lambda value, file: np.save(file, value), ROWS)
     assert model.post(array, {"Content-Type": "application/x-npy"}).json == {"predictions": scores.tolist()}
+    assert model.post([["0", "1"]]).json == {"predictions": scores[:1].tolist()}
     for label in ("application/json", "application/jsonlines"):
         lines = model.post('{"inputs": [0, 1]}\n[[1, 0]]\n', {"Content-Type": label}).lines
         assert lines == [{"predictions": [score]} for score in scores[:2].tolist()]
     refusals = [
         ("a,b\n1,2", CSV, "Line 1 of the CSV"),
         ([[1]], {}, "has 1 features, and the model takes 2"),
+        ([[1, "N/A"]], {}, "A feature is no number"),
         ([[1, 2], [3]], {}, "rows differ in length"),
         ({"rows": [1, 2]}, {}, "has no inputs"),
         ([1, 2], {"Accept": "text/xml"}, "Accept 'text/xml' is not supported"),

@@ -164,7 +164,8 @@ class _Handler:
         if xgboost and isinstance(self._model, xgboost.Booster) and not isinstance(features, xgboost.DMatrix):
             if features.shape[-1] != (count := self._model.num_features()):  # XGBoost would take the rest as missing.
                 raise InvalidRequestError(f"A row has {features.shape[-1]} features, and the model takes {count}.")
-            features = xgboost.DMatrix(features, feature_names=self._model.feature_names if is_array else None)
+            names = self._model.feature_names if is_array else None
+            features = xgboost.DMatrix(_numbers(features) if is_array else features, feature_names=names)
         return self._model.predict(features)
 
     def _write(self, result: Any, accept: str) -> Output:
@@ -185,6 +186,13 @@ def _features(body: Any) -> Any:
         return np.atleast_2d(body["inputs"] if isinstance(body, dict) else body)
     except ValueError:
         raise InvalidRequestError("The rows differ in length. Give each a value for every feature.") from None
+
+
+def _numbers(rows: Any) -> Any:
+    try:
+        return rows.astype(float) if rows.dtype.kind in "OU" else rows
+    except (ValueError, TypeError) as error:
+        raise InvalidRequestError(f"A feature is no number ({str(error)[:100]}). Send null for a gap.") from None
 
 
 def _to_csv(result: Any) -> str:
