@@ -1,3 +1,3 @@
-from rollserve.sessions import Session, SessionManager
+from rollserve.worker.djl.api.session_manager import Session, SessionManager
 
 __all__ = ["Session", "SessionManager"]

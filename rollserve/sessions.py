@@ -52,11 +52,6 @@ class Session:
         except (FileNotFoundError, IsADirectoryError):
             return d
 
-    def get_as_numpy(self, key: str, shape: Any, dtype: Any = "float32", create: bool = False) -> Any:
-        import numpy as np  # late, since the front-end does without it
-
-        return np.memmap(self._path(key), dtype, "w+" if create else "r+", shape=shape)
-
     def remove(self) -> bool:
         """Of several processes that close a session at once, only one can rename its folder."""
         try:
@@ -72,6 +67,8 @@ class Session:
 
 class SessionManager:
     """`properties` are a handler's: the model's settings, without their `option.` prefix."""
+
+    _session_class = Session
 
     def __init__(self, properties: Mapping[str, Any]) -> None:
         self.expiration = int(properties.get("sessions_expiration") or DEFAULT_EXPIRATION_S)
@@ -89,7 +86,7 @@ class SessionManager:
     def create_session(self) -> Session:
         for expired in (session for session in self.sessions.values() if session.has_expired):
             shutil.rmtree(expired.files_path, ignore_errors=True)
-        session = Session(str(uuid.uuid4()), self.sessions_path, time.time() + self.expiration)
+        session = self._session_class(str(uuid.uuid4()), self.sessions_path, time.time() + self.expiration)
         Path(session.files_path).mkdir(mode=0o700, parents=True)
         session.put(_EXPIRATION_KEY, session.expiration_ts)
         return session
@@ -117,7 +114,7 @@ class SessionManager:
             is_ours = _ID.fullmatch(session_id) and Path(self.sessions_path, session_id).lstat().st_uid == os.geteuid()
         except OSError:
             return None
-        return Session(session_id, self.sessions_path) if is_ours else None
+        return self._session_class(session_id, self.sessions_path) if is_ours else None
 
 
 def _default_folder() -> Path:

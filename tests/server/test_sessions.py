@@ -9,7 +9,7 @@ from pathlib import Path
 import boto3
 import pytest
 
-from rollserve.sessions import SessionManager
+from djl_python import SessionManager
 from tests.support.mocks import DUMMY_AWS
 from tests.support.server import Server, scripted_model
 
