@@ -111,17 +111,17 @@ def _model_class(config: PretrainedConfig) -> Any:
     classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if config.is_encoder_decoder:
         classes = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-    if type(config) not in classes and hasattr(config, "vision_config"):
+    if type(config) in classes:
+        return classes[type(config)]
+    if hasattr(config, "vision_config"):
         raise StartupError(
             f"This is a vision model, of type {config.model_type}, and rollserve's own engine cannot run it. To serve "
             "its text, set option.entryPoint=vllm. To give it images, call it from a model.py or an inference.py."
         )
-    if type(config) not in classes:
-        raise StartupError(
-            f"transformers {transformers.__version__} cannot generate text with a model of type {config.model_type}. "
-            "Check option.task."
-        )
-    return classes[type(config)]
+    raise StartupError(
+        f"transformers {transformers.__version__} cannot generate text with a model of type {config.model_type}. "
+        "Check option.task."
+    )
 
 
 def _int8_refusal(why: str) -> StartupError:
