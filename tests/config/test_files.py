@@ -58,7 +58,11 @@ def test_reads_as_meant(tmp_path, form):
         ("option.gpu_memory_utilization=90", "1: option.gpu_memory_utilization=90: expected a number above 0, up to 1"),
         ("option.predict_timeout=nan", "1: option.predict_timeout=nan: expected a number above 0"),
         ("job_queue_size=1_000", "1: job_queue_size=1_000: expected an integer"),
-        ("engine=MXNet", "1: engine=MXNet: expected one of Python, OnnxRuntime, Rust, PyTorch, MPI, DeepSpeed; export"),
+        (
+            "engine=MXNet",
+            "1: engine=MXNet: expected one of Python, OnnxRuntime, Rust, PyTorch, MPI, DeepSpeed; "
+            "export any other engine's model",
+        ),
         (
             "option.model_id=org/name # mine",
             "1: option.model_id=org/name # mine: a comment must have a line of its own",
