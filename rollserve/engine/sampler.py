@@ -20,6 +20,8 @@ Ids = NDArray[np.intp]
 GREEDY_BELOW = 1e-5  # A lower temperature is greedy in effect, and would overflow.
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 _SEGMENT = 256
+_SAMPLE_SHARE = 16
+_FIRST_FLOOR = 32
 
 
 class Draw(NamedTuple):
@@ -121,12 +123,11 @@ class Sampler:
         sampling = self._sampling
         candidates = None
         if 0 < sampling.top_k < len(logits):
-            candidates = np.flatnonzero(logits >= np.partition(logits, -sampling.top_k)[-sampling.top_k])
+            candidates = _top_k(logits, sampling.top_k)
             logits = logits[candidates]
         weights = _relative_weights(logits, best, min(sampling.temperature, _FLOAT_MAX))
-        floor = max(sampling.min_p, _nucleus_floor(weights, sampling.top_p) if sampling.top_p < 1 else 0)
-        if floor > 0:
-            kept = np.flatnonzero(weights >= floor)
+        if sampling.top_p < 1 or sampling.min_p > 0:
+            kept = _nucleus(weights, sampling.top_p, sampling.min_p)
             candidates, weights = kept if candidates is None else candidates[kept], weights[kept]
         if sampling.typical_p < 1:
             weights = _keep_typical(weights, sampling.typical_p)
@@ -182,14 +183,27 @@ def _relative_weights(logits: Floats, best: float, temperature: float = 1.0) -> 
     return weights
 
 
-def _nucleus_floor(weights: Floats, top_p: float) -> float:
-    """The lowest weight in the smallest set of tokens that holds `top_p` of the total."""
+def _top_k(logits: Floats, count: int) -> Ids:
+    """Ties are all kept. The top of a sample bounds that of the whole from below, so few logits need ordering."""
+    sample = logits[: max(count, len(logits) // _SAMPLE_SHARE)]
+    likely = np.flatnonzero(logits >= np.partition(sample, -count)[-count])
+    return likely[np.flatnonzero(logits[likely] >= np.partition(logits[likely], -count)[-count])]
+
+
+def _nucleus(weights: Floats, top_p: float, min_p: float) -> Ids:
+    """The smallest set of tokens that holds `top_p` of the total weight, with any that tie and none below `min_p`."""
+    if top_p >= 1:
+        return np.flatnonzero(weights >= min_p)
     total = float(weights.sum())
-    # Tokens below this weight cannot add up to the mass that is left out, so they need no sorting.
+    # Lighter tokens than this cannot add up to what is left out. A far higher floor is usually enough, and sorts less.
     negligible = (1 - top_p) * total / len(weights)
-    heavy = np.sort(weights[weights >= min(negligible, 1)])[::-1]
-    last = int(np.cumsum(heavy, dtype=np.float64).searchsorted(top_p * total))
-    return float(heavy[min(last, len(heavy) - 1)])
+    for floor in (negligible * _FIRST_FLOOR, negligible):
+        heavy = np.flatnonzero(weights >= min(floor, 1))
+        ordered = np.sort(weights[heavy])[::-1]
+        last = int(np.cumsum(ordered, dtype=np.float64).searchsorted(top_p * total))
+        if last < len(ordered):
+            break
+    return heavy[weights[heavy] >= max(min_p, float(ordered[min(last, len(ordered) - 1)]))]
 
 
 def _keep_typical(weights: Floats, mass: float) -> Floats:
