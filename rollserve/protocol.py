@@ -246,7 +246,7 @@ Event = Update | Reply | Failure
 
 class Step(_Message):
     events: list[Event]
-    usage: tuple[int, float, int] | None = None  # the fields of an engine's Usage
+    usage: tuple[int, float, int, int, int] | None = None  # the fields of an engine's Usage
 
 
 Request = Generate | Invoke | Cancel | Ping

@@ -12,7 +12,13 @@ class Entrypoint:
 
 
 _LMCACHE = ("kv_transfer_config", "lmcache_config_file", "lmcache_auto_config", "kv_offloading_size")
-_OUR_ENGINE = ("runner", "gpu_memory_utilization", "kv_cache_mb", "prefix_caching", *_LMCACHE)
+_SPECULATION = ("speculative_config", "draft_model", "draft_length", "ngram_min", "ngram_max")
+_SHARED_WITH_VLLM = (
+    *("gpu_memory_utilization", "kv_cache_mb", "kv_cache_dtype", "prefix_caching"),
+    *_LMCACHE,
+    *_SPECULATION,
+)
+_OUR_ENGINE = ("runner", "compute_dtype", *_SHARED_WITH_VLLM)
 
 ENTRYPOINTS = {
     "huggingface": Entrypoint(
@@ -38,12 +44,7 @@ ENTRYPOINTS = {
     "openvino": Entrypoint(
         model_files=("openvino_model.xml",), settings=("kv_cache_mb", "prefix_caching", "openvino_device")
     ),
-    "vllm": Entrypoint(
-        settings=(
-            *("gpu_memory_utilization", "kv_cache_mb", "prefix_caching", "executor", "enforce_eager"),
-            *("chunked_prefill", *_LMCACHE),
-        )
-    ),
+    "vllm": Entrypoint(settings=("executor", "enforce_eager", "chunked_prefill", *_SHARED_WITH_VLLM)),
     "onnx": Entrypoint(),
     "sagemaker": Entrypoint(djl_names=("sagemaker",), settings=_OUR_ENGINE),
 }

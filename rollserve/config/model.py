@@ -13,6 +13,7 @@ from rollserve.config.entrypoints import ENTRYPOINTS
 from rollserve.config.kinds import BOOLEAN, TEXT, choice, integer, positive
 from rollserve.config.schema import built_in, resolve, setting
 from rollserve.config.specs import without_zoo_urls
+from rollserve.config.speculation import SpeculationSettings
 from rollserve.config.tabular import TabularSettings
 from rollserve.config.tasks import INERT_TASK_KEYS, TaskSettings
 from rollserve.config.vendors import INERT_VENDOR_KEYS, VendorSettings
@@ -37,15 +38,19 @@ _ROLLING_BATCH = choice(
     "auto", "disable", "vllm", "trtllm", "tnx", aliases=dict.fromkeys(("scheduler", "lmi-dist", "deepspeed"), "auto")
 )
 _QUANTIZE = kinds.Kind(
-    "int8, or another that the entrypoint has", lambda text: {"static_int8": "int8"}.get(text.lower(), text.lower())
+    "int8, int4, or another that the entrypoint has",
+    lambda text: {"static_int8": "int8"}.get(text.lower(), text.lower()),
 )
-_DTYPE = choice(
-    "auto", "fp32", "fp16", "bf16", "int8", aliases={"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_FLOAT_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_DTYPE = choice("auto", "fp32", "fp16", "bf16", "int8", aliases=_FLOAT_NAMES)
+_COMPUTE_DTYPE = choice("auto", "fp32", "bf16", aliases={"float32": "fp32", "bfloat16": "bf16"})
+_CACHE_DTYPE = kinds.Kind(
+    "auto, fp32, fp16, bf16, int8, or one of vLLM's", lambda text: _FLOAT_NAMES.get(text.lower(), text.lower())
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings(TabularSettings, TaskSettings, VendorSettings):
+class ModelSettings(SpeculationSettings, TabularSettings, TaskSettings, VendorSettings):
     compat: str = setting("compat", choice(*CONTAINERS), DEFAULT, "The container whose defaults and replies apply")
 
     # What to load
@@ -69,13 +74,24 @@ class ModelSettings(TabularSettings, TaskSettings, VendorSettings):
     runner: str = built_in(
         "option.runner", choice("auto", "native", "torch", "fallback"), "auto", "Which runner computes the model"
     )
-    dtype: str = built_in("option.dtype", _DTYPE, "auto", "Width of the weights; on CPU, arithmetic is always fp32")
+    dtype: str = built_in(
+        "option.dtype", _DTYPE, "auto", "Width of the weights; on a CPU it does not narrow the arithmetic"
+    )
     quantize: str | None = built_in(
         "option.quantize",
         _QUANTIZE,
         None,
-        "Weight quantization; on our own engine, `int8` needs the native runner",
+        "Weight quantization; on our own engine, `int8` and `int4` need the native runner",
         "option.quantization",
+    )
+    compute_dtype: str = built_in(
+        "option.compute_dtype",
+        _COMPUTE_DTYPE,
+        "auto",
+        "Float arithmetic of the native runner; see [the modes](performance.md#modes)",
+    )
+    kv_cache_dtype: str = built_in(
+        "option.kv_cache_dtype", _CACHE_DTYPE, "auto", "Type of the KV cache; on the native runner, `fp8` means `int8`"
     )
     load_in_8bit: bool = built_in(
         "option.load_in_8bit",

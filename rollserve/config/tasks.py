@@ -140,7 +140,7 @@ class TaskSettings(Settings):
 
     def changes(self, field: str) -> bool:
         """Whether a setting differs from its default."""
-        return bool(getattr(self, field) != getattr(TaskSettings(), field))
+        return bool(getattr(self, field) != getattr(type(self)(), field))
 
     def refuse_unsupported_arguments(self) -> None:
         """For a model that DJL would give to a translator."""

@@ -106,8 +106,6 @@ INERT_VENDOR_KEYS = (
     "option.load_split_model",
     "option.rolling_batch_strategy",
     "option.save_mp_checkpoint_path",
-    "option.speculative_draft_model",
-    "option.speculative_length",
     "option.unroll",
     # vLLM's. Those that would change the output are refused when a model is planned.
     *vllm_arguments.TUNING,

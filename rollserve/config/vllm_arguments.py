@@ -59,14 +59,14 @@ UNSUPPORTED = {fold(key): row for key, row in (OWNED | ONLY_ON_VLLM).items()}
 TUNING = tuple(
     f"option.{name}"
     for name in (
-        *("block_size", "num_gpu_blocks_override", "kv_cache_memory_bytes", "kv_cache_dtype", "calculate_kv_scales"),
+        *("block_size", "num_gpu_blocks_override", "kv_cache_memory_bytes", "calculate_kv_scales"),
         *("swap_space", "cpu_offload_gb", "cpu_offload_gb_per_gpu", "kv_offloading_backend", "preemption_mode"),
         *("prefix_caching_hash_algo", "use_v2_block_manager", "disable_hybrid_kv_cache_manager"),
         *("async_scheduling", "num_scheduler_steps", "scheduling_policy", "scheduler_delay_factor", "stream_interval"),
         *("long_prefill_token_threshold", "max_num_partial_prefills", "max_long_partial_prefills"),
         *("compilation_config", "optimization_level", "performance_mode", "max_seq_len_to_capture"),
         *("cuda_graph_sizes", "cudagraph_capture_sizes", "max_cudagraph_capture_size", "model_impl"),
-        *("attention_backend", "attention_config", "moe_backend", "disable_cascade_attn", "speculative_config"),
+        *("attention_backend", "attention_config", "moe_backend", "disable_cascade_attn"),
         *("disable_custom_all_reduce", "enable_expert_parallel", "all2all_backend", "enable_eplb"),
         *("download_dir", "max_parallel_loading_workers", "model_loader_extra_config", "safetensors_load_strategy"),
         *("disable_log_stats", "disable_log_requests", "use_tqdm_on_load", "language_model_only", "max_logprobs"),

@@ -57,10 +57,10 @@ class BlockPool:
         sequence.num_computed = len(shared) * BLOCK_SIZE
         return self.grow(sequence)
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Extends a sequence's table to cover all its tokens, if there are enough free blocks."""
-        num_missing = blocks_for(len(sequence.token_ids)) - len(sequence.block_table)
-        if num_missing > self.num_free:
+    def grow(self, sequence: Sequence, num_draft_tokens: int = 0, num_spare: int = 0) -> bool:
+        """Extends a sequence's table to cover its tokens and a draft, if that leaves `num_spare` blocks free."""
+        num_missing = blocks_for(len(sequence.token_ids) + num_draft_tokens) - len(sequence.block_table)
+        if num_missing > 0 and num_missing + num_spare > self.num_free:
             return False
         for _ in range(num_missing):
             block = self._take()

@@ -12,7 +12,7 @@ from rollserve import host
 from rollserve.engine import sizing
 from rollserve.engine.blocks import BlockPool
 from rollserve.engine.interface import Limits
-from rollserve.engine.plan import EngineOptions, EnginePlan
+from rollserve.engine.plan import EngineOptions, EnginePlan, SpeculationPlan
 from rollserve.engine.rolling import RollingBatchEngine
 from rollserve.engine.runners import pretrained
 from rollserve.engine.runners.base import DeviceRunner, Runner
@@ -20,6 +20,11 @@ from rollserve.engine.runners.cuda.device import Gpu
 from rollserve.engine.runners.native.runner import NativeRunner
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.sequence import BLOCK_SIZE, blocks_for
+from rollserve.engine.speculation.draft_model import ModelDrafter
+from rollserve.engine.speculation.drafter import Drafter
+from rollserve.engine.speculation.ngrams import NgramDrafter
+from rollserve.engine.speculation.speculator import Speculator
+from rollserve.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -27,15 +32,23 @@ _UNMEASURED_GPU_FRACTION = 0.8  # of the spare memory, for a runner that does no
 _IDLE_WINDOWS = 2  # how much finished requests' prefixes may add to memory, unless the cache's size was given
 
 
-def build_engine(folder: Path, plan: EnginePlan, report: Callable[[str], None] = lambda _: None) -> RollingBatchEngine:
+def build_engine(
+    folder: Path,
+    plan: EnginePlan,
+    report: Callable[[str], None] = lambda _: None,
+    speculation: SpeculationPlan | None = None,
+) -> RollingBatchEngine:
     options, num_windows = plan.options, sizing.windows_per_sequence(plan)
     torch.set_num_threads(options.num_threads)
     # cuDNN's attention builds a plan for each new shape, and the number of keys grows at every step.
     torch.backends.cuda.enable_cudnn_sdp(False)
     runner = _load_runner(folder, plan, report)
+    drafter = _load_drafter(speculation, plan, runner, report) if speculation else None
+    runners = [runner, drafter.runner] if isinstance(drafter, ModelDrafter) else [runner]
 
-    cache_bytes, block_bytes = _cache_bytes(runner, options), runner.bytes_per_token * BLOCK_SIZE
-    window, remedy = sizing.fit_window(plan, cache_bytes, runner.bytes_per_token)
+    cache_bytes, bytes_per_token = _cache_bytes(runner, options), sum(each.bytes_per_token for each in runners)
+    block_bytes = bytes_per_token * BLOCK_SIZE
+    window, remedy = sizing.fit_window(plan, cache_bytes, bytes_per_token)
     if remedy:
         logger.warning("The KV cache is small, so the context window is cut to %d tokens. %s.", window, remedy)
     num_blocks, blocks_per_sequence = cache_bytes // block_bytes, blocks_for(window * num_windows)
@@ -44,17 +57,20 @@ def build_engine(folder: Path, plan: EnginePlan, report: Callable[[str], None] =
         asked = int(min(options.prefix_cache_mb * sizing.MB, cache_bytes)) // block_bytes
         max_idle_blocks = max(asked, _IDLE_WINDOWS * blocks_per_sequence)
     num_blocks = min(num_blocks, options.max_sequences * blocks_per_sequence + max_idle_blocks)
-    runner.allocate(num_blocks)
+    for each in runners:
+        each.allocate(num_blocks)
     num_tokens, megabytes = num_blocks * BLOCK_SIZE, num_blocks * block_bytes // sizing.MB
     logger.info("context window of %d tokens; KV cache of up to %d tokens (%d MB)", window, num_tokens, megabytes)
 
+    blocks = BlockPool(num_blocks, max_idle_blocks, share_prefixes=runner.paged and options.prefix_caching)
+    speculator = Speculator(drafter, blocks, speculation.length) if drafter and speculation else None
     scheduler = Scheduler(
-        BlockPool(num_blocks, max_idle_blocks, share_prefixes=runner.paged and options.prefix_caching),
+        blocks,
         max_sequences=options.max_sequences,
         max_prefill_tokens=options.max_prefill_tokens or runner.default_prefill_tokens,
         busy_prefill_tokens=None if options.max_prefill_tokens else runner.busy_prefill_tokens,
         split_prompts=runner.paged,
-        on_release=runner.release,
+        on_release=[runner.release, speculator.release] if speculator else [runner.release],
     )
     limits = Limits(
         vocab_size=runner.vocab_size,
@@ -63,10 +79,35 @@ def build_engine(folder: Path, plan: EnginePlan, report: Callable[[str], None] =
         max_total_tokens=window * num_windows,
         continues_prompt=not plan.config.is_encoder_decoder,
     )
-    return RollingBatchEngine(runner, scheduler, limits)
+    return RollingBatchEngine(runner, scheduler, limits, speculator)
 
 
-def _load_runner(folder: Path, plan: EnginePlan, report: Callable[[str], None]) -> Runner:
+def _load_drafter(
+    speculation: SpeculationPlan, plan: EnginePlan, runner: Runner, report: Callable[[str], None]
+) -> Drafter | None:
+    """The model serves without a draft that cannot be loaded, whatever the reason."""
+    draft = speculation.draft
+    try:
+        _require_paged(runner, "The model")
+        if draft is None:
+            return NgramDrafter(speculation.ngram_sizes)
+        draft_runner = _load_runner(draft.fetch_weights(), draft.engine, report, role="the draft's ")
+        _require_paged(draft_runner, "The draft model")
+        window_bytes = blocks_for(plan.window) * BLOCK_SIZE * (runner.bytes_per_token + draft_runner.bytes_per_token)
+        if window_bytes > _cache_bytes(runner, plan.options):
+            raise StartupError("The KV cache has no room for the draft model. Lower option.max_model_len.")
+    except Exception as error:
+        logger.warning("Serving without speculation. %s", error)
+        return None
+    return ModelDrafter(draft_runner, cost=draft.cost, window=draft.engine.window, vocab_size=runner.vocab_size)
+
+
+def _require_paged(runner: Runner, subject: str) -> None:
+    if not runner.paged:
+        raise StartupError(f"{subject} needs the {runner.name} runner, which cannot take a draft back.")
+
+
+def _load_runner(folder: Path, plan: EnginePlan, report: Callable[[str], None], role: str = "") -> Runner:
     """The planned runner, or a slower one if the weights' values or a trial run rule it out."""
     config, options = plan.config, plan.options
 
@@ -79,8 +120,8 @@ def _load_runner(folder: Path, plan: EnginePlan, report: Callable[[str], None]) 
 
     def load(plan: EnginePlan) -> Runner:
         if plan.runner == "native":
-            narrow_to = torch.int8 if options.int8 else options.dtype
-            return NativeRunner(folder, config, num_threads=options.num_threads, narrow_to=narrow_to, report=report)
+            threads, precision = options.num_threads, options.precision
+            return NativeRunner(folder, config, num_threads=threads, precision=precision, report=report)
         # These import transformers' model code, which costs seconds that the native runner is spared.
         from rollserve.engine.runners.cuda.runner import CudaRunner
         from rollserve.engine.runners.fallback import FallbackRunner
@@ -98,7 +139,7 @@ def _load_runner(folder: Path, plan: EnginePlan, report: Callable[[str], None]) 
     why = "; ".join(plan.reasons) or (
         f"it knows the {config.model_type} family" if options.runner == "auto" else "as option.runner asks"
     )
-    logger.info("%s runner (%s, %d threads): %s", runner.name, runner.description, options.num_threads, why)
+    logger.info("%s%s runner (%s, %d threads): %s", role, runner.name, runner.description, options.num_threads, why)
     return runner
 
 

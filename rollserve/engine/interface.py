@@ -86,7 +86,10 @@ class Engine(Protocol):
 class Usage(NamedTuple):
     num_running: int
     kv_fraction: float  # the share that running sequences hold
-    num_preemptions: int  # since start-up
+    # Since start-up:
+    num_preemptions: int
+    num_drafted: int
+    num_accepted: int
 
 
 @runtime_checkable

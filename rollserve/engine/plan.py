@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import transformers
 from transformers import PretrainedConfig
 
+from rollserve.engine.precision import EXACT, Precision
 from rollserve.engine.runners import rope
 from rollserve.engine.runners.base import UnsupportedModelError
 from rollserve.engine.runners.native.runner import check_native
@@ -18,14 +20,14 @@ T = TypeVar("T")
 
 _RUNNERS = ("native", "torch", "fallback")  # fastest first
 _WINDOW_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _DEFAULT_WINDOW = 2048  # for a model that states none
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     runner: str = "auto"
-    dtype: torch.dtype | None = None
-    int8: bool = False
+    precision: Precision = EXACT
     trust_remote_code: bool = False
     max_sequences: int = 32
     max_prefill_tokens: int | None = None
@@ -37,6 +39,11 @@ class EngineOptions:
     num_gpus: int = 0
     gpu_memory_utilization: float = 0.9
     memory_share: float = 1.0  # this engine's part of the free memory, where workers share a device
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """What transformers is asked to load the weights as."""
+        return DTYPES.get(self.precision.weights)
 
 
 @dataclass(frozen=True)
@@ -58,15 +65,29 @@ class EnginePlan:
         why = f"not {self.runner}, because {reason}"
         if self.options.runner != "auto":
             raise StartupError(f"option.runner={self.runner} cannot serve this model: {reason}. Use auto.") from reason
-        if self.options.int8:
-            raise _int8_refusal(why) from reason
+        if self.options.precision.quantizes:
+            raise _quantize_refusal(self.options, why) from reason
         return replace(self, runner=_RUNNERS[_RUNNERS.index(self.runner) + 1], reasons=(*self.reasons, why))
+
+
+@dataclass(frozen=True)
+class DraftPlan:
+    engine: EnginePlan
+    fetch_weights: Callable[[], Path]
+    cost: float  # the size of its weights over that of the model's
+
+
+@dataclass(frozen=True)
+class SpeculationPlan:
+    length: int  # the most draft tokens for one sequence in one step
+    ngram_sizes: range = range(0)
+    draft: DraftPlan | None = None  # Without it, n-grams draft.
 
 
 def plan_engine(config: PretrainedConfig, weights: Weights, options: EngineOptions) -> EnginePlan:
     runner = _RUNNERS[0] if options.runner == "auto" else options.runner
-    if options.int8 and runner != "native":
-        raise _int8_refusal(f"option.runner={runner}")
+    if options.precision.quantizes and runner != "native":
+        raise _quantize_refusal(options, f"option.runner={runner}")
     fastest = EnginePlan(config, options, context_window(config, options.max_model_len), runner)
     return fastest.try_runners(lambda plan: _check_runner(plan, weights))[0]
 
@@ -124,5 +145,6 @@ def _model_class(config: PretrainedConfig) -> Any:
     )
 
 
-def _int8_refusal(why: str) -> StartupError:
-    return StartupError(f"option.quantize=int8 needs the native runner ({why}). Remove option.quantize.")
+def _quantize_refusal(options: EngineOptions, why: str) -> StartupError:
+    width = options.precision.weights
+    return StartupError(f"option.quantize={width} needs the native runner ({why}). Remove option.quantize.")

@@ -1,5 +1,6 @@
-"""The rolling batch: a step is schedule, run, sample."""
+"""The rolling batch: a step is schedule, draft, run, commit."""
 
+import contextlib
 import time
 from dataclasses import dataclass, field, replace
 
@@ -8,6 +9,7 @@ from rollserve.engine.runners.base import DeviceRunner, Runner
 from rollserve.engine.sampler import Draw, Drawn, Floats, Sampler, require_finite, score
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.sequence import Chunk, Sequence
+from rollserve.engine.speculation.speculator import Speculator
 from rollserve.errors import GenerationError, InvalidRequestError
 from rollserve.sampling import Sampling
 
@@ -22,12 +24,19 @@ class _Request:
     constraint: Constraint | None
     prompt_scores: list[Score] = field(default_factory=list)
 
+    @property
+    def must_wait(self) -> bool:
+        return self.constraint is not None and not self.constraint.is_ready()
+
 
 class RollingBatchEngine:
-    def __init__(self, runner: Runner, scheduler: Scheduler, limits: Limits) -> None:
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler, limits: Limits, speculator: Speculator | None = None
+    ) -> None:
         self.runner = runner
         self.scheduler = scheduler
         self.limits = replace(limits, can_resume=True)
+        self._speculator = speculator
         self._requests: dict[int, _Request] = {}
         self._device_runner = runner if isinstance(runner, DeviceRunner) else None
 
@@ -51,26 +60,32 @@ class RollingBatchEngine:
 
     def step(self) -> list[Delta]:
         for request in self._requests.values():
-            if request.constraint:
-                request.sequence.is_paused = not request.constraint.is_ready()
+            request.sequence.is_paused = request.must_wait
         if not (chunks := self.scheduler.schedule()):
             time.sleep(_PAUSE_S)
             return []
+        if self._speculator:
+            self._speculator.extend(chunks, self._num_left)
         deltas = []
         for chunk, outcome in zip(chunks, self._run(chunks), strict=True):
-            if chunk.num_logits and (delta := self._consume(chunk, outcome)):
+            if chunk.num_logits and (delta := self._commit(chunk, outcome)):
                 deltas.append(delta)
                 if delta.finish:
                     self.abort(delta.rid)
         return deltas
 
     def usage(self) -> Usage:
-        scheduler, blocks = self.scheduler, self.scheduler.blocks
-        return Usage(len(scheduler.running), 1 - blocks.num_free / blocks.num_blocks, scheduler.num_preemptions)
+        scheduler, blocks, speculator = self.scheduler, self.scheduler.blocks, self._speculator
+        drafts = (speculator.num_drafted, speculator.num_accepted) if speculator else (0, 0)
+        held = 1 - blocks.num_free / blocks.num_blocks
+        return Usage(len(scheduler.running), held, scheduler.num_preemptions, *drafts)
 
     def close(self) -> None:
         for rid in list(self._requests):
             self.abort(rid)
+
+    def _num_left(self, sequence: Sequence) -> int:
+        return self._requests[sequence.rid].sampling.max_new_tokens - sequence.num_generated
 
     def _run(self, chunks: list[Chunk]) -> list[Drawn | Floats]:
         """Returns each chunk's logits, or the token that the device drew."""
@@ -84,11 +99,13 @@ class RollingBatchEngine:
             return None
         return self._requests[chunk.sequence.rid].sampler.as_draw(position=chunk.end)
 
-    def _consume(self, chunk: Chunk, outcome: Drawn | Floats) -> Delta | None:
+    def _commit(self, chunk: Chunk, outcome: Drawn | Floats) -> Delta | None:
         request = self._requests[chunk.sequence.rid]
         try:
             if isinstance(outcome, Drawn):
                 return self._take_drawn(request, outcome)
+            if chunk.draft_ids:
+                return self._verify_draft(request, chunk, outcome)
             return self._take_logits(request, chunk, outcome)
         except (GenerationError, InvalidRequestError) as error:
             is_invalid = isinstance(error, InvalidRequestError)
@@ -105,10 +122,30 @@ class RollingBatchEngine:
         known_ids = sequence.token_ids[chunk.end - chunk.num_logits + 1 : chunk.end + 1]
         for row, token in zip(logits, known_ids, strict=False):
             request.prompt_scores.append(score(row, token, sampling.num_top_logprobs))
-        if sequence.num_pending:
-            return None
-        token = request.sampler.sample(logits[-1], position=chunk.end)
-        token_score = score(logits[-1], token, sampling.num_top_logprobs) if sampling.logprobs else None
+        return None if sequence.num_pending else self._sample(request, logits[-1])
+
+    def _verify_draft(self, request: _Request, chunk: Chunk, logits: Floats) -> Delta:
+        """Samples as it would without a draft, and goes on to the next row for as long as the draft had that token."""
+        deltas = [self._sample(request, logits[0])]
+        # After an error the tokens so far are sent, and the next step meets that error again.
+        with contextlib.suppress(GenerationError, InvalidRequestError):
+            for drafted, row in zip(chunk.draft_ids, logits[1:], strict=True):
+                if deltas[-1].finish or request.sequence.token_ids[-1] != drafted or request.must_wait:
+                    break
+                deltas.append(self._sample(request, row))
+                self.scheduler.accept_draft_token(request.sequence)
+        assert self._speculator
+        self._speculator.record(chunk, num_accepted=len(deltas) - 1)
+        token_ids, scores = (
+            [delta.token_ids[0] for delta in deltas],
+            [each for delta in deltas for each in delta.scores],
+        )
+        return Delta(request.sequence.rid, token_ids, scores, deltas[-1].finish)
+
+    def _sample(self, request: _Request, logits: Floats) -> Delta:
+        sampling = request.sampling
+        token = request.sampler.sample(logits, position=len(request.sequence.token_ids))
+        token_score = score(logits, token, sampling.num_top_logprobs) if sampling.logprobs else None
         return self._extend(request, token, token_score)
 
     @staticmethod

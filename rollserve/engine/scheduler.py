@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from rollserve.engine.blocks import BlockPool
 from rollserve.engine.sequence import Chunk, Sequence
@@ -31,7 +31,7 @@ class Scheduler:
         max_prefill_tokens: int,
         busy_prefill_tokens: int | None = None,
         split_prompts: bool = True,
-        on_release: Callable[[Sequence], None] = lambda _: None,
+        on_release: Collection[Callable[[Sequence], None]] = (),
     ) -> None:
         self.blocks = blocks
         self.waiting: dict[int, Sequence] = {}
@@ -62,6 +62,10 @@ class Scheduler:
             least_budget = budget if chunks else budget // 4  # A step that decodes has a small budget already.
             chunks += self._prefill(sorted(prompts, key=_ARRIVAL), budget, least_budget)
         return chunks
+
+    def accept_draft_token(self, sequence: Sequence) -> None:
+        """Says that the step computed the sequence's next token too. Only now may its block be published."""
+        self._advance(sequence, 1)
 
     def _decode(self) -> list[Chunk]:
         chunks, index = [], 0
@@ -146,4 +150,5 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.blocks.release(sequence)
-        self._on_release(sequence)
+        for release in self._on_release:
+            release(sequence)

@@ -33,13 +33,27 @@ class Sequence:
 
 @dataclass(slots=True)
 class Chunk:
-    """Positions `start` to `end` of a sequence. Logits are wanted for the last `num_logits` of them."""
+    """Positions `start` to `end` of a sequence. Logits are wanted for the last `num_logits` of them.
+
+    A chunk may end in a draft of the tokens that follow the sequence.
+    """
 
     sequence: Sequence
     start: int
     end: int
     num_logits: int
+    draft_ids: tuple[int, ...] = ()
 
     @property
     def token_ids(self) -> list[int]:
-        return self.sequence.token_ids[self.start : self.end]
+        return [*self.sequence.token_ids[self.start : self.end], *self.draft_ids]
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it computes nothing but the newest token, after at least one has been generated."""
+        return self.start == len(self.sequence.token_ids) - 1 and self.sequence.num_generated > 0
+
+    def add_draft(self, token_ids: list[int]) -> None:
+        self.draft_ids = tuple(token_ids)
+        self.end += len(token_ids)
+        self.num_logits += len(token_ids)

@@ -8,6 +8,7 @@ from rollserve import host
 from rollserve.engine.interface import MemoryEstimate
 from rollserve.engine.plan import EngineOptions, EnginePlan
 from rollserve.engine.runners.cuda.device import Gpu
+from rollserve.engine.runners.native.arithmetic import Arithmetic
 from rollserve.engine.sequence import BLOCK_SIZE
 from rollserve.engine.weights import Weights
 from rollserve.errors import OutOfMemoryError, StartupError
@@ -93,34 +94,40 @@ def _compute_width(plan: EnginePlan) -> int:
     return dtype.itemsize if plan.options.num_gpus and isinstance(dtype, torch.dtype) else 4
 
 
-def _weight_width(plan: EnginePlan, stored: int) -> int:
-    if plan.runner != "native":
-        return _compute_width(plan)
-    return 1 if plan.options.int8 else min(stored, (plan.options.dtype or torch.float64).itemsize)
+def _weight_width(plan: EnginePlan, stored: int) -> float:
+    return (
+        Arithmetic.choose(plan.options.precision).weight_bytes(stored)
+        if plan.runner == "native"
+        else _compute_width(plan)
+    )
 
 
 def _bytes_per_token(plan: EnginePlan) -> int:
     """The size of one token's keys and values, or 0 if only loading the model can tell."""
     config = plan.config.get_text_config(decoder=True)
     try:
-        size = config.hidden_size
-        if plan.runner != "fallback":
-            if any(getattr(config, name, None) for name in _UNUSUAL_ATTENTION):
-                return 0
-            head_size = getattr(config, "head_dim", None) or size // config.num_attention_heads
-            size = head_size * (getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
-        return int(2 * config.num_hidden_layers * size * _compute_width(plan))
+        if plan.runner == "fallback":
+            return int(2 * config.num_hidden_layers * config.hidden_size * _compute_width(plan))
+        if any(getattr(config, name, None) for name in _UNUSUAL_ATTENTION):
+            return 0
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        per_head = 2 * head_size * _compute_width(plan)
+        if plan.runner == "native":
+            per_head = Arithmetic.choose(plan.options.precision).bytes_per_head(head_size)
+        num_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        return int(config.num_hidden_layers * num_heads * per_head)
     except (AttributeError, TypeError):
         return 0
 
 
 def _remedies(plan: EnginePlan, num_workers: int) -> str:
-    on_gpu = plan.options.num_gpus > 0
+    on_gpu, precision = plan.options.num_gpus > 0, plan.options.precision
     applies = {
         "Use a larger GPU" if on_gpu else "Give the server more memory": True,
         "lower minWorkers": num_workers > 1,
         "raise option.tensor_parallel_degree": on_gpu,
         "set option.dtype=bf16": on_gpu and _compute_width(plan) > 2,
-        "set option.quantize=int8": plan.runner == "native" and not plan.options.int8,
+        "set option.quantize=int8": plan.runner == "native" and not precision.quantizes,
+        "set option.quantize=int4": precision.weights == "int8",
     }
     return ", ".join(remedy for remedy, does_apply in applies.items() if does_apply)

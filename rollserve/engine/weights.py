@@ -44,10 +44,10 @@ class Weights:
         dtype = _FLOATS.get(str(config.get("dtype") or config.get("torch_dtype")), "F32")
         return cls(files, None, {dtype: num_bytes // _width(dtype)} if num_bytes else None)
 
-    def num_bytes(self, float_width: Callable[[int], int] = lambda stored: stored) -> int:
+    def num_bytes(self, float_width: Callable[[int], float] = lambda stored: stored) -> int:
         """`float_width` maps a float's stored width to its width in memory. Other types keep their width."""
         return sum(
-            count * (float_width(_width(dtype)) if dtype in _FLOATS.values() else _width(dtype))
+            int(count * (float_width(_width(dtype)) if dtype in _FLOATS.values() else _width(dtype)))
             for dtype, count in (self.counts or {}).items()
         )
 

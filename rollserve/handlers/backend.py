@@ -30,6 +30,8 @@ class LoadContext:
     notes: Notes = field(default_factory=Notes)
     # An engine that runs in other processes adds a check, which raises once they have died. That ends the worker.
     health_checks: list[Callable[[], None]] = field(default_factory=list, kw_only=True)
+    # Turns a location such as option.model_id into an absolute folder, which it may fetch. A Hub id stays as it is.
+    locate: Callable[[str], str] = field(default=str, kw_only=True)
     # A worker sees the memory that others have taken. `rollserve check` sets these for workers that have not started.
     num_workers: int = 1
     reserved_bytes: int = 0

@@ -23,11 +23,13 @@ class Staging:
 
 def with_local_weights(context: LoadContext, staging: Staging) -> LoadContext:
     """Makes option.model_id an absolute folder, unless it is a Hub id."""
-    model, location = context.model, context.model.settings.model_id
-    if not location:
-        return context
-    places = (Path(model.folder or ".", location), Path(os.path.expanduser(location)))  # noqa: PTH111
-    location = next((str(place.resolve()) for place in places if os.path.exists(place)), location)  # noqa: PTH110
-    if needs_fetching(location):
-        location = str(staging.fetch(location, context.report))
-    return dataclasses.replace(context, model=model.with_settings(model_id=location))
+    model = context.model
+
+    def locate(location: str) -> str:
+        places = (Path(model.folder or ".", location), Path(os.path.expanduser(location)))  # noqa: PTH111
+        location = next((str(place.resolve()) for place in places if os.path.exists(place)), location)  # noqa: PTH110
+        return str(staging.fetch(location, context.report)) if needs_fetching(location) else location
+
+    if model.settings.model_id:
+        model = model.with_settings(model_id=locate(model.settings.model_id))
+    return dataclasses.replace(context, model=model, locate=locate)

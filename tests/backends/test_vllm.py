@@ -82,6 +82,14 @@ def test_its_own_arguments_are_forwarded_without_a_warning(arguments, caplog):
     assert "OPTION_" not in caplog.text
 
 
+def test_djls_flat_keys_for_speculation_become_its_speculative_config(arguments):
+    args = arguments(
+        speculative_model="[ngram]", speculative_length=3, ngram_prompt_lookup_max=4, kv_cache_dtype="bf16"
+    )
+    assert args.speculative_config == {"model": "[ngram]", "num_speculative_tokens": 3, "prompt_lookup_max": 4}
+    assert args.kv_cache_dtype == "bfloat16"
+
+
 def test_a_key_that_it_does_not_get_draws_a_warning(arguments, caplog):
     args = arguments(no_such_thing=1, reasoning_parser="qwen3", language_model_only=False, tokenizer_mode="auto")
     assert (args.reasoning_parser, args.language_model_only) == ("", True)

@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from benchmarks import gpu as benchmark
+from rollserve.engine.precision import Precision
 from rollserve.engine.runners import cuda
 from rollserve.engine.runners.cuda.attention import KernelBatch
 from rollserve.engine.runners.cuda.graphs import DecodeGraphs, batch_sizes
@@ -75,10 +76,10 @@ class TestOnAGpu:
         assert engine.runner.uses_kernels
         assert engine.runner.uses_graphs or family == "gpt_oss"
 
-    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+    @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
     def test_a_full_batch_stays_within_gpu_memory_utilization(self, dtype):
         options = {"max_sequences": 256, "max_model_len": 8192, "gpu_memory_utilization": 0.5}
-        engine = engine_for(models.download(models.SMOLLM), num_gpus=1, dtype=dtype, **options)
+        engine = engine_for(models.download(models.SMOLLM), num_gpus=1, precision=Precision(weights=dtype), **options)
         sampling = Sampling(max_new_tokens=32, temperature=1.0, top_p=0.9)
         results = run(engine, [([index + 10] * 500, sampling) for index in range(256)])
         free, total = torch.cuda.mem_get_info()

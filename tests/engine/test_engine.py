@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from rollserve import host
 from rollserve.engine import plan
 from rollserve.engine.interface import flat_token_ids
+from rollserve.engine.precision import Precision
 from rollserve.engine.runners import hooked, native
 from rollserve.engine.runners.base import UnsupportedModelError
 from rollserve.engine.runners.memory import reserve
@@ -25,6 +26,7 @@ from tests.support.engines import engine_for, run, tokens
 
 PROMPT = list(range(10, 50))
 GREEDY = Sampling(max_new_tokens=12)
+INT8 = Precision(weights="int8")
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +75,11 @@ def test_repetition_penalty_equals_transformers(tiny):
     assert tokens(run(engine_for(tiny), [(PROMPT, Sampling(max_new_tokens=40, repetition_penalty=1.7))])) == [expected]
 
 
-@pytest.mark.parametrize("options", [{}, {"int8": True}, {"runner": "torch"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"precision": INT8}, {"precision": Precision(weights="int4", cache="int8")}, {"runner": "torch"}],
+    ids=str,
+)
 def test_numbers_that_overflow_fail_only_their_own_request(tmp_path, options):
     folder = models.save_tiny(tmp_path, "llama")
     edit_weights(folder, lambda weights: weights["model.embed_tokens.weight"][210].fill_(torch.inf))
@@ -153,7 +159,7 @@ def test_longrope_is_native_below_its_switch(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"int8": True, "runner": "torch"}, "option.quantize=int8 needs the native runner"),
+        ({"precision": INT8, "runner": "torch"}, "option.quantize=int8 needs the native runner"),
         ({"max_model_len": 257}, "more than the 256 positions"),
         ({"max_model_len": 256, "kv_cache_mb": 0.05}, "room for 96 tokens.*Raise option.kv_cache_mb"),
         ({"kv_cache_mb": 1e9}, "more than the .* MB of memory"),

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
+from rollserve.engine.precision import Precision
 from rollserve.engine.runners.native import _kernels
 from rollserve.engine.runners.native.runner import NativeRunner
 from rollserve.engine.sequence import Chunk, Sequence
@@ -19,6 +20,15 @@ SHAPES = {
     "wide groups": {"num_attention_heads": 50, "num_key_value_heads": 1, "hidden_size": 50},
 }
 TOKENS = random.Random(1).choices(range(211), k=150)
+
+MODES = {
+    "exact": Precision(),
+    "bf16": Precision(compute="bf16"),
+    "int8": Precision(weights="int8"),
+    "int4 and an int8 cache": Precision(weights="int4", cache="int8"),
+    "an fp16 cache": Precision(cache="fp16"),
+    "a bf16 cache": Precision(cache="bf16"),
+}
 
 instruction_sets = pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
 
@@ -51,15 +61,17 @@ def test_logits_match_float64(tmp_path, shape, dtype):
         expected = models.reference_model(folder, "float64")(torch.tensor([TOKENS])).logits[0].numpy()
     for instruction_set in _kernels.instruction_sets():
         runner = runner_for(folder, instruction_set=instruction_set)
-        assert runner.description == f"{dtype} weights, {instruction_set} kernels"
+        assert (
+            runner.description == f"{dtype} weights, float32 activations, float32 KV cache, {instruction_set} kernels"
+        )
         np.testing.assert_allclose(all_logits(runner), expected, atol=2e-4)
 
 
 @instruction_sets
-@pytest.mark.parametrize("narrow_to", [None, torch.int8])
-def test_logits_are_the_same_bits_in_any_batch(tiny, instruction_set, narrow_to):
-    expected = all_logits(runner_for(tiny, 1, instruction_set=instruction_set, narrow_to=narrow_to))
-    runner, rng = runner_for(tiny, 3, instruction_set=instruction_set, narrow_to=narrow_to), random.Random(3)
+@pytest.mark.parametrize("mode", MODES)
+def test_logits_are_the_same_bits_in_any_batch(tiny, instruction_set, mode):
+    expected = all_logits(runner_for(tiny, 1, instruction_set=instruction_set, precision=MODES[mode]))
+    runner, rng = runner_for(tiny, 3, instruction_set=instruction_set, precision=MODES[mode]), random.Random(3)
     runner._cache[:] = 0xFF  # NaN wherever a token has not been written
     subject, neighbour, start = sequence(), sequence(TOKENS[::-1], first_block=20), 0
     while start < len(TOKENS):
@@ -67,6 +79,21 @@ def test_logits_are_the_same_bits_in_any_batch(tiny, instruction_set, narrow_to)
         logits = runner.forward([Chunk(neighbour, 0, rng.randint(1, 150), 1), Chunk(subject, start, end, end - start)])
         np.testing.assert_array_equal(logits[1:], expected[start:end])
         start = end
+
+
+@instruction_sets
+@pytest.mark.parametrize("mode", MODES)
+def test_sequences_that_share_a_prefix_get_the_same_bits_together(tiny, instruction_set, mode):
+    runner, rng = runner_for(tiny, instruction_set=instruction_set, precision=MODES[mode]), random.Random(4)
+    runner._cache[:] = 0xFF
+    all_logits(runner)
+    chunks, shared = [], sequence().block_table
+    for index, num_shared in enumerate([8, 4, 8, 5, 9, 8, 0]):
+        token_ids = TOKENS[: 16 * num_shared] + rng.choices(range(211), k=rng.choice([1, 2, 17]))
+        own = Sequence(0, token_ids, 1, 0, block_table=[*shared[:num_shared], 20 + 2 * index, 21 + 2 * index])
+        chunks.append(Chunk(own, 16 * num_shared, len(token_ids), 1))
+    together = runner.forward(chunks).copy()
+    np.testing.assert_array_equal(together, [runner.forward([chunk])[0].copy() for chunk in chunks])
 
 
 @instruction_sets
@@ -78,26 +105,46 @@ def test_int8_products_do_not_saturate(tmp_path, instruction_set):
             parameter.fill_(0.5)
         model.save_pretrained(tmp_path)
         expected = model(torch.tensor([TOKENS[:3]])).logits[0].numpy()
-    actual = all_logits(runner_for(tmp_path, instruction_set=instruction_set, narrow_to=torch.int8), TOKENS[:3])
+    actual = all_logits(runner_for(tmp_path, instruction_set=instruction_set, precision=MODES["int8"]), TOKENS[:3])
     np.testing.assert_allclose(actual, expected, rtol=0.02)
 
 
-def test_int8_stays_close_to_float32_on_prose():
-    from benchmarks.quality import PROSE, divergence
+def test_narrow_modes_stay_close_to_float32_on_prose():
+    from benchmarks.quality import PROSE, divergence, logits_of, round_to_q4_0
 
     folder = models.download(models.SMOLLM)
     token_ids = AutoTokenizer.from_pretrained(folder).encode(PROSE.read_text())
     assert len(token_ids) >= 1000
-    exact, quantized = (all_logits(runner_for(folder, narrow_to=to), token_ids) for to in (None, torch.int8))
-    mean_kl, agreement = divergence(exact, quantized)
-    assert 0 < mean_kl <= 0.01
+    exact = all_logits(runner_for(folder), token_ids)
+
+    def error_of(**precision):
+        return divergence(exact, all_logits(runner_for(folder, precision=Precision(**precision)), token_ids))
+
+    mean_kl, agreement = error_of(weights="int8")
+    assert 0 < mean_kl <= 0.006
     assert agreement >= 0.94
+    assert 0 < error_of(weights="int8", cache="int8")[0] <= 0.006
+    assert 0 < error_of(compute="bf16")[0] <= 0.001
+    q4_0 = logits_of(round_to_q4_0(models.reference_model(folder)), token_ids)
+    assert mean_kl < error_of(weights="int4")[0] <= divergence(exact, q4_0)[0]
 
 
 def test_dtype_narrows_weights_and_never_widens_them(tmp_path, tiny):
-    assert runner_for(models.save_tiny(tmp_path, "llama"), narrow_to=torch.float16).description.startswith("float16")
-    assert runner_for(tiny, narrow_to=torch.float32).description.startswith("bfloat16")
-    assert runner_for(tiny, narrow_to=torch.float16).description.startswith("bfloat16")
+    def weights_of(folder, width):
+        return runner_for(folder, precision=Precision(weights=width)).description.split()[0]
+
+    assert weights_of(models.save_tiny(tmp_path, "llama"), "fp16") == "float16"
+    assert weights_of(tiny, "fp32") == weights_of(tiny, "fp16") == "bfloat16"
+
+
+@instruction_sets
+@pytest.mark.parametrize("shape", SHAPES)
+def test_narrow_modes_stay_close_to_float32_at_any_shape(tmp_path, shape, instruction_set):
+    folder = models.save_tiny(tmp_path, "llama", attention_bias=True, mlp_bias=True, **SHAPES[shape])
+    exact = all_logits(runner_for(folder), TOKENS[:40])
+    for mode, precision in MODES.items():
+        actual = all_logits(runner_for(folder, precision=precision, instruction_set=instruction_set), TOKENS[:40])
+        assert np.linalg.norm(actual - exact) / np.linalg.norm(exact) < (0.6 if "int4" in mode else 0.1), mode
 
 
 @pytest.mark.parametrize(

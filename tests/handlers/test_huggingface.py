@@ -1,6 +1,7 @@
 """Loading a checkpoint, in process."""
 
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -8,9 +9,12 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
+from rollserve.engine.runners.native import _kernels
 from rollserve.errors import StartupError
 from rollserve.handlers.checkpoint.hub import ModelSource
+from rollserve.sampling import Sampling
 from tests.support import models
+from tests.support.engines import run
 from tests.support.loading import context_for, load_backend
 
 
@@ -63,6 +67,7 @@ def test_a_broken_checkpoint_explains_itself(tiny, damage, message):
     ("name", "value", "message"),
     [
         ("OPTION_QUANTIZE", "awq", "expected one of int8"),
+        ("OPTION_KV_CACHE_DTYPE", "int3", "expected one of auto, fp32"),
         ("OPTION_TASK", "dancing", "expected one of .*fill-mask"),
         ("OPTION_MODEL_ID", "/no/such/folder", "there is no such folder"),
         ("OPTION_CHAT_TEMPLATE", "missing.jinja", "expected a Jinja template or a file"),
@@ -104,3 +109,84 @@ def test_which_files_of_a_repository_are_fetched(tmp_path, monkeypatch):
     source.fetch_config()
     source.fetch_weights()
     assert list(map(set, fetched)) == [set(small), {"config.json", "model.safetensors"}]
+
+
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_bfloat16", "types"),
+    [
+        ({"OPTION_DTYPE": "bf16"}, True, "bfloat16 float32 float32"),
+        ({"OPTION_KV_CACHE_DTYPE": "FP8_e4m3"}, True, "float32 float32 int8"),
+        ({"OPTION_KV_CACHE_DTYPE": "float16"}, True, "float32 float32 float16"),
+        ({"OPTION_COMPUTE_DTYPE": "bf16"}, True, "bfloat16 bfloat16 bfloat16"),
+        ({"OPTION_COMPUTE_DTYPE": "bf16"}, False, "float32 float32 float16"),
+        ({"OPTION_QUANTIZE": "int4"}, True, "int4 int8 bfloat16"),
+        ({"OPTION_QUANTIZE": "int8"}, False, "int8 int8 float16"),
+        ({"OPTION_QUANTIZE": "int8", "OPTION_KV_CACHE_DTYPE": "fp32"}, False, "int8 int8 float32"),
+    ],
+)
+def test_settings_choose_the_types_of_weights_activations_and_cache(
+    tiny, monkeypatch, caplog, settings, has_bfloat16, types
+):
+    if not has_bfloat16:
+        monkeypatch.setattr(_kernels, "instruction_sets", lambda: ["portable"])
+    elif "bfloat16" in types.split()[1:] and not _kernels.has_bfloat16(_kernels.instruction_sets()[0]):
+        pytest.skip("This processor has no bf16 instructions.")
+    description = load_backend(context_for(tiny, **settings)).engine.runner.description
+    assert [part.split()[0] for part in description.split(", ")[:3]] == types.split()
+    assert ("computes in fp32" in caplog.text) == ("OPTION_COMPUTE_DTYPE" in settings and not has_bfloat16)
+
+
+def test_the_torch_runner_says_that_it_has_no_narrow_cache(tiny, caplog):
+    load_backend(context_for(tiny, OPTION_RUNNER="torch", OPTION_KV_CACHE_DTYPE="fp8"))
+    assert warnings_in(caplog) == ["OPTION_KV_CACHE_DTYPE: option.kv_cache_dtype=fp8 has no effect on the torch runner"]
+
+
+def swap_two_tokens(folder):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocab = tokenizer["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+@pytest.mark.parametrize(
+    ("config", "damage", "reason"),
+    [
+        ({"method": "eagle3"}, str, "Only vLLM has the method 'eagle3'"),
+        ({"method": "draft_model", "model": None}, str, 'needs a "model"'),
+        ({"num_speculative_tokens": "x"}, str, "num_speculative_tokens"),
+        ({"prompt_lookup_min": 3, "prompt_lookup_max": 2}, str, "Lower prompt_lookup_min"),
+        ({"model": "/no/such/folder"}, str, "no such draft model"),
+        ({}, lambda folder: models.save_tiny(folder, "llama", vocab_size=49152, hidden_size=240), "too slow"),
+        ({}, swap_two_tokens, "another vocabulary"),
+        ({}, lambda folder: (folder / "model.safetensors").write_text("?"), "Cannot load the weights"),
+        ({}, lambda folder: resave(folder, "llama", vocab_size=49152, hidden_size=12), "do not fit its config.json"),
+        ({}, lambda folder: models.save_tiny(folder, "bloom", vocab_size=49152), "needs the fallback runner"),
+    ],
+)
+def test_a_model_serves_without_speculation_that_cannot_work(tiny, tmp_path_factory, caplog, config, damage, reason):
+    draft = shutil.copytree(tiny, tmp_path_factory.mktemp("draft") / "model")
+    damage(draft)
+    context = context_for(tiny, OPTION_SPECULATIVE_CONFIG=json.dumps({"model": str(draft)} | config))
+    engine = load_backend(context).engine
+    run(engine, [([5] * 20, Sampling(max_new_tokens=9))])
+    assert engine.usage().num_drafted == 0
+    (warning,) = warnings_in(caplog)
+    assert re.search(f"option.speculative_config: serving without speculation. .*{reason}", warning)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"OPTION_SPECULATIVE_LENGTH": "3"}, "has no effect without option.speculative_model"),
+        ({"OPTION_SPECULATIVE_LENGTH": "many", "OPTION_SPECULATIVE_MODEL": "[ngram]"}, "many: expected an integer"),
+        ({"OPTION_SPECULATIVE_CONFIG": "{'method': 'ngram'}"}, "expected a JSON object"),
+    ],
+)
+def test_a_bad_setting_for_speculation_draws_one_warning(tiny, caplog, settings, expected):
+    load_backend(context_for(tiny, **settings))
+    (warning,) = warnings_in(caplog)
+    assert expected in warning

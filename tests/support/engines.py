@@ -9,9 +9,13 @@ from rollserve.engine.plan import EngineOptions, plan_engine
 from rollserve.engine.weights import read_weights
 
 
-def engine_for(folder, **options):
-    config, options = AutoConfig.from_pretrained(folder), EngineOptions(**options)
-    return build_engine(folder, plan_engine(config, read_weights(folder, vars(config)), options))
+def plan_for(folder, **options):
+    config = AutoConfig.from_pretrained(folder)
+    return plan_engine(config, read_weights(folder, vars(config)), EngineOptions(**options))
+
+
+def engine_for(folder, speculation=None, **options):
+    return build_engine(folder, plan_for(folder, **options), speculation=speculation)
 
 
 def run(engine, requests, *, steps_between=0):

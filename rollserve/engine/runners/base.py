@@ -22,7 +22,7 @@ class Runner(ABC):
     bytes_per_token: int  # of keys and values
     # A step's prefill must be large enough to be efficient, and small enough not to stall running streams.
     default_prefill_tokens: int
-    busy_prefill_tokens: ClassVar[int | None] = None  # a smaller budget for while streams run, if it is efficient too
+    busy_prefill_tokens: int | None = None  # a smaller budget for while streams run, if it is efficient too
 
     @abstractmethod
     def allocate(self, num_blocks: int) -> None:

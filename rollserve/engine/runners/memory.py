@@ -3,19 +3,20 @@
 import contextlib
 import mmap
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 _HUGE_PAGE = 2 << 20
 
 
-def reserve(num_bytes: int, *, huge_pages: bool = True) -> torch.Tensor:
+def reserve(num_bytes: int, *, huge_pages: bool = True) -> NDArray[np.uint8]:
     """Maps zeroed bytes from the kernel. Huge pages spare a streaming read most of its TLB misses."""
     pages = mmap.mmap(-1, num_bytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge_pages:
         with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages, and not every build.
             pages.madvise(mmap.MADV_HUGEPAGE)
-    memory = torch.frombuffer(pages, dtype=torch.uint8)
-    start = -memory.data_ptr() % _HUGE_PAGE
+    memory = np.frombuffer(pages, np.uint8)
+    start = -memory.ctypes.data % _HUGE_PAGE
     return memory[start : start + num_bytes]
 
 
@@ -26,9 +27,9 @@ class Arena:
     _ALIGNMENT = 64
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._rest = np.empty(0, np.uint8)
 
-    def take(self, num_bytes: int) -> torch.Tensor:
+    def take(self, num_bytes: int) -> NDArray[np.uint8]:
         if num_bytes > len(self._rest):
             self._rest = reserve(max(num_bytes, self._RESERVATION))
         taken, self._rest = self._rest[:num_bytes], self._rest[num_bytes + -num_bytes % self._ALIGNMENT :]

@@ -48,7 +48,8 @@ class PagedCache:
         shape = (self._num_slots, *rows.shape[1:])
         if rows.device.type != "cpu":
             return rows.new_empty(shape)
-        return reserve(self._num_slots * rows[0].nbytes, huge_pages=False).view(rows.dtype).view(shape)
+        memory = reserve(self._num_slots * rows[0].nbytes, huge_pages=False)
+        return torch.from_numpy(memory).view(rows.dtype).view(shape)
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ class ModelStats:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     preemptions: int = 0
     restarts: int = 0
     resumed: int = 0

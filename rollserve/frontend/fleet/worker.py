@@ -58,7 +58,7 @@ class Worker:
         self.died_at_work = False  # If so, a request may have been the cause.
         self.kv_fraction = 0.0
         self._num_in_batch: int | None = None
-        self._num_preemptions = 0
+        self._totals = 0, 0, 0  # as the engine last reported them
         self._stats = stats
         self._model = model
         self._placement = placement
@@ -204,9 +204,12 @@ class Worker:
                     logger.info("%s: loaded in %.1f s (pid %d)", self.name, self.ready_since - started, self.pid)
                     self._on_free(self, [])
 
-    def _note_usage(self, num_running: int, kv_fraction: float, num_preemptions: int) -> None:
-        self._stats.preemptions += num_preemptions - self._num_preemptions
-        self._num_in_batch, self.kv_fraction, self._num_preemptions = num_running, kv_fraction, num_preemptions
+    def _note_usage(self, num_running: int, kv_fraction: float, preemptions: int, drafted: int, accepted: int) -> None:
+        stats, (last_preemptions, last_drafted, last_accepted) = self._stats, self._totals
+        stats.preemptions += preemptions - last_preemptions
+        stats.drafted_tokens += drafted - last_drafted
+        stats.accepted_tokens += accepted - last_accepted
+        self._num_in_batch, self.kv_fraction, self._totals = num_running, kv_fraction, (preemptions, drafted, accepted)
 
     def _dispatch(self, events: list[protocol.Event]) -> None:
         may_take_more = False

@@ -26,6 +26,8 @@ COUNTERS = {
     "prompt_tokens": "Tokens of prompts",
     "cached_tokens": "Tokens of prompts that the prefix cache had",
     "generated_tokens": "Tokens generated",
+    "drafted_tokens": "Tokens that speculative decoding drafted",
+    "accepted_tokens": "Drafted tokens that became output",
     "preemptions": "Sequences that gave up their KV blocks, to be computed again",
     "restarts": "Workers that were replaced",
     "resumed": "Sequences that outlived their worker",

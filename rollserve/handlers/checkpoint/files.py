@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
-import torch
 import transformers
 from jinja2 import TemplateError
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig
@@ -27,8 +26,6 @@ from rollserve.handlers.checkpoint.generation import GenerationDefaults, generat
 from rollserve.handlers.checkpoint.hub import ModelSource
 
 logger = logging.getLogger(__name__)
-
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 T = TypeVar("T")
 

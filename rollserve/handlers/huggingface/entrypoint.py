@@ -1,7 +1,7 @@
 """Plans and loads a model on the huggingface entrypoint."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import cast
 
@@ -16,16 +16,23 @@ from rollserve.config.tasks import ENCODER_FIELDS
 from rollserve.engine.build import build_engine
 from rollserve.engine.interface import MemoryEstimate
 from rollserve.engine.plan import EngineOptions, EnginePlan, plan_engine
+from rollserve.engine.precision import QUANTIZED, Precision
+from rollserve.engine.runners.native.arithmetic import Arithmetic
 from rollserve.engine.sizing import estimate_memory, free_memory
 from rollserve.engine.weights import Weights, unreadable
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import Backend, BackendPlan, LoadContext, PipelineBackend
-from rollserve.handlers.checkpoint.files import DTYPES, Checkpoint, read_json
+from rollserve.handlers.checkpoint.files import Checkpoint, read_json
 from rollserve.handlers.checkpoint.onnx import choose_onnx_file, refuse_jvm_formats
 from rollserve.handlers.checkpoint.tasks import CLASSIFICATION, EMBEDDING, GENERATION, RERANKING, choose_task, outline
+from rollserve.handlers.huggingface.speculation import plan_speculation
 from rollserve.handlers.huggingface.translators import TRANSLATORS, as_jvm_engine
 
 logger = logging.getLogger(__name__)
+
+_NARROW_CACHES = ("int8", "fp8", "int4", "nvfp4", "turboquant")
+_PRECISION_FIELDS = ("compute_dtype", "kv_cache_dtype")
+_GENERATION_FIELDS = (*_PRECISION_FIELDS, "speculative_config", "draft_model")
 
 
 def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
@@ -36,16 +43,17 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
             f"This machine has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of torch that "
             "fits the driver, or set load_on_devices=-1 to serve on the CPU."
         )
-    settings.require_quantize_in("int8")
+    settings.require_quantize_in(*QUANTIZED)
     task, onnx_file = task_of(model, settings), _onnx_file(model, settings)
     if onnx_file:  # DJL too infers the engine from the file.
         context = replace(context, model=context.model.with_settings(engine="OnnxRuntime"))
         settings = context.model.settings
     if task in GENERATION and settings.allows_rolling_batch and not onnx_file:
         return _plan_generation(task, model, context)
-    if "int8" in (settings.quantize, settings.dtype):
-        problem = "int8 needs the native runner, which serves rolling-batch generation. Remove this."
-        raise settings.refusal("quantize" if settings.quantize == "int8" else "dtype", problem)
+    if (width := _weight_width(settings)) in QUANTIZED:
+        problem = f"{width} needs the native runner, which serves rolling-batch generation. Remove this."
+        raise settings.refusal("quantize" if settings.quantize == width else "dtype", problem)
+    _warn_of(settings, _GENERATION_FIELDS, task)
     is_translated = settings.has_jvm_engine and task not in GENERATION
     if task in (EMBEDDING, RERANKING) or (is_translated and task == CLASSIFICATION):
         plan = _plan_encoder(task, model, onnx_file, context)
@@ -86,7 +94,20 @@ def _check_pipeline_settings(task: str, settings: ModelSettings, *, is_translate
     for field in filter(settings.changes, ENCODER_FIELDS):
         if is_translated:
             raise settings.refusal(field, f"this is not supported for {task}. Remove it.")
-        logger.warning("%s: %s has no effect on %s", settings.given[field].source, settings.given[field].shown, task)
+        _warn_of(settings, [field], task)
+
+
+def _warn_of(settings: ModelSettings, fields: Iterable[str], where: str) -> None:
+    for entry in (settings.given[field] for field in fields if settings.changes(field)):
+        logger.warning("%s: %s has no effect on %s", entry.source, entry.shown, where)
+
+
+def _check_precision(engine: EnginePlan, settings: ModelSettings) -> None:
+    """These settings trade exactness for speed, so where they cannot apply the model still serves."""
+    if engine.runner != "native":
+        _warn_of(settings, _PRECISION_FIELDS, f"the {engine.runner} runner")
+    elif settings.compute_dtype == "bf16" and not Arithmetic.choose(Precision(compute="bf16")).attends_in_bfloat16:
+        logger.warning("option.compute_dtype=bf16: this processor has no bf16 instructions, so it computes in fp32")
 
 
 def _plan_generation(task: str, model: Checkpoint, context: LoadContext) -> BackendPlan:
@@ -99,18 +120,23 @@ def _plan_generation(task: str, model: Checkpoint, context: LoadContext) -> Back
     weights = model.weights
     context.notes.begin("runner")
     engine = plan_engine(model.config, weights, _engine_options(context))
+    _check_precision(engine, context.model.settings)
     context.notes.begin("weights")
     are_shapes_checked = weights.tensors is not None if engine.runner == "native" else model.check_tensors()
+    memory = _estimate(engine, weights, context)
+    speculation = plan_speculation(model, engine, memory, context)
+
+    def load() -> Backend:
+        return model.served_by(build_engine(model.source.fetch_weights(), engine, context.report, speculation))
+
     return BackendPlan(
-        load=lambda: _load(
-            model, lambda: model.served_by(build_engine(model.source.fetch_weights(), engine, context.report))
-        ),
+        load=lambda: _load(model, load),
         task=task,
         tokenizer=model.tokenizer,
         runner=engine.runner,
         reasons=engine.reasons,
         are_shapes_checked=are_shapes_checked,
-        memory=_estimate(engine, weights, context),
+        memory=memory,
     )
 
 
@@ -158,8 +184,9 @@ def _engine_options(context: LoadContext) -> EngineOptions:
     settings, placement = context.model.settings, context.placement
     return EngineOptions(
         runner=settings.runner,
-        dtype=DTYPES.get(settings.dtype),
-        int8="int8" in (settings.dtype, settings.quantize),
+        precision=Precision(
+            weights=_weight_width(settings), compute=settings.compute_dtype, cache=_cache_type(settings)
+        ),
         trust_remote_code=settings.trust_remote_code,
         max_sequences=settings.max_sequences,
         max_prefill_tokens=settings.max_prefill_tokens,
@@ -172,6 +199,20 @@ def _engine_options(context: LoadContext) -> EngineOptions:
         gpu_memory_utilization=settings.gpu_memory_utilization,
         memory_share=placement.memory_share,
     )
+
+
+def _weight_width(settings: ModelSettings) -> str:
+    return settings.quantize if settings.quantize in QUANTIZED else settings.dtype
+
+
+def _cache_type(settings: ModelSettings) -> str:
+    """int8 is our nearest to each of vLLM's narrow types."""
+    name = settings.kv_cache_dtype
+    if name.startswith(_NARROW_CACHES):
+        return "int8"
+    if name not in ("auto", "fp32", "fp16", "bf16"):
+        raise settings.refusal("kv_cache_dtype", "expected one of auto, fp32, fp16, bf16, int8, fp8.")
+    return name
 
 
 def _load(model: Checkpoint, load: Callable[[], Backend]) -> Backend:

@@ -14,10 +14,11 @@ from transformers import PretrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from rollserve.engine.plan import DTYPES
 from rollserve.engine.runners.pretrained import load_pretrained
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext, PipelineBackend
-from rollserve.handlers.checkpoint.files import DTYPES, Checkpoint
+from rollserve.handlers.checkpoint.files import Checkpoint
 from rollserve.handlers.checkpoint.tasks import EMBEDDING, RERANKING
 from rollserve.handlers.huggingface import calls, costs, padding, restored
 from rollserve.handlers.huggingface.parameters import kind_of

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from transformers import PretrainedConfig
 
+from rollserve.engine.plan import DTYPES
 from rollserve.handlers.backend import LoadContext
-from rollserve.handlers.checkpoint.files import DTYPES
 from rollserve.handlers.neuronx.compiled import REMEDY, CompiledModel, Row, Shape
 from rollserve.handlers.vendor.library import Library
 

@@ -60,7 +60,7 @@ class SlotEngine(RollingBatchEngine):
             max_sequences=shape.num_slots,
             max_prefill_tokens=max_prefill_tokens or limits.max_total_tokens,
             split_prompts=False,
-            on_release=runner.release,
+            on_release=[runner.release],
         )
         super().__init__(runner, scheduler, limits)
         self._model = model

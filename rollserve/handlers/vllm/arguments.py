@@ -28,6 +28,7 @@ _FIXED = {
 _FOR_TEXT = ("reasoning_parser", "reasoning_parser_plugin", "reasoning_config")  # vLLM sees only token ids.
 _WITHHELD = {*_FIXED, *_FOR_TEXT, *(key.removeprefix("option.") for key in OWNED)}
 _DJL_NAMES = {"cpu_offload_gb_per_gpu": "cpu_offload_gb"}
+_CACHE_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 _LMCACHE = json.dumps({"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"})
 
 
@@ -54,8 +55,17 @@ def engine_keywords(context: LoadContext) -> dict[str, Any]:
         "gpu_memory_utilization": settings.gpu_memory_utilization * placement.memory_share,
         "kv_cache_memory_bytes": int(settings.kv_cache_mb * 2**20) if settings.kv_cache_mb else None,
         "kv_offloading_size": settings.kv_offloading_size,
+        "speculative_config": _speculative_config(context),
         **_forwarded(context),
     }
+
+
+def _speculative_config(context: LoadContext) -> dict[str, Any] | None:
+    """vLLM cannot find a draft in the model's folder or on S3 by itself."""
+    config = context.model.settings.speculation_for_vllm()
+    if config and isinstance(draft := config.get("model"), str):
+        return config | {"model": context.locate(draft)}
+    return config
 
 
 def _degrees(settings: ModelSettings, num_gpus: int) -> tuple[int, int]:
@@ -78,6 +88,9 @@ def _forwarded(context: LoadContext) -> dict[str, Any]:
     by_key = {fold(f"option.{name}"): flags[_DJL_NAMES.get(name, name)] for name in (*flags, *_DJL_NAMES)}
     given = {entry: by_key[fold(entry.key)] for entry in settings.extra if entry.value and fold(entry.key) in by_key}
     check_unused(context.model, given)
+    if entry := settings.given.get("kv_cache_dtype"):
+        name = _CACHE_DTYPES.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
+        given[dataclasses.replace(entry, value=name)] = flags["kv_cache_dtype"]
     if settings.lmcache_auto_config:
         given[dataclasses.replace(settings.given["lmcache_auto_config"], value=_LMCACHE)] = flags["kv_transfer_config"]
     elif settings.kv_transfer_config:

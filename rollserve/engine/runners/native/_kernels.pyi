@@ -1,34 +1,29 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from rollserve.engine.runners.native.architecture import Architecture
+from rollserve.engine.runners.native.arithmetic import Arithmetic
 from rollserve.engine.runners.native.packing import Matrix
-from rollserve.engine.runners.native.weights import Layer
+from rollserve.engine.runners.native.weights import PackedWeights
 
 def instruction_sets() -> list[str]:
     """Those that this processor has, best first."""
 
+def has_bfloat16(instruction_set: str, /) -> bool:
+    """Whether those kernels can multiply in bfloat16 on this processor."""
+
+def quantize(source: Matrix, target: Matrix, first_strip: int, instruction_set: str, /) -> None:
+    """Writes the codes and scales for `source` into `target`, from that strip on, without the GIL."""
+
 class Decoder:
     def __new__(
         cls,
-        *,
-        vocab_size: int,
-        hidden_size: int,
-        intermediate_size: int,
-        num_heads: int,
-        num_kv_heads: int,
-        head_dim: int,
-        num_frequencies: int,
-        epsilon: float,
-        embedding_scale: float,
-        rotary_scale: float,
-        gelu: bool,
-        frequencies: NDArray[np.float32],
-        embedding: Matrix,
-        layers: list[Layer],
-        final_norm: NDArray[np.float32],
-        head: Matrix,
+        architecture: Architecture,
+        weights: PackedWeights,
+        arithmetic: Arithmetic,
         instruction_set: str,
         num_threads: int,
+        /,
     ) -> Decoder: ...
     def forward(
         self,

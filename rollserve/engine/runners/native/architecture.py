@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from transformers import PretrainedConfig
 
 from rollserve.engine.runners import rope
@@ -39,6 +40,8 @@ _UNLIMITED = 2**30
 
 @dataclass(frozen=True)
 class Architecture:
+    """csrc/module.c reads these fields by name."""
+
     family: Family
     vocab_size: int
     hidden_size: int
@@ -48,13 +51,21 @@ class Architecture:
     head_dim: int
     epsilon: float
     gelu: bool
-    frequencies: torch.Tensor
+    frequencies: NDArray[np.float32]
     rotary_scale: float
     windows: tuple[int, ...]  # for each layer, how many tokens a token sees
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
     tied: bool
+
+    @property
+    def num_frequencies(self) -> int:
+        return len(self.frequencies)
+
+    @property
+    def embedding_scale(self) -> float:
+        return float(self.hidden_size**0.5) if self.family.scaled_embedding else 1.0
 
 
 def describe(config: PretrainedConfig) -> Architecture:
@@ -87,7 +98,7 @@ def describe(config: PretrainedConfig) -> Architecture:
         head_dim=head_dim,
         epsilon=config.rms_norm_eps,
         gelu=_IS_GELU[config.hidden_act],
-        frequencies=frequencies,
+        frequencies=frequencies.numpy(),
         rotary_scale=rotary_scale,
         windows=_windows(config, family),
         qkv_bias=family.qkv_bias or attention_bias,

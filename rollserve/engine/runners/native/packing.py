@@ -1,73 +1,131 @@
-"""Lays weight matrices out as the kernels read them; csrc/kernels.h describes the layouts."""
+"""Lays weight matrices out as the kernels read them; csrc/matrix.h describes the layouts."""
 
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from rollserve.engine.runners.memory import Arena
+from rollserve.engine.runners.native import formats
+from rollserve.engine.runners.native.arithmetic import Arithmetic
+from rollserve.engine.runners.native.formats import Array, Type, WeightFormat
 
-PANEL = 16
 STRIP = 64
 GROUP = 32
-FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
 
-_SLAB_WEIGHTS = 1 << 20  # Packing a slab at a time keeps working copies small.
-_OCTET_LENGTH = 204
-_OCTETS = torch.eye(4)[[i // (GROUP // 2) * 2 + i // 2 % 2 for i in range(GROUP)]]  # [input][the octet that has it]
+_SLAB_WEIGHTS = 1 << 18  # Packing a slab at a time keeps the working copies in the processor's cache.
 
 
-class Matrix(NamedTuple):
-    format: int
-    panels: NDArray[np.uint8]
-    bias: NDArray[np.float32] | None
+class Linear(NamedTuple):
+    """A layer as the checkpoint has it."""
+
+    weight: Array  # [outputs, inputs]
+    bias: NDArray[np.float32] | None = None
 
 
-def pack(weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype, arena: Arena) -> Matrix:
-    """`weight` is [outputs, inputs]."""
-    num_outputs, num_inputs = _round_up(weight.shape[0], STRIP), _round_up(weight.shape[1], 2 * GROUP)
-    panel_bytes = PANEL * (num_inputs * dtype.itemsize + (2 * num_inputs // GROUP if dtype == torch.int8 else 0))
-    panels = arena.take(num_outputs // PANEL * panel_bytes).view(-1, panel_bytes)
-    slab_rows = _round_up(_SLAB_WEIGHTS // num_inputs + 1, STRIP)
-    for slab, target in zip(weight.split(slab_rows), panels.split(slab_rows // PANEL), strict=True):
-        slab = _pad(slab, len(target) * PANEL, num_inputs)
-        target.copy_(_int8_panels(slab) if dtype == torch.int8 else _float_panels(slab.to(dtype)))
-    padded_bias = None if bias is None else _pad(bias.float(), num_outputs).numpy()
-    return Matrix(FORMATS.index(dtype), panels.numpy(), padded_bias)
+@dataclass(frozen=True)
+class Factor:
+    values: Array
+    shift: int
+    multipliers: NDArray[np.int8] | None = None
+    multiplier_shift: int = 30
+
+    @property
+    def type(self) -> Type:
+        return Type.of(self.values)
 
 
-def interleave_gate(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    """Joins two matrices or biases, so that each strip holds half a strip of gates and then the rows they multiply."""
-    half, rest = STRIP // 2, gate.shape[1:]
-    halves = [_pad(part, _round_up(len(part), half), *rest).view(-1, half, *rest) for part in (gate, up)]
-    return torch.cat(halves, dim=1).view(-1, *rest)
+@dataclass(frozen=True)
+class Matrix:
+    """csrc/binding.c reads these fields by name."""
+
+    format: WeightFormat
+    num_outputs: int
+    num_inputs: int
+    strips: NDArray[np.uint8]
+    activations: Type = Type.FLOAT32
+    bias: NDArray[np.float32] | None = None
+    scale: Factor | None = None
+    offset: Factor | None = None
 
 
-def _float_panels(weight: torch.Tensor) -> torch.Tensor:
-    return _transpose_panels(weight.view(torch.int32) if weight.dtype == torch.bfloat16 else weight)
+class Packer:
+    def __init__(self, arithmetic: Arithmetic, num_threads: int) -> None:
+        self._arithmetic = arithmetic
+        self._threads = ThreadPoolExecutor(num_threads)
+        # The kernels fetch past a matrix's end, so the next matrix's weights and scales should follow its own.
+        self._strips, self._factors = Arena(), Arena()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.shutdown()
+
+    def pack(self, *parts: Linear, is_vocabulary: bool = False) -> Matrix:
+        """Two parts are a gate and what it multiplies. Each strip then holds half a strip of either."""
+        (part_rows, num_inputs), run = parts[0].weight.shape, STRIP // len(parts)
+        num_strips, width = -(-part_rows // run), _round_up(num_inputs, 2 * GROUP)
+        stored = {Type.of(part.weight) for part in parts}
+        source = stored.pop() if len(stored) == 1 else Type.FLOAT32
+        weight_format = self._arithmetic.format_for(source, is_vocabulary=is_vocabulary)
+        is_coded = weight_format.type == Type.INTEGER
+        biases = [part.bias[:, None] for part in parts if part.bias is not None]
+        matrix = Matrix(
+            weight_format,
+            part_rows if len(parts) == 1 else num_strips * STRIP,
+            num_inputs,
+            self._strips.take(num_strips * STRIP * width * weight_format.bits // 8).reshape(num_strips, -1),
+            self._arithmetic.activations,
+            _interleave(biases, 1) if biases else None,
+            self._group_scales(num_strips * STRIP * width) if is_coded else None,
+        )
+        slab_strips = max(1, _SLAB_WEIGHTS // (STRIP * width))
+
+        def pack_slab(first: int) -> None:
+            rows = (part.weight[first * run : (first + slab_strips) * run] for part in parts)
+            slab = _interleave(
+                [formats.convert(each, source if is_coded else weight_format.type) for each in rows], width
+            )
+            if is_coded:
+                self._quantize(slab, matrix, first)
+            else:
+                _write_strips(slab, matrix.strips[first : first + slab_strips])
+
+        list(self._threads.map(pack_slab, range(0, num_strips, slab_strips)))
+        return matrix
+
+    def _group_scales(self, num_weights: int) -> Factor:
+        return Factor(self._factors.take(2 * num_weights // GROUP).view(np.uint16), GROUP.bit_length() - 1)
+
+    def _quantize(self, slab: Array, target: Matrix, first_strip: int) -> None:
+        from rollserve.engine.runners.native import _kernels  # It may not have been built.
+
+        floats = Matrix(formats.BY_TYPE[Type.of(slab)], len(slab), slab.shape[1], np.empty(slab.nbytes, np.uint8))
+        _write_strips(slab, floats.strips)
+        _kernels.quantize(floats, target, first_strip, self._arithmetic.instruction_set)
 
 
-def _int8_panels(weight: torch.Tensor) -> torch.Tensor:
-    groups = weight.float().view(len(weight), -1, GROUP)
-    longest_octet = (groups.square() @ _OCTETS).amax(dim=-1).sqrt()
-    scales = torch.maximum(groups.abs().amax(dim=-1) / 127, longest_octet / _OCTET_LENGTH)
-    # Rounding the scale first, and upwards, means that storing it as bfloat16 costs no accuracy.
-    scales = (scales * (1 + 2**-8)).clamp(min=1e-30).to(torch.bfloat16)
-    levels = ((groups / scales.float().unsqueeze(-1)).round_() + 128).to(torch.uint8).flatten(1)
-    return torch.cat([_transpose_panels(levels.view(torch.int32)), _transpose_panels(scales)], dim=1)
+def _interleave(parts: list[Array], width: int) -> Array:
+    """Interleaves the parts' rows, and pads them with zeros to whole strips of this width."""
+    run = STRIP // len(parts)
+    padded = [_pad(part, _round_up(len(part), run), width).reshape(-1, run, width) for part in parts]
+    return (np.concatenate(padded, axis=1) if len(parts) > 1 else padded[0]).reshape(-1, width)
 
 
-def _transpose_panels(rows: torch.Tensor) -> torch.Tensor:
-    """[outputs, n] becomes the bytes of [panel][n][output]."""
-    return rows.view(-1, PANEL, rows.shape[1]).transpose(1, 2).contiguous().flatten(1).view(torch.uint8)
+def _write_strips(rows: Array, target: NDArray[np.uint8]) -> None:
+    """[outputs, n] becomes [strip][n][output], where a pair of bfloat16 counts as one element."""
+    lanes = rows.view(np.uint32) if rows.dtype == np.uint16 else rows
+    transposed = lanes.reshape(-1, STRIP, lanes.shape[1]).transpose(0, 2, 1)
+    target.view(lanes.dtype).reshape(transposed.shape)[:] = transposed
 
 
-def _pad(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
-    """A contiguous copy, extended with zeros."""
-    padded = tensor.new_zeros(shape)
-    padded[tuple(map(slice, tensor.shape))] = tensor
-    return padded
+def _pad(rows: Array, length: int, width: int) -> Array:
+    if rows.shape == (length, width):
+        return rows
+    return np.pad(rows, ((0, length - len(rows)), (0, width - rows.shape[1])))
 
 
 def _round_up(number: int, multiple: int) -> int:

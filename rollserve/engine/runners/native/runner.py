@@ -5,14 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from transformers import PretrainedConfig
 
+from rollserve.engine.precision import EXACT, Precision
 from rollserve.engine.runners.base import Runner, UnsupportedModelError
 from rollserve.engine.runners.memory import reserve
 from rollserve.engine.runners.native.architecture import Architecture, describe
-from rollserve.engine.runners.native.packing import FORMATS
+from rollserve.engine.runners.native.arithmetic import Arithmetic
+from rollserve.engine.runners.native.formats import Type
+from rollserve.engine.runners.native.packing import Packer
 from rollserve.engine.runners.native.weights import WeightLoader, check_tensors
 from rollserve.engine.sequence import BLOCK_SIZE, Chunk
 from rollserve.engine.weights import Weights, read_weights
@@ -34,7 +36,6 @@ def check_native(config: PretrainedConfig, weights: Weights) -> Architecture:
 
 class NativeRunner(Runner):
     name = "native"
-    busy_prefill_tokens = 32
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ class NativeRunner(Runner):
         config: PretrainedConfig,
         *,
         num_threads: int,
-        narrow_to: torch.dtype | None = None,
+        precision: Precision = EXACT,
         instruction_set: str | None = None,
         report: Callable[[str], None] = lambda _: None,
     ) -> None:
@@ -50,38 +51,23 @@ class NativeRunner(Runner):
 
         stored = read_weights(folder, vars(config))
         architecture = check_native(config, stored)
-        weights = WeightLoader(folder, stored, architecture, narrow_to).load(report)
-        instruction_set = instruction_set or _kernels.instruction_sets()[0]
-        self._decoder = _kernels.Decoder(
-            vocab_size=architecture.vocab_size,
-            hidden_size=architecture.hidden_size,
-            intermediate_size=architecture.intermediate_size,
-            num_heads=architecture.num_heads,
-            num_kv_heads=architecture.num_kv_heads,
-            head_dim=architecture.head_dim,
-            num_frequencies=len(architecture.frequencies),
-            epsilon=architecture.epsilon,
-            embedding_scale=architecture.hidden_size**0.5 if architecture.family.scaled_embedding else 1.0,
-            rotary_scale=architecture.rotary_scale,
-            gelu=architecture.gelu,
-            frequencies=architecture.frequencies.numpy(),
-            embedding=weights.embedding,
-            layers=weights.layers,
-            final_norm=weights.final_norm,
-            head=weights.head,
-            instruction_set=instruction_set,
-            num_threads=num_threads,
-        )
-        weight_format = str(FORMATS[weights.head.format]).removeprefix("torch.")
-        self.description = f"{weight_format} weights, {instruction_set} kernels"
+        arithmetic = Arithmetic.choose(precision, instruction_set)
+        with Packer(arithmetic, num_threads) as packer:
+            weights = WeightLoader(folder, stored, architecture, packer).load(report)
+        self._decoder = _kernels.Decoder(architecture, weights, arithmetic, arithmetic.instruction_set, num_threads)
+        self.description = arithmetic.describe(weights.layers[0].down.format)
         # A step is as short as the threads can run efficiently, because a new request waits for its end.
-        self.default_prefill_tokens = min(144, max(48, 24 * num_threads))
+        speed = 1 if arithmetic.activations == Type.FLOAT32 else 2
+        self.default_prefill_tokens = speed * min(144, max(48, 24 * num_threads))
+        self.busy_prefill_tokens = speed * 32
         self.vocab_size = architecture.vocab_size
-        self.bytes_per_token = len(weights.layers) * architecture.num_kv_heads * architecture.head_dim * 2 * 4
+        self.bytes_per_token = (
+            len(weights.layers) * architecture.num_kv_heads * arithmetic.bytes_per_head(architecture.head_dim)
+        )
         self._logits = np.empty((0, self.vocab_size), np.float32)
 
     def allocate(self, num_blocks: int) -> None:
-        self._cache = reserve(num_blocks * BLOCK_SIZE * self.bytes_per_token).numpy()
+        self._cache = reserve(num_blocks * BLOCK_SIZE * self.bytes_per_token)
 
     def forward(self, chunks: list[Chunk]) -> NDArray[np.float32]:
         descriptors: list[int] = []

@@ -3,27 +3,29 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
-from safetensors import safe_open
+import numpy as np
 
 from rollserve.engine.runners.base import UnsupportedModelError
-from rollserve.engine.runners.memory import Arena
 from rollserve.engine.runners.native.architecture import Architecture
-from rollserve.engine.runners.native.packing import Matrix, interleave_gate, pack
+from rollserve.engine.runners.native.formats import Array, to_float32
+from rollserve.engine.runners.native.packing import Linear, Matrix, Packer
 from rollserve.engine.sampler import Floats
+from rollserve.engine.tensors import Tensors
 from rollserve.engine.weights import TensorHeader, Weights
 
 _EMBEDDING = "model.embed_tokens"
 _HEAD = "lm_head"
 
 
-class Layer(NamedTuple):
-    """csrc/module.c reads the fields in this order."""
+@dataclass(frozen=True)
+class Layer:
+    """csrc/module.c reads these fields by name, as it does those of PackedWeights."""
 
     attention_norm: Floats
-    qkv: Matrix
+    query: Matrix
+    key: Matrix
+    value: Matrix
     query_norm: Floats | None
     key_norm: Floats | None
     attention_output: Matrix
@@ -39,11 +41,6 @@ class PackedWeights:
     layers: list[Layer]
     final_norm: Floats
     head: Matrix
-
-
-class _Linear(NamedTuple):
-    weight: torch.Tensor
-    bias: torch.Tensor | None
 
 
 def check_tensors(architecture: Architecture, tensors: Mapping[str, TensorHeader]) -> None:
@@ -86,14 +83,10 @@ def _expected_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
 class WeightLoader:
     """Packs a checkpoint that check_tensors() has accepted."""
 
-    def __init__(
-        self, folder: Path, stored: Weights, architecture: Architecture, narrow_to: torch.dtype | None
-    ) -> None:
-        """Matrices that are wider than `narrow_to` are converted to it; the rest keep the checkpoint's own format."""
-        self._folder, self._tensors = folder, stored.tensors or {}
+    def __init__(self, folder: Path, stored: Weights, architecture: Architecture, packer: Packer) -> None:
+        self._tensors = Tensors(folder, stored.tensors or {})
         self._architecture = architecture
-        self._narrow_to = narrow_to
-        self._arena = Arena()
+        self._packer = packer
 
     def load(self, report: Callable[[str], None]) -> PackedWeights:
         num_layers = len(self._architecture.windows)
@@ -105,57 +98,49 @@ class WeightLoader:
         return PackedWeights(embedding, layers, self._norm("model.norm"), head)
 
     def _embedding_and_head(self) -> tuple[Matrix, Matrix]:
-        embedding = self._linear(_EMBEDDING)
+        embedding = self._packer.pack(self._linear(_EMBEDDING), is_vocabulary=True)
         if not self._architecture.tied:
-            return self._pack(embedding), self._pack(self._linear(_HEAD))
-        if f"{_HEAD}.weight" in self._tensors and not torch.equal(self._linear(_HEAD).weight, embedding.weight):
+            return embedding, self._packer.pack(self._linear(_HEAD), is_vocabulary=True)
+        if f"{_HEAD}.weight" in self._tensors and not np.array_equal(self._weight(_HEAD), self._weight(_EMBEDDING)):
             raise UnsupportedModelError("the config ties two embeddings that differ in the checkpoint")
-        packed = self._pack(embedding)
-        return packed, packed
+        return embedding, embedding
 
     def _layer(self, index: int) -> Layer:
         prefix, has_head_norms = f"model.layers.{index}", self._architecture.family.head_norms
+        pack = self._packer.pack
+        query, key, value = map(pack, self._qkv(f"{prefix}.self_attn"))
         return Layer(
             attention_norm=self._norm(f"{prefix}.input_layernorm"),
-            qkv=self._pack(self._qkv(f"{prefix}.self_attn")),
+            query=query,
+            key=key,
+            value=value,
             query_norm=self._norm(f"{prefix}.self_attn.q_norm") if has_head_norms else None,
             key_norm=self._norm(f"{prefix}.self_attn.k_norm") if has_head_norms else None,
-            attention_output=self._pack(self._linear(f"{prefix}.self_attn.o_proj")),
+            attention_output=pack(self._linear(f"{prefix}.self_attn.o_proj")),
             mlp_norm=self._norm(f"{prefix}.post_attention_layernorm"),
-            gate_up=self._pack(self._gate_up(f"{prefix}.mlp")),
-            down=self._pack(self._linear(f"{prefix}.mlp.down_proj")),
+            gate_up=pack(*self._gate_up(f"{prefix}.mlp")),
+            down=pack(self._linear(f"{prefix}.mlp.down_proj")),
             window=self._architecture.windows[index],
         )
 
-    def _qkv(self, prefix: str) -> _Linear:
-        if self._architecture.family.fused:
-            return self._linear(f"{prefix}.qkv_proj")
-        parts = [self._linear(f"{prefix}.{name}_proj") for name in "qkv"]
-        biases = [part.bias for part in parts if part.bias is not None]
-        return _Linear(torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
+    def _qkv(self, prefix: str) -> list[Linear]:
+        a = self._architecture
+        if a.family.fused:
+            ends = np.cumsum([a.num_heads, a.num_kv_heads]) * a.head_dim
+            return list(map(Linear, np.split(self._weight(f"{prefix}.qkv_proj"), ends)))
+        return [self._linear(f"{prefix}.{name}_proj") for name in "qkv"]
 
-    def _gate_up(self, prefix: str) -> _Linear:
+    def _gate_up(self, prefix: str) -> list[Linear]:
         if self._architecture.family.fused:
-            return _Linear(interleave_gate(*self._linear(f"{prefix}.gate_up_proj").weight.chunk(2)), None)
-        gate, up = self._linear(f"{prefix}.gate_proj"), self._linear(f"{prefix}.up_proj")
-        bias = None if gate.bias is None or up.bias is None else interleave_gate(gate.bias, up.bias)
-        return _Linear(interleave_gate(gate.weight, up.weight), bias)
+            return list(map(Linear, np.split(self._weight(f"{prefix}.gate_up_proj"), 2)))
+        return [self._linear(f"{prefix}.{name}_proj") for name in ("gate", "up")]
 
-    def _linear(self, name: str) -> _Linear:
-        bias = self._read(f"{name}.bias") if f"{name}.bias" in self._tensors else None
-        return _Linear(self._read(f"{name}.weight"), bias)
+    def _linear(self, name: str) -> Linear:
+        bias = self._tensors.get(f"{name}.bias")
+        return Linear(self._weight(name), None if bias is None else to_float32(bias))
 
     def _norm(self, name: str) -> Floats:
-        return (self._read(f"{name}.weight").float() + self._architecture.family.norm_offset).numpy()
+        return to_float32(self._weight(name)) + np.float32(self._architecture.family.norm_offset)
 
-    def _read(self, name: str) -> torch.Tensor:
-        # Mapping the file anew for each tensor keeps its pages from piling up beside the packed copy.
-        with safe_open(self._folder / self._tensors[name].file, "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-        return tensor
-
-    def _pack(self, linear: _Linear) -> Matrix:
-        dtype = linear.weight.dtype
-        if self._narrow_to is not None and self._narrow_to.itemsize < dtype.itemsize:
-            dtype = self._narrow_to
-        return pack(linear.weight, linear.bias, dtype, self._arena)
+    def _weight(self, name: str) -> Array:
+        return self._tensors[f"{name}.weight"]

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from rollserve.config.tasks import ENCODER_FIELDS
+from rollserve.engine.plan import DTYPES
 from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.backend import LoadContext
-from rollserve.handlers.checkpoint.files import DTYPES
 from rollserve.handlers.huggingface.encoders.tokens import Reading, Row
 
 

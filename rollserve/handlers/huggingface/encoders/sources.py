@@ -10,11 +10,12 @@ from tokenizers import normalizers
 
 from rollserve import limits
 from rollserve.config.model import ModelSettings
+from rollserve.engine.plan import DTYPES
 from rollserve.engine.runners.pretrained import load_pretrained
 from rollserve.engine.weights import Weights
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext
-from rollserve.handlers.checkpoint.files import DTYPES, Checkpoint, read_json
+from rollserve.handlers.checkpoint.files import Checkpoint, read_json
 from rollserve.handlers.checkpoint.onnx import open_session
 from rollserve.handlers.huggingface.encoders import networks
 from rollserve.handlers.huggingface.encoders.modules import Module, NeedsLibraryError, read_weights, weights_file

@@ -14,6 +14,8 @@ static bool is_supported(void) { return __builtin_cpu_supports("avx2") && __buil
 
 #define LANES 8
 #define REGISTERS 16
+#define BYTE_SUMS OCTETS
+#define BFLOAT16_DOT 0
 #include "vector.h"
 
 INLINE vf splat(float value) { return _mm256_set1_ps(value); }
@@ -22,6 +24,12 @@ INLINE vf multiply_add(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf maximum(vf a, vf b) { return _mm256_max_ps(a, b); }
 INLINE vf load_float16(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }
 INLINE vf load_bfloat16(const void *source) { return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(source)) << 16); }
+INLINE vi load_bytes(const int8_t *source) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)source)); }
+INLINE void store_float16(void *target, vf v) {
+    _mm_storeu_si128(target, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+INLINE bool any(vi mask) { return _mm256_movemask_ps((vf)mask); }
+INLINE vi add_octets(vi sums) { return (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
 
 INLINE float max_of_lanes(vf v) {
     __m128 four = _mm_max_ps(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));
@@ -41,25 +49,19 @@ INLINE void store_bytes(int8_t *target, vi v) {
     _mm_storel_epi64((void *)target, _mm_packus_epi16(words, words));
 }
 
-INLINE vi dot_group(const vi quads[QUADS], const QuantizedGroup *input) {
-    vi halves[2];
-    UNROLL for (int h = 0; h < 2; h++) {
-        __m256i octets = _mm256_set1_epi32((int32_t)input->octet_offsets[h]);
-        UNROLL for (int i = 0, q = h * QUADS / 2; i < QUADS / 2; i++, q++)
-            octets = _mm256_add_epi16(octets, _mm256_maddubs_epi16((__m256i)quads[q], (__m256i)splat_quad(input, q)));
-        halves[h] = (vi)_mm256_madd_epi16(octets, _mm256_set1_epi16(1));
-    }
-    return halves[0] + halves[1];
+INLINE vu look_up(const uint8_t table[16], vu indices) {
+    return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)indices);
 }
 
-#include "tile.h"
-#include "product.h"
-#include "attention.h"
-#include "rowwise.h"
+INLINE vi dot_quad(vi sums, vu levels, const QuantizedGroup *input, int quad) {
+    return (vi)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)levels, (__m256i)splat_quad(input, quad)));
+}
+
+#include "generic.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop
 #endif
 
-const Kernels avx2_kernels = {"avx2", is_supported, multiply, attend, quantize, rms_norm};
+const Kernels avx2_kernels = KERNELS("avx2");
 #endif

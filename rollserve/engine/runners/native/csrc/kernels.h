@@ -1,61 +1,32 @@
-/* The kernels that each instruction set provides, and their memory layouts.
+/* The kernels that each instruction set provides.
  *
  * Every kernel adds up each output in one fixed order, whatever else is in the call. So a token's logits are the same,
  * bit for bit, alone or in any batch, however its prompt was cut into chunks, and on any number of threads. */
 #pragma once
 
-#include <math.h>
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-#include <string.h>
-
-#define MIN(a, b) ((a) < (b) ? (a) : (b))
-#define MAX(a, b) ((a) > (b) ? (a) : (b))
-#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#include "matrix.h"
 
 enum {
-    PANEL = 16,                   /* outputs whose weights lie side by side */
-    STRIP_PANELS = 4,
-    STRIP = STRIP_PANELS * PANEL, /* outputs that one task computes */
-    GROUP = 32,                   /* inputs that share an int8 scale */
-    BLOCK = PANEL,                /* tokens in a KV block, so that a block's keys are a panel */
-    MAX_PRODUCT_ROWS = 144,       /* rows of one product task */
-    MAX_QUERY_ROWS = 48,          /* (token, head) pairs of one attention task */
+    BLOCK = 16,             /* tokens in a KV block, which is a whole number of vectors on any processor */
+    SPAN_BLOCKS = STRIP / BLOCK, /* blocks that attention reads at a time */
+    MAX_PRODUCT_ROWS = 144, /* rows of one product task */
+    MAX_QUERY_ROWS = 48,    /* (token, head) pairs of one attention task */
     MAX_HEAD_DIM = 256,
 };
 
-/* A panel's layout, by format; packing.py writes them.
- *   FLOAT32, FLOAT16  [input][output]
- *   BFLOAT16          [input / 2][output][2], so that a shift and a mask widen a 32-bit lane into two floats
- *   INT8              [input / 4][output][4] of weight + 128, then bfloat16 scales [input / GROUP][output] */
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, INT8, NUM_FORMATS } Format;
-
-typedef struct {
-    Format format;
-    int num_outputs; /* stored padded with zeros to whole strips */
-    int num_inputs;  /* a multiple of 2 * GROUP, which keeps every panel aligned to a cache line */
-    const char *panels;
-    const float *bias; /* padded like the outputs, or NULL */
-} Matrix;
-
-static inline size_t panel_bytes(const Matrix *matrix) {
-    static const size_t group_bytes[] = {4 * GROUP, 2 * GROUP, 2 * GROUP, GROUP + 2};
-    return group_bytes[matrix->format] * PANEL * (size_t)(matrix->num_inputs / GROUP);
-}
-
-/* Without a dot-product instruction, bytes multiply fastest if their sums stay in 16 bits. So a group has four
- * octets, each of the even or of the odd pairs in one half of it, and scales are chosen to bound an octet's Euclidean
- * length: to OCTET_LENGTH for activations, and to 204 for weights (packing.py). Even after rounding, the dot product
- * of two octets is then within 16 bits. Typical octets are that short anyway, so this costs almost no precision. */
-enum { QUADS = GROUP / 4, OCTET_LENGTH = 158 };
-
-/* GROUP activations of one row, as an int8 product reads them. */
+/* GROUP activations of one row, as an integer product reads them.
+ *
+ * Without a dot-product instruction, bytes multiply fastest if their sums stay in 16 bits. So a group has four octets,
+ * each of the even or of the odd pairs in one half of it. On such a processor the scale also bounds an octet's
+ * Euclidean length, so that its dot product with the matrix's longest octet fits. Typical octets are that short
+ * anyway, so this costs almost no precision. */
 typedef struct {
     int8_t values[GROUP];
-    uint32_t octet_offsets[2]; /* for each half, `offset` of its two octets, modulo 2^16 */
-    int32_t offset;            /* -128 * sum(values): undoes the 128 added to each weight */
+    /* -LEVEL_BIAS * sum(values), for each half and then for the whole. Where sums have 16 bits, a half's word holds
+     * one for each of its octets. */
+    int32_t corrections[3];
     float scale;
+    float total; /* scale * sum(values), which a matrix's offsets multiply */
 } QuantizedGroup;
 
 /* How a product is written. A gated strip holds STRIP / 2 gates and then the values that they multiply. */
@@ -63,36 +34,80 @@ typedef enum { STORE, ADD, GATE_SILU, GATE_GELU_TANH } Epilogue;
 
 typedef struct {
     const Matrix *matrix;
-    const float *input; /* [row][input_stride] */
+    const float *input; /* [row][input_stride]; with BFLOAT16 activations, each element is a pair */
     size_t input_stride;
-    const QuantizedGroup *quantized; /* [input / GROUP][num_rows]; read in place of `input` by an INT8 matrix */
+    const QuantizedGroup *quantized; /* [input / GROUP][num_rows]; read in place of `input` with INTEGER activations */
     size_t num_rows;
     float *output; /* [row][output_stride] */
     size_t output_stride;
     Epilogue epilogue;
 } Product;
 
-/* One key/value head of one sequence. Query row r is head r % heads_per_token of token r / heads_per_token. */
+/* The part of a product that one thread computes at a time. */
+typedef struct {
+    int strip, first_row, num_rows;
+    const char *next; /* the weights that the thread reads after these, which are fetched meanwhile */
+} Part;
+
+/* A block of one key/value head holds its keys and then its values:
+ *   FLOAT32, FLOAT16  [head_dim][BLOCK] and [BLOCK][head_dim]
+ *   BFLOAT16          [head_dim / 2][BLOCK][2] and [BLOCK / 2][head_dim][2]
+ *   INTEGER           like FLOAT32, followed by a float scale for each key and then for each value */
+static inline size_t head_bytes(Type type, int head_dim) {
+    return 2 * BLOCK * (head_dim * type_bytes(type) + (type == INTEGER ? sizeof(float) : 0));
+}
+
+/* One token's key and value for one head, on their way into the cache. */
+typedef struct {
+    const float *key, *value;
+    char *block; /* this head's part of it */
+    Type type;
+    int slot, head_dim;
+    bool is_last; /* No token follows it yet. */
+} CacheEntry;
+
+/* Query rows of one sequence. Row r of the batch is head r % heads_per_token of its token r / heads_per_token. */
+typedef struct Queries {
+    int first_row, num_rows;
+    int position_offset; /* from a token's place in the batch to its place in the sequence */
+    const int32_t *block_table;
+    const struct Queries *next; /* those of another sequence, which may have the same blocks at first; or NULL */
+} Queries;
+
+/* One key/value head in one layer. */
 typedef struct {
     const float *queries; /* [token][query_stride], at this KV head's first query head */
     size_t query_stride;
     float *output; /* [token][output_stride], likewise */
     size_t output_stride;
-    const float *cache; /* this head in block 0: keys [head_dim][BLOCK], then values [BLOCK][head_dim] */
+    const char *cache; /* this head in block 0 */
     size_t block_stride;
-    const int32_t *block_table;
-    int first_position, heads_per_token, head_dim;
+    Type cache_type;
+    bool in_bfloat16; /* Queries and weights are rounded to the cache's type, which must be BFLOAT16. */
+    int heads_per_token, head_dim;
     int window; /* a token sees this many tokens, itself included */
 } Attention;
 
 typedef struct {
     const char *name;
     bool (*is_supported)(void);
-    void (*multiply)(const Product *product, int strip, int first_row, int num_rows);
-    void (*attend)(const Attention *attention, int first_row, int num_rows);
-    void (*quantize)(const float *input, QuantizedGroup *output, size_t output_stride, int num_groups);
+    bool (*has_bfloat16)(void); /* Without it, neither activations nor attention may be in BFLOAT16. */
+    void (*multiply)(const Product *product, Part part);
+    void (*read_row)(const Matrix *matrix, int output, float *weights);
+    void (*quantize_strip)(const Matrix *source, const Matrix *target, int strip);
+    void (*attend)(const Attention *attention, const Queries *list); /* of at most MAX_QUERY_ROWS in all */
+    void (*write_cache)(const CacheEntry *entry);
+    void (*quantize)(const float *input, const Matrix *matrix, QuantizedGroup *output, size_t output_stride);
+    void (*round_to_pairs)(const float *input, float *output, int size);
     void (*rms_norm)(const float *input, const float *weight, float *output, int size, float epsilon);
 } Kernels;
+
+/* An older compiler builds the kernels without bfloat16 instructions. */
+#if defined(__clang__) ? __clang_major__ >= 16 : __GNUC__ >= 10
+#define COMPILER_HAS_BFLOAT16 1
+#else
+#define COMPILER_HAS_BFLOAT16 0
+#endif
 
 extern const Kernels avx512_vnni_kernels, avx512_kernels, avx2_kernels, neon_kernels, portable_kernels;
 
@@ -104,16 +119,3 @@ extern const Kernels avx512_vnni_kernels, avx512_kernels, avx2_kernels, neon_ker
 #else
 #define ALL_KERNELS &portable_kernels
 #endif
-
-static inline float float_from_bits(uint32_t bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
-
-static inline float float_from_half(uint16_t half) {
-    int exponent = half >> 10 & 31, fraction = half & 1023;
-    float magnitude = exponent == 0 ? (float)fraction * 0x1p-24f
-                                    : float_from_bits((exponent == 31 ? 255u : exponent + 112u) << 23 | fraction << 13);
-    return half >> 15 ? -magnitude : magnitude;
-}

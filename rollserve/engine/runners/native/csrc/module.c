@@ -1,124 +1,99 @@
-/* The decoder's Python binding; _kernels.pyi documents it. Every size and index is checked here, so that a mistake
- * in Python is an exception and never a bad memory access. */
-#include <Python.h>
-
+/* The Python module; _kernels.pyi documents it. */
+#include "binding.h"
 #include "decoder.h"
+
+#include <stdlib.h>
 
 static const Kernels *const CHOICES[] = {ALL_KERNELS, NULL};
 
 typedef struct {
     PyObject_HEAD
     Decoder decoder;
-    PyObject *views; /* memoryviews that pin every buffer the decoder points into */
+    PyObject *pinned;
     bool busy;
 } DecoderObject;
 
-static bool require(bool condition, const char *what) {
-    if (!condition) PyErr_Format(PyExc_ValueError, "the native decoder needs %s", what);
-    return condition;
+/* An argument converter for an instruction set's name. */
+static int to_kernels(PyObject *name, const Kernels **found) {
+    for (const Kernels *const *kernels = CHOICES; *kernels && PyUnicode_Check(name); kernels++)
+        if (PyUnicode_CompareWithASCIIString(name, (*kernels)->name) == 0 && (*kernels)->is_supported()) {
+            *found = *kernels;
+            return 1;
+        }
+    return require(false, "an instruction set that this processor has");
 }
 
-/* Points `*data` at a contiguous buffer of exactly `bytes` bytes, which then lives as long as `self`. */
-static bool borrow(DecoderObject *self, PyObject *object, size_t bytes, const void **data) {
-    PyObject *view = PyMemoryView_FromObject(object);
-    Py_buffer buffer;
-    bool ok = view && PyList_Append(self->views, view) == 0 && PyObject_GetBuffer(view, &buffer, PyBUF_SIMPLE) == 0;
-    Py_XDECREF(view);
-    if (!ok) return false;
-    *data = buffer.buf;
-    ok = require((size_t)buffer.len == bytes, "tensors of the sizes that the model's shape implies");
-    PyBuffer_Release(&buffer);
+static bool read_layer(Fields f, const Decoder *d, Layer *layer) {
+    const int hidden = d->hidden_size, queries = d->num_heads * d->head_dim, keys = d->num_kv_heads * d->head_dim;
+    const int inner = d->intermediate_size;
+    return read_int(f, "window", 1, INT32_MAX, &layer->window) &&
+           read_floats(f, "attention_norm", hidden, &layer->attention_norm) &&
+           read_shaped(f, "query", d->kernels, queries, hidden, &layer->qkv[0]) &&
+           read_shaped(f, "key", d->kernels, keys, hidden, &layer->qkv[1]) &&
+           read_shaped(f, "value", d->kernels, keys, hidden, &layer->qkv[2]) &&
+           read_optional_floats(f, "query_norm", d->head_dim, &layer->query_norm) &&
+           read_optional_floats(f, "key_norm", d->head_dim, &layer->key_norm) &&
+           read_shaped(f, "attention_output", d->kernels, hidden, queries, &layer->attention_output) &&
+           read_floats(f, "mlp_norm", hidden, &layer->mlp_norm) &&
+           read_shaped(f, "gate_up", d->kernels, CEIL_DIV(inner, STRIP / 2) * STRIP, hidden, &layer->gate_up) &&
+           read_shaped(f, "down", d->kernels, hidden, inner, &layer->down);
+}
+
+static bool read_architecture(Fields f, Decoder *d) {
+    bool gelu = false;
+    bool ok = read_int(f, "vocab_size", 1, MAX_SIZE, &d->vocab_size) &&
+              read_int(f, "hidden_size", 1, MAX_SIZE, &d->hidden_size) &&
+              read_int(f, "intermediate_size", 1, MAX_SIZE, &d->intermediate_size) &&
+              read_int(f, "num_heads", 1, MAX_SIZE / MAX_HEAD_DIM, &d->num_heads) &&
+              read_int(f, "num_kv_heads", 1, d->num_heads, &d->num_kv_heads) &&
+              require(d->num_heads % d->num_kv_heads == 0, "the same number of heads for each KV head") &&
+              read_int(f, "head_dim", BLOCK, MAX_HEAD_DIM, &d->head_dim) &&
+              require(d->head_dim % BLOCK == 0, "a head size that is a multiple of 16") &&
+              read_int(f, "num_frequencies", 0, d->head_dim / 2, &d->num_frequencies) &&
+              read_floats(f, "frequencies", d->num_frequencies, &d->frequencies) &&
+              read_float(f, "rotary_scale", &d->rotary_scale) && read_float(f, "epsilon", &d->epsilon) &&
+              read_float(f, "embedding_scale", &d->embedding_scale) && read_flag(f, "gelu", &gelu);
+    d->gate = gelu ? GATE_GELU_TANH : GATE_SILU;
     return ok;
 }
 
-static bool read_floats(DecoderObject *self, PyObject *object, size_t count, const float **floats) {
-    const void *data;
-    if (!borrow(self, object, count * sizeof(float), &data)) return false;
-    *floats = data;
+static bool read_arithmetic(Fields f, Decoder *d) {
+    return read_type(f, "cache", &d->cache_type) && read_flag(f, "attends_in_bfloat16", &d->attends_in_bfloat16) &&
+           require(!d->attends_in_bfloat16 || (d->cache_type == BFLOAT16 && d->kernels->has_bfloat16()),
+                   "a bfloat16 cache and instructions for attention in bfloat16");
+}
+
+static bool read_weights(Fields f, Decoder *d) {
+    Fields layers;
+    if (!(read_shaped(f, "embedding", d->kernels, d->vocab_size, d->hidden_size, &d->embedding) &&
+          read_shaped(f, "head", d->kernels, d->vocab_size, d->hidden_size, &d->head) &&
+          read_floats(f, "final_norm", d->hidden_size, &d->final_norm) &&
+          read_list(f, "layers", &layers, &d->num_layers) &&
+          require(d->num_layers > 0, "a layer")))
+        return false;
+    if (!(d->layers = PyMem_Calloc(d->num_layers, sizeof(Layer)))) return PyErr_NoMemory() != NULL;
+    for (int i = 0; i < d->num_layers; i++)
+        if (!read_layer(item_of(layers, i), d, &d->layers[i])) return false;
     return true;
 }
 
-static bool read_optional_floats(DecoderObject *self, PyObject *object, size_t count, const float **floats) {
-    return object == Py_None || read_floats(self, object, count, floats);
-}
-
-static bool read_matrix(DecoderObject *self, PyObject *tuple, int num_outputs, int num_inputs, Matrix *matrix) {
-    int format;
-    PyObject *panels, *bias;
-    if (!PyArg_ParseTuple(tuple, "iOO", &format, &panels, &bias)) return false;
-    if (!require(format >= 0 && format < NUM_FORMATS, "a known weight format")) return false;
-    *matrix = (Matrix){format, num_outputs, CEIL_DIV(num_inputs, 2 * GROUP) * 2 * GROUP, NULL, NULL};
-    size_t num_strips = CEIL_DIV(num_outputs, STRIP);
-    const void *data;
-    if (!borrow(self, panels, num_strips * STRIP_PANELS * panel_bytes(matrix), &data)) return false;
-    matrix->panels = data;
-    return read_optional_floats(self, bias, num_strips * STRIP, &matrix->bias);
-}
-
-static bool read_layer(DecoderObject *self, PyObject *tuple, int intermediate_size, Layer *layer) {
-    const Decoder *d = &self->decoder;
-    const int hidden = d->hidden_size, qkv_size = (d->num_heads + 2 * d->num_kv_heads) * d->head_dim;
-    PyObject *attention_norm, *qkv, *query_norm, *key_norm, *output, *mlp_norm, *gate_up, *down;
-    return PyArg_ParseTuple(tuple, "OOOOOOOOi", &attention_norm, &qkv, &query_norm, &key_norm, &output, &mlp_norm,
-                            &gate_up, &down, &layer->window) &&
-           require(layer->window > 0, "a positive window") &&
-           read_floats(self, attention_norm, hidden, &layer->attention_norm) &&
-           read_matrix(self, qkv, qkv_size, hidden, &layer->qkv) &&
-           read_optional_floats(self, query_norm, d->head_dim, &layer->query_norm) &&
-           read_optional_floats(self, key_norm, d->head_dim, &layer->key_norm) &&
-           read_matrix(self, output, hidden, d->num_heads * d->head_dim, &layer->attention_output) &&
-           read_floats(self, mlp_norm, hidden, &layer->mlp_norm) &&
-           read_matrix(self, gate_up, CEIL_DIV(intermediate_size, STRIP / 2) * STRIP, hidden, &layer->gate_up) &&
-           read_matrix(self, down, hidden, intermediate_size, &layer->down);
-}
-
-static const Kernels *find_kernels(const char *name) {
-    for (const Kernels *const *kernels = CHOICES; *kernels; kernels++)
-        if (strcmp((*kernels)->name, name) == 0 && (*kernels)->is_supported()) return *kernels;
-    return NULL;
-}
-
-static bool read_decoder(DecoderObject *self, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {
-        "vocab_size", "hidden_size", "intermediate_size", "num_heads", "num_kv_heads", "head_dim", "num_frequencies",
-        "epsilon", "embedding_scale", "rotary_scale", "gelu", "frequencies", "embedding", "layers", "final_norm",
-        "head", "instruction_set", "num_threads", NULL,
-    };
+static bool read_decoder(DecoderObject *self, PyObject *args) {
     Decoder *d = &self->decoder;
-    int vocab_size, intermediate_size, gelu, num_threads;
-    PyObject *frequencies, *embedding, *layers, *final_norm, *head;
-    const char *instruction_set;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iiiiiiifffpOOO!OOsi", names, &vocab_size, &d->hidden_size,
-                                     &intermediate_size, &d->num_heads, &d->num_kv_heads, &d->head_dim,
-                                     &d->num_frequencies, &d->epsilon, &d->embedding_scale, &d->rotary_scale, &gelu,
-                                     &frequencies, &embedding, &PyList_Type, &layers, &final_norm, &head,
-                                     &instruction_set, &num_threads))
+    PyObject *architecture, *weights, *arithmetic;
+    int num_threads;
+    if (!(PyArg_ParseTuple(args, "OOOO&i", &architecture, &weights, &arithmetic, to_kernels, &d->kernels,
+                           &num_threads) &&
+          require(num_threads > 0, "a thread") && (self->pinned = PyList_New(0)) &&
+          read_architecture((Fields){architecture, self->pinned}, d) &&
+          read_arithmetic((Fields){arithmetic, self->pinned}, d) && read_weights((Fields){weights, self->pinned}, d)))
         return false;
-    d->gate = gelu ? GATE_GELU_TANH : GATE_SILU;
-    d->num_layers = (int)PyList_Size(layers);
-    d->kernels = find_kernels(instruction_set);
-    bool ok = require(d->kernels, "an instruction set that this processor has") &&
-              require(vocab_size > 0 && d->hidden_size > 0 && intermediate_size > 0 && d->num_heads > 0 &&
-                      d->num_kv_heads > 0 && d->head_dim > 0 && d->num_layers > 0 && num_threads > 0, "positive sizes") &&
-              require(d->num_heads % d->num_kv_heads == 0, "the same number of heads for each KV head") &&
-              require(d->head_dim % PANEL == 0 && d->head_dim <= MAX_HEAD_DIM, "a head size of 16, 32, ... 256") &&
-              require(d->num_frequencies >= 0 && d->num_frequencies <= d->head_dim / 2, "a rotation within the head") &&
-              (self->views = PyList_New(0)) &&
-              read_floats(self, frequencies, d->num_frequencies, &d->frequencies) &&
-              read_floats(self, final_norm, d->hidden_size, &d->final_norm) &&
-              read_matrix(self, embedding, vocab_size, d->hidden_size, &d->embedding) &&
-              read_matrix(self, head, vocab_size, d->hidden_size, &d->head);
-    if (!ok) return false;
-    if (!(d->layers = PyMem_Calloc(d->num_layers, sizeof(Layer)))) return PyErr_NoMemory() != NULL;
-    for (int i = 0; i < d->num_layers; i++)
-        if (!read_layer(self, PyList_GetItem(layers, i), intermediate_size, &d->layers[i])) return false;
     if (!(d->pool = pool_create(num_threads))) PyErr_Format(PyExc_OSError, "cannot start %d threads", num_threads);
     return d->pool != NULL;
 }
 
-static PyObject *decoder_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+static PyObject *decoder_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *self = PyType_GenericAlloc(type, 0);
-    if (self && !read_decoder((DecoderObject *)self, args, kwargs)) Py_CLEAR(self);
+    if (self && !read_decoder((DecoderObject *)self, args)) Py_CLEAR(self);
     return self;
 }
 
@@ -127,7 +102,8 @@ static void decoder_dealloc(PyObject *object) {
     PyObject *type = (PyObject *)Py_TYPE(object);
     if (self->decoder.pool) pool_destroy(self->decoder.pool);
     PyMem_Free(self->decoder.layers);
-    Py_XDECREF(self->views);
+    free(self->decoder.workspace.memory);
+    Py_XDECREF(self->pinned);
     PyObject_Free(object);
     Py_DECREF(type);
 }
@@ -160,7 +136,7 @@ static bool read_batch(const Decoder *d, const Py_buffer *buffers, Batch *batch)
         batch->num_tokens += c->num_tokens;
         batch->num_logits += c->num_logits;
     }
-    size_t num_blocks = buffers[CACHE].len / sizeof(float) / block_floats(d), vocab_size = d->head.num_outputs;
+    size_t num_blocks = buffers[CACHE].len / block_bytes(d), vocab_size = d->vocab_size;
     return require(num_tokens > 0 && batch->num_tokens == num_tokens, "chunks that cover the tokens") &&
            require(all_below(&buffers[TOKEN_IDS], vocab_size), "token ids within the vocabulary") &&
            require(all_below(&buffers[BLOCK_TABLES], num_blocks), "blocks within the cache") &&
@@ -197,6 +173,38 @@ static PyObject *instruction_sets(PyObject *Py_UNUSED(module), PyObject *Py_UNUS
     return names;
 }
 
+static PyObject *has_bfloat16(PyObject *Py_UNUSED(module), PyObject *name) {
+    const Kernels *kernels = NULL;
+    return to_kernels(name, &kernels) ? PyBool_FromLong(kernels->has_bfloat16()) : NULL;
+}
+
+static bool can_quantize(const Matrix *source, const Matrix *target, int first_strip) {
+    const Factor *scale = &target->scale;
+    return target->type == INTEGER && scale->type == BFLOAT16 && 1 << scale->shift == GROUP && !scale->multipliers &&
+           !target->offset.values && source->num_inputs == target->num_inputs && first_strip >= 0 &&
+           first_strip <= num_strips(target) - num_strips(source);
+}
+
+static PyObject *quantize(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *from, *to, *pinned = PyList_New(0);
+    const Kernels *kernels = NULL;
+    Matrix source, target;
+    int first_strip;
+    const bool ok = pinned && PyArg_ParseTuple(args, "OOiO&", &from, &to, &first_strip, to_kernels, &kernels) &&
+                    read_matrix((Fields){from, pinned}, kernels, &source) &&
+                    read_matrix((Fields){to, pinned}, kernels, &target) &&
+                    require(can_quantize(&source, &target, first_strip), "room for the codes and their scales");
+    if (ok) {
+        target.strips = weights_at(&target, first_strip, 0);
+        target.scale.values += factor_index(&target, target.scale.shift, first_strip, 0) * type_bytes(BFLOAT16);
+        Py_BEGIN_ALLOW_THREADS
+        for (int strip = 0; strip < num_strips(&source); strip++) kernels->quantize_strip(&source, &target, strip);
+        Py_END_ALLOW_THREADS
+    }
+    Py_XDECREF(pinned);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyMethodDef decoder_methods[] = {{"forward", forward, METH_VARARGS, NULL}, {0}};
 static PyType_Slot decoder_slots[] = {
     {Py_tp_new, decoder_new}, {Py_tp_dealloc, decoder_dealloc}, {Py_tp_methods, decoder_methods}, {0},
@@ -204,7 +212,12 @@ static PyType_Slot decoder_slots[] = {
 static PyType_Spec decoder_spec = {
     "rollserve.engine.runners.native._kernels.Decoder", sizeof(DecoderObject), 0, Py_TPFLAGS_DEFAULT, decoder_slots,
 };
-static PyMethodDef functions[] = {{"instruction_sets", instruction_sets, METH_NOARGS, NULL}, {0}};
+static PyMethodDef functions[] = {
+    {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
+    {"has_bfloat16", has_bfloat16, METH_O, NULL},
+    {"quantize", quantize, METH_VARARGS, NULL},
+    {0},
+};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__kernels(void) {

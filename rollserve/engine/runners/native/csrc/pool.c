@@ -82,6 +82,16 @@ static void *help(void *argument) {
     }
 }
 
+static uint64_t share_start(const Pool *pool, uint64_t member, uint64_t count) {
+    return (count * member + pool->num_threads - 1) / pool->num_threads;
+}
+
+int pool_successor(const Pool *pool, int index, int count, int next_count) {
+    const uint64_t owner = (uint64_t)index * pool->num_threads / count;
+    if ((uint64_t)index + 1 < share_start(pool, owner + 1, count)) return -1;
+    return (int)share_start(pool, owner, next_count) % next_count;
+}
+
 void pool_run(Pool *pool, Task task, const void *context, int count) {
     if (count == 1) {
         task(context, 0);
@@ -90,10 +100,9 @@ void pool_run(Pool *pool, Task task, const void *context, int count) {
     pool->task = task;
     pool->context = context;
     pool->unfinished = count;
-    uint64_t n = (uint64_t)pool->num_threads;
-    for (uint64_t i = 0; i < n; i++) {
-        uint64_t first = (count * i + n - 1) / n, end = (count * (i + 1) + n - 1) / n;
-        atomic_store_explicit(&pool->members[i].unclaimed, end << 32 | first, memory_order_release);
+    for (int i = 0; i < pool->num_threads; i++) {
+        const uint64_t range = share_start(pool, i + 1, count) << 32 | share_start(pool, i, count);
+        atomic_store_explicit(&pool->members[i].unclaimed, range, memory_order_release);
     }
     drain(pool, &pool->members[0], true);
     steal(pool, 0);
@@ -106,6 +115,8 @@ void pool_wake(Pool *pool) {
     pthread_mutex_unlock(&pool->mutex);
     pthread_cond_broadcast(&pool->alarm);
 }
+
+int pool_size(const Pool *pool) { return pool->num_threads; }
 
 void pool_rest(Pool *pool) { pool->awake = false; }
 

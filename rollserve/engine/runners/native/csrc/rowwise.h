@@ -13,42 +13,58 @@ INLINE vf swap_neighbours(vf v) {
     return (vf)((Pairs)v << 32 | (Pairs)v >> 32);
 }
 
-/* The scale keeps each value and each pair's sum within 127, so that a pair's products with weights of up to 255
- * fit 16 bits. It also keeps each octet within OCTET_LENGTH. */
-static void quantize(const float *input, QuantizedGroup *output, size_t output_stride, int num_groups) {
-    enum { HALF = GROUP / 2 };
+/* The smallest scale at which a group's sums fit 16 bits: each pair's sum stays within 127, since it meets biased
+ * levels of up to 255, and each octet within `most_length`. */
+INLINE float octet_scale(const float *input, vi is_even_pair, float most_length) {
+    vf largest = splat(0), squares[2] = {0};
+    UNROLL for (int i = 0; i < GROUP; i += LANES) {
+        vf x = load(input + i);
+        largest = maximum(largest, absolute(x + swap_neighbours(x)));
+        squares[i / (GROUP / 2)] += x * x;
+    }
+    float longest = 0;
+    UNROLL for (int h = 0; h < 2; h++) {
+        float even = sum_of_lanes(blend(is_even_pair, squares[h], splat(0)));
+        longest = MAX(longest, MAX(even, sum_of_lanes(squares[h]) - even));
+    }
+    return MAX(max_of_lanes(largest) / 127, sqrtf(longest) / most_length);
+}
+
+/* Quantizes a row for `matrix`. A value that is not finite makes its group's scale NaN, and so reaches the logits. */
+static void quantize(const float *input, const Matrix *matrix, QuantizedGroup *output, size_t output_stride) {
+    const float most_length = INT16_MAX / matrix->longest_octet - 1.5f; /* Rounding adds up to sqrt(8) / 2. */
+    const bool needs_halves = BYTE_SUMS == OCTETS || has_half_scales(matrix);
     vi is_even_pair;
     for (int lane = 0; lane < LANES; lane++) is_even_pair[lane] = lane / 2 % 2 - 1;
-    for (; num_groups--; input += GROUP, output += output_stride) {
-        vf largest = splat(0x1p-60f), squares[2] = {0}, totals[2] = {0};
-        UNROLL for (int i = 0; i < GROUP; i += LANES) {
-            vf x = load(input + i);
-            largest = maximum(largest, maximum(absolute(x), absolute(x + swap_neighbours(x))));
-            squares[i / HALF] += x * x;
-        }
-        float longest = 0, all = 0;
-        UNROLL for (int h = 0; h < 2; h++) {
-            float even = sum_of_lanes(blend(is_even_pair, squares[h], splat(0))), both = sum_of_lanes(squares[h]);
-            longest = MAX(longest, MAX(even, both - even));
-            all += both;
-        }
-        const float scale = MAX(max_of_lanes(largest) / 127, sqrtf(longest) / OCTET_LENGTH), reciprocal = 1 / scale;
-        if (!isfinite(all)) { /* hand an overflow on to the logits, where it is reported */
-            *output = (QuantizedGroup){.scale = NAN};
-            continue;
-        }
+    for (const float *end = input + matrix->num_inputs; input < end; input += GROUP, output += output_stride) {
+        vf largest = splat(0x1p-60f), totals[2] = {0};
+        UNROLL for (int i = 0; i < GROUP; i += LANES) largest = maximum(largest, absolute(load(input + i)));
+        float scale = max_of_lanes(largest) * (1.f / 127);
+        if (BYTE_SUMS == OCTETS) scale = fmaxf(scale, octet_scale(input, is_even_pair, most_length));
+        const float reciprocal = 1 / scale;
         UNROLL for (int i = 0; i < GROUP; i += LANES) {
             vf rounded = load(input + i) * reciprocal + ROUNDER;
             store_bytes(output->values + i, (vi)rounded);
-            totals[i / HALF] += rounded - ROUNDER;
+            totals[i / (GROUP / 2)] += rounded - ROUNDER;
+        }
+        const float total = sum_of_lanes(totals[0] + totals[1]);
+        if (!isfinite(total * scale)) {
+            *output = (QuantizedGroup){.scale = NAN};
+            continue;
         }
         output->scale = scale;
-        output->offset = 0;
-        UNROLL for (int h = 0; h < 2; h++) {
-            int32_t even = -128 * (int32_t)sum_of_lanes(blend(is_even_pair, totals[h], splat(0)));
-            int32_t both = -128 * (int32_t)sum_of_lanes(totals[h]);
-            output->octet_offsets[h] = (uint16_t)even | (uint32_t)(both - even) << 16;
-            output->offset += both;
+        output->total = total * scale;
+        output->corrections[2] = -LEVEL_BIAS * (int32_t)total;
+        for (int h = 0; needs_halves && h < 2; h++) {
+            int32_t even = -LEVEL_BIAS * (int32_t)sum_of_lanes(blend(is_even_pair, totals[h], splat(0)));
+            int32_t both = -LEVEL_BIAS * (int32_t)sum_of_lanes(totals[h]);
+            const int32_t octets = (int32_t)((uint16_t)even | (uint32_t)(both - even) << 16);
+            output->corrections[h] = BYTE_SUMS == OCTETS ? octets : both;
         }
     }
+}
+
+/* `size` is a multiple of GROUP. */
+static void round_to_pairs(const float *input, float *output, int size) {
+    for (int i = 0; i < size; i += 2 * LANES) store(output + i / 2, to_pairs(load(input + i), load(input + i + LANES)));
 }

@@ -1,26 +1,54 @@
-/* Vectors of LANES floats or ints. Each isa_*.c defines LANES, includes this file, defines the primitives declared
- * here, and then includes the kernels, which are written once for all instruction sets. */
+/* Vectors of LANES floats or ints. Each isa_*.c defines LANES, REGISTERS, BYTE_SUMS and BFLOAT16_DOT, includes this
+ * file, and defines the primitives that are declared here. */
 #include "kernels.h"
 
+#if defined(__OPTIMIZE__)
 #define INLINE static inline __attribute__((always_inline))
+#else
+#define INLINE static inline /* Inlining every shape of tile would make a build for sanitizers take minutes. */
+#endif
 #define UNROLL _Pragma("GCC unroll 16")
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 
+/* The values of BYTE_SUMS, which says what dot_quad() adds to each lane. */
+enum {
+    OCTETS, /* two 16-bit sums, one for each pair, of biased levels times activations */
+    BIASED, /* one 32-bit sum of the same */
+    EXACT,  /* one 32-bit sum of levels times activations */
+};
+
 INLINE vf splat(float value);
 INLINE vi splat_int(int32_t value);
 INLINE vf multiply_add(vf a, vf b, vf c);
 INLINE vf maximum(vf a, vf b);
+INLINE bool any(vi mask);
 INLINE float max_of_lanes(vf v);
 INLINE float sum_of_lanes(vf v);
 INLINE vf load_float16(const void *source);
 INLINE vf load_bfloat16(const void *source);
+INLINE vi load_bytes(const int8_t *source);
+INLINE void store_float16(void *target, vf v);
 /* Stores the low byte of each lane. */
 INLINE void store_bytes(int8_t *target, vi v);
-/* In each lane, the dot product of a group's activations and one output's weights, four of which are in each quad. */
-INLINE vi dot_group(const vi quads[QUADS], const QuantizedGroup *input);
+/* Replaces each byte, which is below 16, with that entry of the table. */
+INLINE vu look_up(const uint8_t table[16], vu indices);
+/* Adds the products of one quad of activations with each lane's four biased levels. */
+INLINE vi dot_quad(vi sums, vu levels, const QuantizedGroup *input, int quad);
+/* Adds the two 16-bit halves of each lane. */
+INLINE vi add_octets(vi sums);
+/* Adds the dot product of each lane's pairs of bfloat16. */
+INLINE vf dot_pairs(vf a, vf b, vf sums);
+/* Rounds the lanes of `low`, and then those of `high`, to bfloat16. */
+INLINE vf to_pairs(vf low, vf high);
+
+#if !BFLOAT16_DOT
+static bool has_bfloat16(void) { return false; }
+INLINE vf dot_pairs(vf a, vf b, vf sums) { __builtin_trap(); }
+INLINE vf to_pairs(vf low, vf high) { __builtin_trap(); }
+#endif
 
 INLINE vi splat_quad(const QuantizedGroup *input, int index) {
     int32_t quad;
@@ -34,30 +62,38 @@ INLINE vf load(const void *source) {
     return v;
 }
 
-INLINE void store(float *target, vf v) { memcpy(target, &v, sizeof v); }
+INLINE void store(void *target, vf v) { memcpy(target, &v, sizeof v); }
+
+INLINE vf to_floats(vi v) { return __builtin_convertvector(v, vf); }
 
 INLINE vf blend(vi mask, vf if_set, vf otherwise) { return (vf)((mask & (vi)if_set) | (~mask & (vi)otherwise)); }
 
 INLINE vf absolute(vf v) { return (vf)((vi)v & INT32_MAX); }
 
+/* Rounds to the nearest bfloat16, which is then the high half of each lane. A NaN from arithmetic stays one. */
+INLINE vu round_to_bfloat16(vf v) { return ((vu)v + 0x7fff + ((vu)v >> 16 & 1)) & 0xffff0000; }
+
 /* Adding this rounds a small float to an integer and leaves that integer in the low bits of the sum. */
 #define ROUNDER 0x1.8p23f
 
-/* e^x for x <= 0, to about one unit in the last place. Results below e^-60 become 0: they change no sum that they are
- * part of, and would lead to subnormal products, which are slow. */
-INLINE vf exp_nonpositive(vf x) {
+/* The degree of the polynomial that makes e^x accurate to about one unit in the last place of each type. */
+enum { FLOAT32_DEGREE = 7, BFLOAT16_DEGREE = 3 };
+
+/* e^x for x <= 0. Results below e^-60 become 0: they change no sum that they are part of, and would lead to subnormal
+ * products, which are slow. */
+INLINE vf exp_nonpositive(vf x, int degree) {
+    static const float taylor[] = {1, 1, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040};
     vf rounded = multiply_add(x, splat((float)M_LOG2E), splat(ROUNDER));
-    vf n = rounded - ROUNDER;
-    vf r = multiply_add(n, splat(-0x1.63p-1f), x); /* x - n ln 2, with ln 2 in two parts */
-    r = multiply_add(n, splat(0x1.bd0106p-13f), r);
-    static const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
-    vf sum = splat(1.f / 5040);
-    UNROLL for (int i = 0; i < 7; i++) sum = multiply_add(sum, r, splat(taylor[i]));
+    vf n = rounded - ROUNDER; /* r is x - n ln 2, and float32 needs ln 2 in two parts. */
+    vf r = degree < FLOAT32_DEGREE ? multiply_add(n, splat(-(float)M_LN2), x)
+                                   : multiply_add(n, splat(0x1.bd0106p-13f), multiply_add(n, splat(-0x1.63p-1f), x));
+    vf sum = splat(taylor[degree]);
+    UNROLL for (int i = 1; i <= degree; i++) sum = multiply_add(sum, r, splat(taylor[degree - i]));
     vf two_to_n = (vf)(((vu)rounded + 127) << 23);
     return (vf)((vi)(sum * two_to_n) & ~(x < -60.f));
 }
 
 INLINE vf sigmoid(vf x) {
-    vf e = exp_nonpositive(-absolute(x));
+    vf e = exp_nonpositive(-absolute(x), FLOAT32_DEGREE);
     return blend(x < 0.f, e, splat(1)) / (e + 1.f);
 }
