@@ -7,7 +7,6 @@ SERVER := $(VENV)/.server
 INSTALLED := $(VENV)/.installed
 OPENVINO := .venv-openvino
 VLLM := .venv-vllm
-PEERS := .venv-peers
 
 .PHONY: serve install openvino test test-main test-openvino test-vllm lint bench
 
@@ -42,8 +41,9 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: install $(PEERS)/.installed
-	$(BIN)/python -m benchmarks.compare --model $(MODEL) --peers $(PEERS)/bin/python $(ARGS)
+bench: install openvino
+	$(BIN)/python -m benchmarks.compare --model $(MODEL) --openvino $(OPENVINO)/bin/python \
+		$(if $(LLAMA_SERVER),--llama-server '$(LLAMA_SERVER)') $(ARGS)
 
 # A first token need not wait for the tests' packages.
 $(INSTALLED): EXTRAS := [dev]
@@ -71,12 +71,4 @@ $(VLLM)/.installed: pyproject.toml
 	$(VLLM)/bin/python -m pip install --quiet uv
 	$(VLLM)/bin/uv pip install --quiet --python $(VLLM) --requirement pyproject.toml --extra vllm 'vllm==0.36.*' \
 		hypothesis pytest pytest-timeout
-	touch $@
-
-# llama.cpp is compiled here for this processor, which takes several minutes. Prebuilt ones can be far slower.
-$(PEERS)/.installed:
-	$(PYTHON) -m venv --clear $(PEERS)
-	$(PEERS)/bin/python -m pip install $$(grep '^torch==' constraints.txt) openvino-genai optimum-intel nncf llama-cpp-python gguf
-	$(PEERS)/bin/python -m pip uninstall --yes torchvision
-	$(PEERS)/bin/opt_in_out --opt_out
 	touch $@

@@ -1,4 +1,4 @@
-"""Runs the workloads on rollserve, over HTTP, and on its peers, in process, and prints a table.
+"""Runs the workloads on rollserve and on its peers, width by width, and prints a table.
 
 Run nothing beside it, and quote ratios. A shared machine's speed drifts within minutes, so the servers take turns for
 several rounds, and the table has the medians.
@@ -7,25 +7,33 @@ several rounds, and the table has the medians.
 import argparse
 import asyncio
 import json
+import os
 import statistics
 import subprocess
-import sys
 import time
+from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import serving
 from benchmarks.load import measure
+from benchmarks.peers import llama_server
 from benchmarks.workloads import DEFAULT_MODEL, WORKLOADS, checkpoint
+from rollserve.engine.runners.native import _kernels
 
-EXACT, INT8 = "rollserve", "rollserve, int8"
-MODES = {EXACT: {}, INT8: {"OPTION_QUANTIZE": "int8"}}
-PEERS = {
-    "transformers, fp32": ("transformers", "float32"),
-    "llama.cpp, f16": ("llama_cpp", "F16"),
-    "OpenVINO, fp16": ("openvino", "fp16"),
-    "llama.cpp, Q8_0": ("llama_cpp", "Q8_0"),
-    "OpenVINO, int8": ("openvino", "int8"),
+
+class Width(NamedTuple):
+    gguf: str
+    openvino: str
+    modes: dict[str, dict[str, str]]  # rollserve's, each with its settings
+
+
+_HAS_BFLOAT16 = _kernels.has_bfloat16(_kernels.instruction_sets()[0])
+WIDTHS = {
+    16: Width("BF16" if _HAS_BFLOAT16 else "F16", "fp16", {"exact": {}, "bf16": {"OPTION_COMPUTE_DTYPE": "bf16"}}),
+    8: Width("Q8_0", "int8", {"int8": {"OPTION_QUANTIZE": "int8"}}),
+    4: Width("Q4_0", "int4", {"int4": {"OPTION_QUANTIZE": "int4"}}),
 }
-QUANTIZED = ("llama.cpp, Q8_0", "OpenVINO, int8")  # which the exact mode is not held to
+_OURS = "rollserve"
 
 Rates = dict[str, list[float]]  # by server, in the order of the workloads
 
@@ -34,41 +42,53 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--peers", metavar="PYTHON", help="has llama.cpp and OpenVINO; without it, only transformers")
-    parser.add_argument("--without", nargs="+", default=[], choices=dict(PEERS.values()), help="peers to leave out")
-    parser.add_argument("--plot", metavar="FILE", help="where to draw the table; needs matplotlib")
+    parser.add_argument("--widths", nargs="+", type=int, choices=WIDTHS, default=list(WIDTHS))
+    parser.add_argument("--llama-server", type=_program, metavar="PATH", help="with llama-quantize beside it")
+    parser.add_argument("--openvino", metavar="PYTHON", help="an interpreter that has OpenVINO")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
 
     checkpoint(options.model)  # so that no download counts as starting
-    rounds = [_round(options, seed=time.time_ns()) for _ in range(options.rounds)]
-    medians = {
-        label: [statistics.median(column) for column in zip(*(rates[label] for rates in rounds), strict=True)]
-        for label in rounds[0]
-    }
-    _print_table(medians, options.workloads)
-    print()
-    for label in MODES:
-        columns = zip(*(_ratios(label, rates) for rates in rounds), strict=True)
-        print(f"{label}, ratios in single rounds: {', '.join(f'{min(c):.2f} to {max(c):.2f}' for c in columns)}")
-    if options.plot:
-        _plot(medians, options.workloads, options.plot)
+    tables = []
+    for bits in options.widths:
+        rounds = [_round(options, WIDTHS[bits], seed=time.time_ns()) for _ in range(options.rounds)]
+        tables.append({server: _medians([rates[server] for rates in rounds]) for server in rounds[0]})
+    print(f"\n| Output tokens/s | {' | '.join(options.workloads)} |\n|---|{'---|' * len(options.workloads)}")
+    print(*(row for rates in tables for row in _rows(rates)), sep="\n")
+    if not options.llama_server:
+        print("\nThe peer llama-server is missing, so the ratios may be too high. Name it with LLAMA_SERVER=PATH.")
+    if not options.openvino:
+        print("\nThe peer OpenVINO is missing, so the ratios may be too high. Name its Python with --openvino.")
 
 
-def _round(options: argparse.Namespace, seed: int) -> Rates:
-    rates: Rates = {}
-    for label, (peer, precision) in PEERS.items():
-        python = sys.executable if peer == "transformers" else options.peers
-        if python and peer not in options.without:
-            command = [python, "-m", "benchmarks.peers", peer, precision, options.model, str(seed), *options.workloads]
-            rates[label] = json.loads(subprocess.check_output(command).splitlines()[-1])
-            print(f"{label}: {', '.join(f'{rate:.1f}' for rate in rates[label])} tokens/s", flush=True)
-    return rates | {label: _ours(label, options.model, options.workloads, seed) for label in MODES}
+def _program(text: str) -> Path:
+    path = Path(text).resolve()
+    for program in (path, path.with_name("llama-quantize")):
+        if not (program.is_file() and os.access(program, os.X_OK)):
+            raise argparse.ArgumentTypeError(f"{program} is not a program")
+    return path
 
 
-def _ours(label: str, model: str, workloads: list[str], seed: int) -> list[float]:
+def _round(options: argparse.Namespace, width: Width, seed: int) -> Rates:
+    model, workloads, rates = options.model, options.workloads, {}
+    if options.llama_server:
+        rates[f"llama-server, {width.gguf}"] = llama_server.rates(
+            options.llama_server, model, width.gguf, workloads, seed
+        )
+    if options.openvino:
+        command = [options.openvino, "-m", "benchmarks.peers.openvino", model, width.openvino, str(seed), *workloads]
+        output = subprocess.check_output(command, env={**os.environ, "OPENVINO_TELEMETRY_OPTOUT": "1"})
+        rates[f"OpenVINO, {width.openvino}"] = json.loads(output.splitlines()[-1])
+    for server, row in rates.items():
+        print(f"{server}: {', '.join(f'{rate:.1f}' for rate in row)} tokens/s", flush=True)
+    for mode, settings in width.modes.items():
+        rates[f"{_OURS}, {mode}"] = _our_rates(f"{_OURS}, {mode}", model, settings, workloads, seed)
+    return rates
+
+
+def _our_rates(label: str, model: str, settings: dict[str, str], workloads: list[str], seed: int) -> list[float]:
     rates = []
-    with serving.rollserve(model, MODES[label]) as server:
+    with serving.rollserve(model, settings) as server:
         print(f"{label}: ready in {server.start_s:.1f} s", flush=True)
         for name in workloads:
             result = asyncio.run(measure(server.port, name, seed))
@@ -77,32 +97,20 @@ def _ours(label: str, model: str, workloads: list[str], seed: int) -> list[float
     return rates
 
 
-def _ratios(mode: str, rates: Rates) -> list[float]:
-    """To the best of the peers that this mode is held to. Alone, it is its own best."""
-    rivals = [row for label, row in rates.items() if label in PEERS and (mode == INT8 or label not in QUANTIZED)]
-    return [rate / max(others, default=rate) for rate, *others in zip(rates[mode], *rivals, strict=True)]
+def _medians(rows: list[list[float]]) -> list[float]:
+    return [statistics.median(column) for column in zip(*rows, strict=True)]
 
 
-def _print_table(rates: Rates, workloads: list[str]) -> None:
-    print(f"\n| Output tokens/s | {' | '.join(workloads)} |\n|---|{'---|' * len(workloads)}")
-    for label, row in rates.items():
+def _rows(rates: Rates) -> list[str]:
+    """Our rates are followed by their ratios to the best peer."""
+    peers = [row for server, row in rates.items() if not server.startswith(_OURS)]
+    rows = []
+    for server, row in rates.items():
         cells = [f"{rate:.1f}" for rate in row]
-        if label in MODES:
-            cells = [f"{cell} ({ratio:.2f}x)" for cell, ratio in zip(cells, _ratios(label, rates), strict=True)]
-        print(f"| {label} | {' | '.join(cells)} |")
-
-
-def _plot(rates: Rates, workloads: list[str], path: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(2 + 2 * len(workloads), 2.6), layout="constrained")
-    figure.supxlabel("output tokens per second", fontsize="medium")
-    colors = ["#1f6feb" if label in MODES else "#afb8c1" for label in rates]
-    for index, axes in enumerate(figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0]):
-        axes.bar_label(axes.barh(list(rates), [row[index] for row in rates.values()], color=colors), fmt=" %.1f")
-        axes.set(title=workloads[index], xticks=[], xmargin=0.35)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(path, dpi=110)
+        if peers and server.startswith(_OURS):
+            cells = [f"{rate:.1f} ({rate / max(others):.2f}x)" for rate, *others in zip(row, *peers, strict=True)]
+        rows.append(f"| {server} | {' | '.join(cells)} |")
+    return rows
 
 
 if __name__ == "__main__":

@@ -30,10 +30,12 @@ class Result:
         )
 
 
-async def measure(port: int, name: str, seed: int) -> Result:
+async def measure(port: int, name: str, seed: int, *, keep_alive: bool = True) -> Result:
+    """llama.cpp's server drops its connection after a stream, so it needs `keep_alive` off."""
     requests = make_requests(name, seed)
     pending, arrivals = iter(requests), []
-    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", timeout=aiohttp.ClientTimeout(total=900)) as http:
+    connector, timeout = aiohttp.TCPConnector(force_close=not keep_alive), aiohttp.ClientTimeout(total=900)
+    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector, timeout=timeout) as http:
         await _stream(http, *WARM_UP)
 
         async def client() -> None:
@@ -63,7 +65,7 @@ async def _stream(http: aiohttp.ClientSession, prompt: str, num_tokens: int) -> 
         async for line in reply.content:
             if line.startswith(b"data: {"):
                 event = json.loads(line.removeprefix(b"data: "))
-                if event.get("choices") and event["choices"][0]["text"]:
+                if event.get("choices") and event["choices"][0].get("text"):
                     times.append(time.perf_counter() - start)
                 generated = (event.get("usage") or {}).get("completion_tokens", generated)
     if generated != num_tokens:

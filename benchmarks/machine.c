@@ -9,19 +9,21 @@
 
 typedef float Vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
 
-enum { BYTES = 1 << 29, STREAMS = 4, SUMS = 12, TURNS = 1 << 25, TRIES = 9 };
+enum { BYTES = 1 << 29, AHEAD = 4096, SUMS = 12, TURNS = 1 << 22, TRIES = 101 };
 
 static volatile float sink;
 
+/* One stream for each core, fetched ahead, is the fastest way that we know. */
 static double read_memory(const Vector *memory) {
-    const size_t length = BYTES / sizeof(Vector) / STREAMS;
 #pragma omp parallel
     {
-        Vector sums[STREAMS] = {0};
+        Vector sum = {0};
 #pragma omp for
-        for (size_t i = 0; i < length; i++)
-            for (int s = 0; s < STREAMS; s++) sums[s] += memory[s * length + i];
-        for (int s = 0; s < STREAMS; s++) sink += sums[s][0];
+        for (size_t i = 0; i < (BYTES - AHEAD) / sizeof(Vector); i++) {
+            __builtin_prefetch((const char *)(memory + i) + AHEAD);
+            sum += memory[i];
+        }
+        sink += sum[0];
     }
     return BYTES;
 }
@@ -38,13 +40,16 @@ static double multiply(const Vector *memory) {
     return 2. * TURNS * SUMS * sizeof(Vector) / sizeof(float) * omp_get_max_threads();
 }
 
-static double best_rate(double (*work)(const Vector *), const Vector *memory) {
-    double best = 0;
+/* A shared machine's bandwidth changes from second to second, so this prints the median too. */
+static void report(const char *unit, double (*work)(const Vector *), const Vector *memory) {
+    double rates[TRIES];
     for (int i = 0; i < TRIES; i++) {
-        double start = omp_get_wtime(), amount = work(memory), rate = amount / (omp_get_wtime() - start);
-        best = rate > best ? rate : best;
+        const double start = omp_get_wtime(), amount = work(memory), rate = amount / (omp_get_wtime() - start) / 1e9;
+        int place = i;
+        for (; place > 0 && rates[place - 1] < rate; place--) rates[place] = rates[place - 1];
+        rates[place] = rate;
     }
-    return best;
+    printf("%s: %.1f at best, %.1f in the median\n", unit, rates[0], rates[TRIES / 2]);
 }
 
 int main(void) {
@@ -52,5 +57,6 @@ int main(void) {
     if (!memory) return 1;
     madvise(memory, BYTES, MADV_HUGEPAGE);
     memset(memory, 0x3c, BYTES);
-    printf("%.1f GB/s, %.0f GFLOP/s in fp32\n", best_rate(read_memory, memory) / 1e9, best_rate(multiply, memory) / 1e9);
+    report("GB/s", read_memory, memory);
+    report("GFLOP/s in float32", multiply, memory);
 }

@@ -1,36 +1,13 @@
-"""llama.cpp through llama-cpp-python: one request at a time, reusing the previous prompt's prefix."""
+"""Writes a checkpoint as a GGUF file, so that llama.cpp can serve the same weights."""
 
-import itertools
 import json
 from pathlib import Path
 
 import gguf
-import llama_cpp
 from safetensors.torch import load_file
 
-from benchmarks.peers import Run
-from benchmarks.workloads import Request
-from rollserve.host import usable_cpus
 
-
-def load(checkpoint: Path, precision: str, cache: Path) -> Run:
-    if not cache.exists():
-        _convert(checkpoint, gguf.GGMLQuantizationType[precision], cache.with_suffix(".partial"))
-        cache.with_suffix(".partial").rename(cache)
-    threads = {"n_threads": usable_cpus(), "n_threads_batch": usable_cpus()}
-    model = llama_cpp.Llama(str(cache), n_ctx=2048, flash_attn=True, verbose=False, **threads)
-
-    def run(requests: list[Request], clients: int) -> None:
-        for prompt, count in requests:
-            for token in itertools.islice(
-                model.generate(model.tokenize(prompt.encode(), add_bos=False), temp=0), count
-            ):
-                model.detokenize([token])
-
-    return run
-
-
-def _convert(checkpoint: Path, weight_type: gguf.GGMLQuantizationType, target: Path) -> None:
+def write_gguf(checkpoint: Path, target: Path) -> None:
     """Knows SmolLM2's checkpoints, and no others."""
     config, tokenizer = (json.loads((checkpoint / name).read_text()) for name in ("config.json", "tokenizer.json"))
     num_heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
@@ -62,7 +39,7 @@ def _convert(checkpoint: Path, weight_type: gguf.GGMLQuantizationType, target: P
     for name, tensor in load_file(checkpoint / "model.safetensors").items():
         if heads := num_heads.get(name.split(".")[-2]):  # GGUF rotates neighbours, and the checkpoint halves
             tensor = tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
-        kind = gguf.GGMLQuantizationType.F32 if tensor.ndim == 1 else weight_type
+        kind = gguf.GGMLQuantizationType.F32 if tensor.ndim == 1 else gguf.GGMLQuantizationType.F16
         packed = gguf.quantize(tensor.float().contiguous().numpy(), kind)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), packed, raw_dtype=kind)
     writer.write_header_to_file()
