@@ -136,10 +136,8 @@ class RollingBatchEngine:
                 self.scheduler.accept_draft_token(request.sequence)
         assert self._speculator
         self._speculator.record(chunk, num_accepted=len(deltas) - 1)
-        token_ids, scores = (
-            [delta.token_ids[0] for delta in deltas],
-            [each for delta in deltas for each in delta.scores],
-        )
+        token_ids = [delta.token_ids[0] for delta in deltas]
+        scores = [each for delta in deltas for each in delta.scores]
         return Delta(request.sequence.rid, token_ids, scores, deltas[-1].finish)
 
     def _sample(self, request: _Request, logits: Floats) -> Delta:

@@ -20,8 +20,8 @@ Ids = NDArray[np.intp]
 GREEDY_BELOW = 1e-5  # A lower temperature is greedy in effect, and would overflow.
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 _SEGMENT = 256
-_SAMPLE_SHARE = 16
-_FIRST_FLOOR = 32
+_SAMPLE_SHARE = 16  # Top-k first looks at one logit in so many.
+_FIRST_FLOOR = 32  # Top-p first tries a floor this many times as high as a safe one.
 
 
 class Draw(NamedTuple):

@@ -27,18 +27,8 @@ class ModelDrafter:
         ends = {sequence: min(self._window, len(sequence.token_ids) + length) for sequence, length in lengths.items()}
         shadows = {sequence: self._shadow(sequence) for sequence in lengths}
         budget = _CATCH_UP_TOKENS
-        while budget > 0:
-            chunks = []
-            for sequence, shadow in shadows.items():
-                if (
-                    budget > 0
-                    and len(shadow.token_ids) < ends[sequence]
-                    and (chunk := self._next_chunk(shadow, budget))
-                ):
-                    budget -= chunk.end - chunk.start - chunk.num_logits
-                    chunks.append(chunk)
-            if not chunks:
-                break
+        while chunks := self._next_chunks([shadows[s] for s in ends if len(shadows[s].token_ids) < ends[s]], budget):
+            budget -= sum(map(_tokens_caught_up, chunks))
             self._compute(chunks)
         return {sequence: shadow.token_ids[len(sequence.token_ids) :] for sequence, shadow in shadows.items()}
 
@@ -56,11 +46,16 @@ class ModelDrafter:
         self._shadows[sequence] = shadow
         return shadow
 
-    def _next_chunk(self, shadow: Sequence, most_tokens: int) -> Chunk | None:
-        """Returns None if the draft model has no embedding for one of the tokens."""
-        start, end = shadow.num_computed, shadow.num_computed + min(shadow.num_pending, most_tokens)
-        chunk = Chunk(shadow, start, end, num_logits=int(end == len(shadow.token_ids)))
-        return chunk if max(chunk.token_ids) < self._vocab_size else None
+    def _next_chunks(self, shadows: list[Sequence], budget: int) -> list[Chunk]:
+        """Leaves out a sequence with a token for which the draft model has no embedding."""
+        chunks = []
+        for shadow in shadows:
+            start, end = shadow.num_computed, shadow.num_computed + min(shadow.num_pending, budget)
+            chunk = Chunk(shadow, start, end, num_logits=int(end == len(shadow.token_ids)))
+            if start < end and max(chunk.token_ids) < self._vocab_size:
+                budget -= _tokens_caught_up(chunk)
+                chunks.append(chunk)
+        return chunks
 
     def _compute(self, chunks: list[Chunk]) -> None:
         tokens = iter(self.runner.forward(chunks)[:, : self._vocab_size].argmax(axis=1).tolist())
@@ -68,3 +63,7 @@ class ModelDrafter:
             chunk.sequence.num_computed = chunk.end
             if chunk.num_logits:
                 chunk.sequence.token_ids.append(next(tokens))
+
+
+def _tokens_caught_up(chunk: Chunk) -> int:
+    return chunk.end - chunk.start - chunk.num_logits
