@@ -12,7 +12,7 @@ from rollserve import host
 from rollserve.engine import sizing
 from rollserve.engine.blocks import BlockPool
 from rollserve.engine.interface import Limits
-from rollserve.engine.plan import EngineOptions, EnginePlan, SpeculationPlan
+from rollserve.engine.plan import EngineOptions, EnginePlan, SpeculationPlan, require_paged
 from rollserve.engine.rolling import RollingBatchEngine
 from rollserve.engine.runners import pretrained
 from rollserve.engine.runners.base import DeviceRunner, Runner
@@ -88,11 +88,11 @@ def _load_drafter(
     """The model serves without a draft that cannot be loaded, whatever the reason."""
     draft = speculation.draft
     try:
-        _require_paged(runner, "The model")
+        require_paged(runner.name, "The model")
         if draft is None:
             return NgramDrafter(speculation.ngram_sizes)
         draft_runner = _load_runner(draft.fetch_weights(), draft.engine, report, role="the draft's ")
-        _require_paged(draft_runner, "The draft model")
+        require_paged(draft_runner.name, "The draft model")
         window_bytes = blocks_for(plan.window) * BLOCK_SIZE * (runner.bytes_per_token + draft_runner.bytes_per_token)
         if window_bytes > _cache_bytes(runner, plan.options):
             raise StartupError("The KV cache has no room for the draft model. Lower option.max_model_len.")
@@ -100,11 +100,6 @@ def _load_drafter(
         logger.warning("Serving without speculation. %s", error)
         return None
     return ModelDrafter(draft_runner, cost=draft.cost, window=draft.engine.window, vocab_size=runner.vocab_size)
-
-
-def _require_paged(runner: Runner, subject: str) -> None:
-    if not runner.paged:
-        raise StartupError(f"{subject} needs the {runner.name} runner, which cannot take a draft back.")
 
 
 def _load_runner(folder: Path, plan: EnginePlan, report: Callable[[str], None], role: str = "") -> Runner:

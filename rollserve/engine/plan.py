@@ -92,6 +92,12 @@ def plan_engine(config: PretrainedConfig, weights: Weights, options: EngineOptio
     return fastest.try_runners(lambda plan: _check_runner(plan, weights))[0]
 
 
+def require_paged(runner: str, subject: str) -> None:
+    """Speculation needs a KV cache from which a rejected draft can be taken back."""
+    if runner == "fallback":
+        raise StartupError(f"{subject} needs the fallback runner, which cannot take a draft back.")
+
+
 def context_window(config: PretrainedConfig, requested: int | None) -> int:
     text_config = config.get_text_config()
     stated = next((size for name in _WINDOW_NAMES if (size := getattr(text_config, name, None) or 0) > 0), None)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from rollserve.config.specs import is_hub_id
 from rollserve.config.speculation import DRAFT_MODEL, NGRAM, Speculation
 from rollserve.engine.interface import MemoryEstimate
-from rollserve.engine.plan import DraftPlan, EnginePlan, SpeculationPlan, plan_engine
+from rollserve.engine.plan import DraftPlan, EnginePlan, SpeculationPlan, plan_engine, require_paged
 from rollserve.engine.precision import EXACT, Precision
 from rollserve.engine.sizing import estimate_memory
 from rollserve.engine.speculation.speculator import MAX_COST
@@ -48,8 +48,7 @@ def _plan(
         raise StartupError(f"Only vLLM has the method {asked.method!r}. Use {NGRAM} or {DRAFT_MODEL}.")
     if engine.options.num_gpus:
         raise StartupError("On a GPU only vLLM speculates. Install it, and set option.entryPoint=vllm.")
-    if engine.runner == "fallback":
-        raise StartupError("This model needs the fallback runner, which cannot take a draft back.")
+    require_paged(engine.runner, "The model")
     if asked.implied_method == NGRAM:
         return SpeculationPlan(asked.length, ngram_sizes=asked.ngram_sizes)
     draft = _open_draft(asked, context)
@@ -92,7 +91,6 @@ def _plan_draft(draft: Checkpoint, engine: EnginePlan) -> EnginePlan:
     with contextlib.suppress(StartupError):
         return plan_engine(draft.config, draft.weights, replace(options, precision=Precision(weights="int8")))
     plan = plan_engine(draft.config, draft.weights, options)
-    if plan.runner == "fallback":
-        raise StartupError(f"{draft.name} needs the fallback runner, which cannot take a draft back. Use another.")
+    require_paged(plan.runner, draft.name)
     draft.check_tensors()
     return plan

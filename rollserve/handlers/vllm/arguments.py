@@ -14,7 +14,7 @@ from rollserve.config.vllm_arguments import OWNED
 from rollserve.handlers.backend import LoadContext
 from rollserve.handlers.vendor.arguments import check_unused
 from rollserve.handlers.vendor.library import Library, extra_remedy
-from rollserve.handlers.vendor.model import dtype_name
+from rollserve.handlers.vendor.model import DTYPE_NAMES, dtype_name
 
 VLLM = Library("vllm", "vllm", "LLMEngine", extra_remedy("vllm"))
 _METHODS = dataclasses.replace(VLLM, module="vllm.model_executor.layers.quantization", probe="QUANTIZATION_METHODS")
@@ -28,7 +28,6 @@ _FIXED = {
 _FOR_TEXT = ("reasoning_parser", "reasoning_parser_plugin", "reasoning_config")  # vLLM sees only token ids.
 _WITHHELD = {*_FIXED, *_FOR_TEXT, *(key.removeprefix("option.") for key in OWNED)}
 _DJL_NAMES = {"cpu_offload_gb_per_gpu": "cpu_offload_gb"}
-_CACHE_DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 _LMCACHE = json.dumps({"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"})
 
 
@@ -89,7 +88,7 @@ def _forwarded(context: LoadContext) -> dict[str, Any]:
     given = {entry: by_key[fold(entry.key)] for entry in settings.extra if entry.value and fold(entry.key) in by_key}
     check_unused(context.model, given)
     if entry := settings.given.get("kv_cache_dtype"):
-        name = _CACHE_DTYPES.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
+        name = DTYPE_NAMES.get(settings.kv_cache_dtype, settings.kv_cache_dtype)
         given[dataclasses.replace(entry, value=name)] = flags["kv_cache_dtype"]
     if settings.lmcache_auto_config:
         given[dataclasses.replace(settings.given["lmcache_auto_config"], value=_LMCACHE)] = flags["kv_transfer_config"]

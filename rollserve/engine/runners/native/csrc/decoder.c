@@ -4,7 +4,6 @@
 
 enum {
     ROWS_PER_TASK = 4,
-    QUERY_TILE = 6, /* Attention is fastest with a multiple of this many rows. */
     ROW_SLACK = 16, /* keeps rows off each other's cache sets */
 };
 
@@ -214,7 +213,7 @@ static void attention_task(const void *context, int index) {
 static int group_capacity(const Decoder *d, int num_rows) {
     int count = CEIL_DIV(num_rows, MAX_QUERY_ROWS);
     while (count * d->num_kv_heads % pool_size(d->pool)) count++;
-    return CEIL_DIV(num_rows, count * QUERY_TILE) * QUERY_TILE;
+    return CEIL_DIV(num_rows, count * MAX_TILE_ROWS) * MAX_TILE_ROWS;
 }
 
 /* Sequences with a common prefix join one group while it has room, so that the prefix is read once for all. */
@@ -306,7 +305,7 @@ static size_t lay_out(Step *step, void *base, size_t n) {
     const Decoder *d = step->decoder;
     const Layer *layer = d->layers;
     const size_t widest = MAX(layer->qkv->num_inputs, MAX(layer->attention_output.num_inputs, layer->down.num_inputs));
-    const size_t most_queries = n * CEIL_DIV(d->num_heads / d->num_kv_heads, QUERY_TILE);
+    const size_t most_queries = n * CEIL_DIV(d->num_heads / d->num_kv_heads, MAX_TILE_ROWS);
     Arena arena = {(uintptr_t)base, 0};
     step->tokens = take(&arena, n * sizeof(Token));
     step->queries = take(&arena, most_queries * sizeof(Queries));

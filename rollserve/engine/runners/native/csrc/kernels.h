@@ -9,6 +9,7 @@
 enum {
     BLOCK = 16,             /* tokens in a KV block, which is a whole number of vectors on any processor */
     SPAN_BLOCKS = STRIP / BLOCK, /* blocks that attention reads at a time */
+    MAX_TILE_ROWS = 6,      /* rows of a register tile; attention is fastest with a multiple of this */
     MAX_PRODUCT_ROWS = 144, /* rows of one product task */
     MAX_QUERY_ROWS = 48,    /* (token, head) pairs of one attention task */
     MAX_HEAD_DIM = 256,

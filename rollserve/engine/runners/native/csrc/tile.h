@@ -1,6 +1,6 @@
 /* The register tile that products and attention share: a few rows of inputs times a few vectors of columns. */
 
-enum { MAX_TILE_ROWS = 6, MAX_TILE_VECTORS = 8 };
+enum { MAX_TILE_VECTORS = 8 };
 
 /* The widest tile that fits the registers and a strip. */
 #define TILE_VECTORS(rows) MIN(STRIP / LANES, (rows) <= REGISTERS / 16 ? 8 : (rows) == 2 || REGISTERS == 32 ? 4 : 2)
