@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 from rollserve.engine.build import build_engine
 from rollserve.engine.interface import Engine
 from rollserve.engine.plan import EngineOptions, plan_engine
-from rollserve.engine.weights import read_weights
+from rollserve.engine.weights.files import read_weights
 from rollserve.host import usable_cpus
 from rollserve.sampling import Sampling
 
@@ -153,7 +153,7 @@ def main(arguments: list[str] | None = None) -> None:
             max_model_len=options.prompt_tokens + num_prefill_steps + options.new_tokens + 1,
         )
         plan = plan_engine(config, read_weights(Path(folder), vars(config)), engine_options)
-        engine = build_engine(Path(folder), plan)
+        engine = build_engine(plan)
         ours = [measure(functools.partial(with_engine, engine, options.new_tokens), size, options) for size in sizes]
 
     name = torch.cuda.get_device_name() if on_gpu else "CPU"

@@ -16,6 +16,7 @@ from benchmarks.workloads import DEFAULT_MODEL, checkpoint
 from rollserve.engine.precision import EXACT, Precision
 from rollserve.engine.runners.native.runner import NativeRunner
 from rollserve.engine.sequence import Chunk, Sequence, blocks_for
+from rollserve.engine.weights.files import read_weights
 from rollserve.host import usable_cpus
 
 PROSE = Path(__file__).with_name("prose.txt")
@@ -63,7 +64,7 @@ def main(model_id: str = DEFAULT_MODEL) -> None:
     report("Q4_0 weights", logits_of(round_to_q4_0(model), ids))
     sequence = Sequence(0, ids, len(ids), 0, block_table=list(range(blocks_for(len(ids)))))
     for precision in MODES:
-        runner = NativeRunner(folder, model.config, num_threads=usable_cpus(), precision=precision)
+        runner = NativeRunner(model.config, read_weights(folder, {}), num_threads=usable_cpus(), precision=precision)
         runner.allocate(len(sequence.block_table))
         report(runner.description, runner.forward([Chunk(sequence, 0, len(ids), len(ids))]))
 

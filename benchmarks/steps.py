@@ -17,6 +17,7 @@ from rollserve.engine.runners.native.runner import NativeRunner
 from rollserve.engine.sampler import Sampler
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.sequence import Chunk, Sequence, blocks_for
+from rollserve.engine.weights.files import read_weights
 from rollserve.host import usable_cpus
 from rollserve.sampling import Sampling
 
@@ -53,7 +54,7 @@ def main(model: str = DEFAULT_MODEL) -> None:
     token_ids = AutoTokenizer.from_pretrained(folder).encode(PROSE.read_text()) * 2
     for precision in (Precision(weights="int4"), Precision(weights="int8"), Precision(compute="bf16"), EXACT):
         config = AutoConfig.from_pretrained(folder)
-        runner = NativeRunner(folder, config, num_threads=usable_cpus(), precision=precision)
+        runner = NativeRunner(config, read_weights(folder, {}), num_threads=usable_cpus(), precision=precision)
         runner.allocate(200)
         runner.forward([Chunk(Sequence(0, [0] * 16, 16, 0, block_table=[block]), 0, 16, 0) for block in range(200)])
         print(runner.description)

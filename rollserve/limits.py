@@ -65,3 +65,6 @@ MAX_ARCHIVE_EXPANSION = 100  # unpacked size over packed size; weights are below
 SMALL_ARCHIVE_BYTES = 1 << 30  # any archive may unpack to this much
 MAX_ARCHIVE_HEADER_BYTES = 1 << 20  # one member's long name or attributes, which tarfile reads whole
 MAX_SCRIPT_BYTES = 1 << 24  # an entrypoint that is given as a URL
+MAX_GGUF_HEADER_BYTES = 1 << 25  # A vocabulary of 262,144 tokens and its merges take half of this.
+MAX_GGUF_ENTRIES = 1 << 14  # keys, or tensors
+MAX_GGUF_ITEMS = 1 << 21  # in one array

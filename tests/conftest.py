@@ -1,12 +1,15 @@
 import contextlib
 import gc
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.checking import check_here
 from tests.support.clients import openai_client
 from tests.support.deploy import Deployed, write
+from tests.support.loading import probe_here
 from tests.support.models import SMOLLM, download
 from tests.support.server import Server, scripted_model
 
@@ -47,6 +50,16 @@ def start(tmp_path_factory):
             return server.wait_until_ready() if wait else server
 
         yield start
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    """Gives the findings of `rollserve check` as lines."""
+    monkeypatch.setattr("rollserve.check.deployment.run_probe", probe_here)
+    monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)
+    monkeypatch.setenv("SERVING_DOWNLOAD_DIR", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    return check_here
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,6 @@ import zipfile
 
 import boto3
 import huggingface_hub
-import msgspec
 import pytest
 import torch
 from huggingface_hub import constants
@@ -20,16 +19,14 @@ from moto.server import ThreadedMotoServer
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollserve import host
-from rollserve.check import deployment
-from rollserve.config.deployment import Flags
 from rollserve.errors import StartupError
 from rollserve.handlers.choice import plan_backend
 from rollserve.handlers.vendor.model import vendor_plan
-from rollserve.host import Host
 from rollserve.sources import outline
 from tests.support import models
+from tests.support.checking import lines_of
 from tests.support.deploy import ECHO, djl, write
-from tests.support.loading import context_for, load_backend, probe_here
+from tests.support.loading import context_for, load_backend
 from tests.support.mocks import DUMMY_AWS, tar_gz, web_server
 from tests.support.server import eventually, is_running
 
@@ -43,10 +40,6 @@ def command(folder, *arguments, **environ):
     own = {"CUDA_VISIBLE_DEVICES": "", "SERVING_DOWNLOAD_DIR": str(folder / "cache"), "PIP_NO_INDEX": "1"}
     line = [sys.executable, "-m", "rollserve", "check", *map(str, arguments)]
     return subprocess.run(line, cwd=folder, env=inherited | own | environ, capture_output=True, text=True)
-
-
-def lines_of(findings):
-    return "\n".join("{level} {topic}: {message}".format(**finding) for finding in findings)
 
 
 # The command
@@ -173,20 +166,6 @@ def test_requirements_are_installed_only_on_request_and_then_used(tmp_path):
 def assert_says(text, pattern):
     assert re.search(pattern, text), text
     assert ("blocker" in pattern) == bool(re.search("^blocker", text, re.MULTILINE)), text
-
-
-@pytest.fixture
-def check(tmp_path, monkeypatch):
-    def check(*locations, gpus=(), **environ):
-        report = deployment.check_deployment(Flags(models=list(map(str, locations))), environ, Host(2, gpus))
-        sections = (report.server, *report.models)
-        return lines_of(msgspec.to_builtins(finding) for section in sections for finding in section.findings)
-
-    monkeypatch.setattr(deployment, "run_probe", probe_here)
-    monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)
-    monkeypatch.setenv("SERVING_DOWNLOAD_DIR", str(tmp_path / "cache"))
-    monkeypatch.chdir(tmp_path)
-    return check
 
 
 def save(folder, model_type="llama", **overrides):

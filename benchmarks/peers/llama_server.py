@@ -38,7 +38,7 @@ def rates(program: Path, model: str, precision: str, workloads: list[str], seed:
         flags.append("--run-time-repack")  # llama.cpp itself repacks without being asked.
     results = []
     for name in workloads:
-        with _serving([program, *flags, *_slots(WORKLOADS[name])]) as port:
+        with serving([program, *flags, *_slots(WORKLOADS[name])]) as port:
             results.append(asyncio.run(measure(port, name, seed, keep_alive=False)).tokens_per_s)
     return results
 
@@ -50,7 +50,7 @@ def _slots(load: Workload) -> list[object]:
 
 
 @contextlib.contextmanager
-def _serving(command: list[object]) -> Iterator[int]:
+def serving(command: list[object]) -> Iterator[int]:
     with socket.socket() as probe:  # The server cannot say which port the system gave it.
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

@@ -13,7 +13,7 @@ _MODEL_FILES = (
     *("serving.properties", "config.json", "modules.json", "model.py", "code/inference.py", "*.onnx"),
     *("model.skops", "model.joblib", "model.pkl", "model.pickle", "model.cloudpkl"),
 )
-_UNSERVED_FILES = ("adapter_config.json", "*.gguf")  # A store skips these, and alone they get their own refusal.
+_LESSER_FILES = ("adapter_config.json", "*.gguf")  # In a store with other models, a folder of these is skipped.
 
 
 def find_models(server: ServerSettings, environment: Environment, argument: str | None) -> list[ModelSpec]:
@@ -51,7 +51,8 @@ def _with_hub_model(
     """
     options = tuple(environment.hub_model_options())
     lone = specs[0].folder if len(specs) == 1 else None
-    found = ModelSpec("") if lone and (lone / model_id.value).is_dir() else locate(model_id.value, model_id)
+    is_inside = lone and (lone / model_id.value).exists() and not is_archive(model_id.value)
+    found = ModelSpec("") if is_inside else locate(model_id.value, model_id)
     if lone and (from_store or not found.name or not (lone / "config.json").exists()):
         return [dataclasses.replace(specs[0], fallbacks=(model_id, *options))]
     if found.folder and any(spec.folder == found.folder for spec in specs):
@@ -65,6 +66,8 @@ def _scan_store(server: ServerSettings) -> list[ModelSpec]:
     children = _children(store)
     entry = server.given["model_store"]
     models = [locate(str(child), entry) for child in children if is_archive(child.name) or _is_model(model_root(child))]
+    if not (models or _has(store, "*.gguf")) and all(_has(child, "*.gguf") for child in children):
+        models = [locate(str(child), entry) for child in children] if len(children) > 1 else []
     # A SageMaker model folder may hold only code/ and weights/; that is one model, not a store of two.
     if _is_model(store) or (children and not models):
         return [ModelSpec(name_for(store.name), folder=store)]
@@ -74,7 +77,7 @@ def _scan_store(server: ServerSettings) -> list[ModelSpec]:
 def model_root(folder: Path) -> Path:
     """An unpacked archive often wraps the model in one more folder."""
     children = _children(folder) if folder.is_dir() and not _is_model(folder) else []
-    return children[0] if len(children) == 1 and _has(children[0], *_MODEL_FILES, *_UNSERVED_FILES) else folder
+    return children[0] if len(children) == 1 and _has(children[0], *_MODEL_FILES, *_LESSER_FILES) else folder
 
 
 def _children(folder: Path) -> list[Path]:

@@ -38,9 +38,10 @@ _ROLLING_BATCH = choice(
     "auto", "disable", "vllm", "trtllm", "tnx", aliases=dict.fromkeys(("scheduler", "lmi-dist", "deepspeed"), "auto")
 )
 _QUANTIZE = kinds.Kind(
-    "int8, int4, or another that the entrypoint has",
+    "int8, int4, or another that DJL or the entrypoint has",
     lambda text: {"static_int8": "int8"}.get(text.lower(), text.lower()),
 )
+_QUANTIZING_FLAGS = {"load_in_4bit": "bitsandbytes4", "load_in_8bit": "bitsandbytes8"}
 _FLOAT_NAMES = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _DTYPE = choice("auto", "fp32", "fp16", "bf16", "int8", aliases=_FLOAT_NAMES)
 _COMPUTE_DTYPE = choice("auto", "fp32", "bf16", aliases={"float32": "fp32", "bfloat16": "bf16"})
@@ -81,7 +82,7 @@ class ModelSettings(SpeculationSettings, TabularSettings, TaskSettings, VendorSe
         "option.quantize",
         _QUANTIZE,
         None,
-        "Weight quantization; on our own engine, `int8` and `int4` need the native runner",
+        "Quantizes a float checkpoint, or names a quantized one; see [the values](weights.md#settings)",
         "option.quantization",
     )
     compute_dtype: str = built_in(
@@ -93,13 +94,8 @@ class ModelSettings(SpeculationSettings, TabularSettings, TaskSettings, VendorSe
     kv_cache_dtype: str = built_in(
         "option.kv_cache_dtype", _CACHE_DTYPE, "auto", "Type of the KV cache; on the native runner, `fp8` means `int8`"
     )
-    load_in_8bit: bool = built_in(
-        "option.load_in_8bit",
-        _only_false("bitsandbytes is not supported; on a CPU, set option.quantize instead"),
-        False,
-        "Refused if true",
-        "option.load_in_4bit",
-    )
+    load_in_8bit: bool = built_in("option.load_in_8bit", BOOLEAN, False, "Means `option.quantize=bitsandbytes8`")
+    load_in_4bit: bool = built_in("option.load_in_4bit", BOOLEAN, False, "Means `option.quantize=bitsandbytes4`")
     max_sequences: int = setting(
         "option.max_rolling_batch_size",
         integer(1),
@@ -310,9 +306,30 @@ class ModelSettings(SpeculationSettings, TabularSettings, TaskSettings, VendorSe
         unread = {name for row in ENTRYPOINTS.values() for name in row.settings} - {*ENTRYPOINTS[entrypoint].settings}
         return [entry for name, entry in self.given.items() if name in unread]
 
+    @property
+    def quantization_field(self) -> str:
+        """Which setting asks for quantization. Two that ask for different kinds are refused."""
+        flags = [field for field in _QUANTIZING_FLAGS if getattr(self, field)]
+        if not flags:
+            return "quantize"
+        if len(flags) > 1 or self.quantize not in (None, "bitsandbytes", _QUANTIZING_FLAGS[flags[0]]):
+            other = self.given[flags[1] if len(flags) > 1 else "quantize"]
+            raise self.refusal(flags[0], f"this contradicts {other.shown} from {other.source}. Remove one of them.")
+        return flags[0]
+
+    @property
+    def quantization(self) -> str | None:
+        """option.quantize, or the value that a flag stands for."""
+        by_flag = _QUANTIZING_FLAGS.get(self.quantization_field)
+        return by_flag or (None if self.quantize == "none" else self.quantize)
+
     def require_quantize_in(self, *methods: str) -> None:
-        if self.quantize not in (None, "none", *methods):
-            raise self.refusal("quantize", f"expected one of {', '.join([*methods, 'none'])}.")
+        if self.quantization not in (None, *methods):
+            field, expected = self.quantization_field, ", ".join([*methods, "none"])
+            problem = f"expected one of {expected}."
+            raise self.refusal(
+                field, problem if field == "quantize" else "this entrypoint has no such format. Remove it."
+            )
 
     @property
     def most_workers(self) -> int:

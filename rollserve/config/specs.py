@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
+from rollserve.config import gguf
 from rollserve.config.entries import Entry, fold
 from rollserve.config.schema import refusal
 from rollserve.config.secrets import shown_location
@@ -16,7 +17,7 @@ _GRAMMAR = "[name[:version[:engine[:devices]]]=]location"
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _ARCHIVE = re.compile(r"\.(zip|tar|tar\.gz|tgz)$")
-_GGUF = re.compile(r".*\.gguf|[\w.-]+/[\w.-]+:(UD-)?(I?Q\d|B?F16)\w*", re.IGNORECASE)  # a file, or org/name:Q4_K_M
+_FILE_SUFFIX = re.compile(rf"{_ARCHIVE.pattern}|(?i:(-\d{{5}}-of-\d{{5}})?\.gguf)$")
 _FETCHED_URLS = ("s3://", "http://", "https://")
 _ZOO_URL = re.compile(r"djl://ai\.djl\.huggingface\.(pytorch|onnxruntime|rust)/(.*)")
 
@@ -32,6 +33,12 @@ class ModelSpec:
     overrides: tuple[Entry, ...] = ()  # the highest precedence
     fallbacks: tuple[Entry, ...] = ()  # below serving.properties and OPTION_*
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it is a folder, an archive or a GGUF file on this machine."""
+        files = (self.remote or "", *(entry.value for entry in self.overrides if entry.key == "option.model_id"))
+        return bool(self.folder) or any(file.startswith("/") for file in files)
+
 
 def parse_specs(entry: Entry) -> list[ModelSpec]:
     return [_parse_spec(text, entry) for text in re.split(r"[,\s]+", entry.value) if text]
@@ -44,13 +51,7 @@ def locate(location: str, entry: Entry) -> ModelSpec:
         raise refusal(entry, "a location cannot have a NUL character. Check it.")
     if location.startswith(_FETCHED_URLS):
         last_part = re.split("[?#]", shown)[0].rstrip("/").rpartition("/")[2]
-        return ModelSpec(name_for(_ARCHIVE.sub("", last_part)), remote=location)
-    if _GGUF.fullmatch(location) and not os.path.isdir(location):  # noqa: PTH112
-        raise refusal(
-            entry,
-            "GGUF files are not supported. Serve the model's original repository, with option.quantize=int8 for "
-            "speed on a CPU.",
-        )
+        return ModelSpec(name_for(_FILE_SUFFIX.sub("", last_part)), remote=location)
     if location.startswith("djl://"):
         model_id, engine = _from_zoo(dataclasses.replace(entry, value=location))
         return ModelSpec(name_for(model_id.value), overrides=(model_id,), fallbacks=(engine,))
@@ -61,10 +62,15 @@ def locate(location: str, entry: Entry) -> ModelSpec:
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for a name that is too long)
         return ModelSpec(name_for(path.resolve().name), folder=path.resolve())
     if os.path.isfile(path):  # noqa: PTH113
+        name = name_for(_FILE_SUFFIX.sub("", path.name))
+        if gguf.is_gguf(path.name):
+            return ModelSpec(name, overrides=(Entry("option.model_id", str(located(path)), entry.source),))
         if not is_archive(path.name):
-            raise refusal(entry, f"{shown} is a file. Name the folder or the archive that holds the model.")
-        return ModelSpec(name_for(_ARCHIVE.sub("", path.name)), remote=str(path.resolve()))
-    if is_archive(location) or not is_hub_id(hub_id):
+            raise refusal(entry, f"{shown} is a file. Name a GGUF file, or the folder or archive that holds the model.")
+        return ModelSpec(name, remote=str(path.resolve()))
+    if gguf.is_gguf(location) and not gguf.on_hub(hub_id):
+        raise refusal(entry, f"there is no file {shown}. Check the path; a file on the Hub is org/name/FILE.")
+    if is_archive(location) or not (is_hub_id(hub_id) or gguf.on_hub(hub_id)):
         raise refusal(
             entry, f"there is no folder or archive {shown}, and it is not a Hub id, nor an s3 or http URL. Check it."
         )
@@ -80,6 +86,11 @@ def without_zoo_urls(entries: Iterable[Entry]) -> list[Entry]:
             engines.append(engine)
         kept.append(entry)
     return [*kept, *engines]
+
+
+def located(path: Path) -> Path:
+    """An absolute path. A link to a GGUF file keeps its name, since in the Hub's cache its target has none."""
+    return path.parent.resolve() / path.name if gguf.is_gguf(path.name) else path.resolve()
 
 
 def needs_fetching(location: str) -> bool:

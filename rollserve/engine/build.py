@@ -3,7 +3,6 @@
 import functools
 import logging
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from rollserve.engine.speculation.draft_model import ModelDrafter
 from rollserve.engine.speculation.drafter import Drafter
 from rollserve.engine.speculation.ngrams import NgramDrafter
 from rollserve.engine.speculation.speculator import Speculator
+from rollserve.engine.weights.files import explained
 from rollserve.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -33,7 +33,6 @@ _IDLE_WINDOWS = 2  # how much finished requests' prefixes may add to memory, unl
 
 
 def build_engine(
-    folder: Path,
     plan: EnginePlan,
     report: Callable[[str], None] = lambda _: None,
     speculation: SpeculationPlan | None = None,
@@ -42,7 +41,7 @@ def build_engine(
     torch.set_num_threads(options.num_threads)
     # cuDNN's attention builds a plan for each new shape, and the number of keys grows at every step.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    runner = _load_runner(folder, plan, report)
+    runner = _load_runner(plan, report)
     drafter = _load_drafter(speculation, plan, runner, report) if speculation else None
     runners = [runner, drafter.runner] if isinstance(drafter, ModelDrafter) else [runner]
 
@@ -91,7 +90,8 @@ def _load_drafter(
         require_paged(runner.name, "The model")
         if draft is None:
             return NgramDrafter(speculation.ngram_sizes)
-        draft_runner = _load_runner(draft.fetch_weights(), draft.engine, report, role="the draft's ")
+        draft_plan = draft.fetch()
+        draft_runner = _load_runner(draft_plan, report, role="the draft's ")
         require_paged(draft_runner.name, "The draft model")
         window_bytes = blocks_for(plan.window) * BLOCK_SIZE * (runner.bytes_per_token + draft_runner.bytes_per_token)
         if window_bytes > _cache_bytes(runner, plan.options):
@@ -99,24 +99,29 @@ def _load_drafter(
     except Exception as error:
         logger.warning("Serving without speculation. %s", error)
         return None
-    return ModelDrafter(draft_runner, cost=draft.cost, window=draft.engine.window, vocab_size=runner.vocab_size)
+    return ModelDrafter(draft_runner, cost=draft.cost, window=draft_plan.window, vocab_size=runner.vocab_size)
 
 
-def _load_runner(folder: Path, plan: EnginePlan, report: Callable[[str], None], role: str = "") -> Runner:
+def _load_runner(plan: EnginePlan, report: Callable[[str], None], role: str = "") -> Runner:
     """The planned runner, or a slower one if the weights' values or a trial run rule it out."""
-    config, options = plan.config, plan.options
+    config, weights, options = plan.config, plan.weights, plan.options
 
     @functools.cache
     def model() -> Any:
         report("loading weights")
         return pretrained.load_pretrained(
-            folder, config, num_gpus=options.num_gpus, dtype=options.dtype, trust_remote_code=options.trust_remote_code
+            config,
+            weights,
+            num_gpus=options.num_gpus,
+            dtype=options.dtype,
+            trust_remote_code=options.trust_remote_code,
+            bitsandbytes_bits=options.bitsandbytes_bits,
         )
 
     def load(plan: EnginePlan) -> Runner:
         if plan.runner == "native":
             threads, precision = options.num_threads, options.precision
-            return NativeRunner(folder, config, num_threads=threads, precision=precision, report=report)
+            return NativeRunner(config, weights, num_threads=threads, precision=precision, report=report)
         # These import transformers' model code, which costs seconds that the native runner is spared.
         from rollserve.engine.runners.cuda.runner import CudaRunner
         from rollserve.engine.runners.fallback import FallbackRunner
@@ -130,7 +135,8 @@ def _load_runner(folder: Path, plan: EnginePlan, report: Callable[[str], None], 
         report("compiling kernels")
         return CudaRunner(loaded, plan.window, Gpu(), options.max_sequences, options.max_prefill_tokens)
 
-    plan, runner = plan.try_runners(load)
+    with explained(weights.folder):
+        plan, runner = plan.try_runners(load)
     why = "; ".join(plan.reasons) or (
         f"it knows the {config.model_type} family" if options.runner == "auto" else "as option.runner asks"
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +12,7 @@ from rollserve.engine.precision import EXACT, Precision
 from rollserve.engine.runners import rope
 from rollserve.engine.runners.base import UnsupportedModelError
 from rollserve.engine.runners.native.runner import check_native
-from rollserve.engine.weights import Weights
+from rollserve.engine.weights.files import Weights
 from rollserve.errors import StartupError
 
 T = TypeVar("T")
@@ -28,6 +27,7 @@ _DEFAULT_WINDOW = 2048  # for a model that states none
 class EngineOptions:
     runner: str = "auto"
     precision: Precision = EXACT
+    bitsandbytes_bits: int = 0  # if that library is to quantize the weights for transformers
     trust_remote_code: bool = False
     max_sequences: int = 32
     max_prefill_tokens: int | None = None
@@ -49,6 +49,7 @@ class EngineOptions:
 @dataclass(frozen=True)
 class EnginePlan:
     config: PretrainedConfig
+    weights: Weights
     options: EngineOptions
     window: int
     runner: str
@@ -72,8 +73,7 @@ class EnginePlan:
 
 @dataclass(frozen=True)
 class DraftPlan:
-    engine: EnginePlan
-    fetch_weights: Callable[[], Path]
+    fetch: Callable[[], EnginePlan]  # makes sure of the weights
     cost: float  # the size of its weights over that of the model's
 
 
@@ -88,8 +88,8 @@ def plan_engine(config: PretrainedConfig, weights: Weights, options: EngineOptio
     runner = _RUNNERS[0] if options.runner == "auto" else options.runner
     if options.precision.quantizes and runner != "native":
         raise _quantize_refusal(options, f"option.runner={runner}")
-    fastest = EnginePlan(config, options, context_window(config, options.max_model_len), runner)
-    return fastest.try_runners(lambda plan: _check_runner(plan, weights))[0]
+    fastest = EnginePlan(config, weights, options, context_window(config, options.max_model_len), runner)
+    return fastest.try_runners(_check_runner)[0]
 
 
 def require_paged(runner: str, subject: str) -> None:
@@ -112,7 +112,7 @@ def context_window(config: PretrainedConfig, requested: int | None) -> int:
     return int(requested or stated or _DEFAULT_WINDOW)
 
 
-def _check_runner(plan: EnginePlan, weights: Weights) -> None:
+def _check_runner(plan: EnginePlan) -> None:
     config, options = plan.config, plan.options
     switch = rope.switch_length(config.get_text_config())
     if plan.runner != "fallback" and switch is not None and switch < plan.window:
@@ -125,7 +125,7 @@ def _check_runner(plan: EnginePlan, weights: Weights) -> None:
             raise UnsupportedModelError("it runs on CPU only")
         if "AutoModelForCausalLM" in own_classes:
             raise UnsupportedModelError("the model brings its own code")
-        check_native(config, weights)
+        check_native(config, plan.weights)
         return
     model_class = None if own_classes else _model_class(config)
     if plan.runner == "torch":

@@ -1,5 +1,6 @@
 """The arithmetic of memory. Planning applies it to estimates, and loading applies it again to what it measures."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -9,8 +10,10 @@ from rollserve.engine.interface import MemoryEstimate
 from rollserve.engine.plan import EngineOptions, EnginePlan
 from rollserve.engine.runners.cuda.device import Gpu
 from rollserve.engine.runners.native.arithmetic import Arithmetic
+from rollserve.engine.runners.native.linear import fits_kernels
+from rollserve.engine.runners.widening import is_read_by_us
 from rollserve.engine.sequence import BLOCK_SIZE
-from rollserve.engine.weights import Weights
+from rollserve.engine.weights.tensor import Quantized
 from rollserve.errors import OutOfMemoryError, StartupError
 
 MB = 1 << 20
@@ -68,10 +71,10 @@ def fit_window(plan: EnginePlan, num_bytes: int, bytes_per_token: int) -> tuple[
     return capacity, remedy
 
 
-def estimate_memory(plan: EnginePlan, weights: Weights, place: str, free: int, num_workers: int) -> MemoryEstimate:
+def estimate_memory(plan: EnginePlan, place: str, free: int, num_workers: int) -> MemoryEstimate:
     """For the last of `num_workers` in one place. Activations are left out, so a model that may fit gets to try."""
     options = plan.options
-    size = weights.num_bytes(lambda stored: _weight_width(plan, stored))
+    size = _weight_bytes(plan)
     if size * num_workers > free:
         copies = f" in each of {num_workers} workers" if num_workers > 1 else ""
         raise OutOfMemoryError(
@@ -94,12 +97,27 @@ def _compute_width(plan: EnginePlan) -> int:
     return dtype.itemsize if plan.options.num_gpus and isinstance(dtype, torch.dtype) else 4
 
 
-def _weight_width(plan: EnginePlan, stored: int) -> float:
-    return (
-        Arithmetic.choose(plan.options.precision).weight_bytes(stored)
-        if plan.runner == "native"
-        else _compute_width(plan)
-    )
+def widened(plan: EnginePlan) -> list[Quantized]:
+    """The quantized tensors that the plan's runner holds as floats."""
+    if plan.runner == "native":
+        return [tensor for tensor in plan.weights.quantized if not fits_kernels(tensor)]
+    return plan.weights.quantized if is_read_by_us(plan.config, plan.weights, on_gpu=plan.options.num_gpus > 0) else []
+
+
+def widened_bytes(plan: EnginePlan, tensors: list[Quantized]) -> int:
+    width = _arithmetic(plan).weight_bytes(4) if plan.runner == "native" else _compute_width(plan)
+    return int(width * sum(math.prod(tensor.shape) for tensor in tensors))
+
+
+def _weight_bytes(plan: EnginePlan) -> int:
+    width = plan.options.bitsandbytes_bits / 8 or _compute_width(plan)
+    size = plan.weights.num_bytes(_arithmetic(plan).weight_bytes if plan.runner == "native" else lambda _: width)
+    tensors = widened(plan)
+    return size + widened_bytes(plan, tensors) - sum(tensor.num_bytes for tensor in tensors)
+
+
+def _arithmetic(plan: EnginePlan) -> Arithmetic:
+    return Arithmetic.choose(plan.options.precision, is_quantized=plan.weights.is_quantized)
 
 
 def _bytes_per_token(plan: EnginePlan) -> int:
@@ -113,7 +131,7 @@ def _bytes_per_token(plan: EnginePlan) -> int:
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         per_head = 2 * head_size * _compute_width(plan)
         if plan.runner == "native":
-            per_head = Arithmetic.choose(plan.options.precision).bytes_per_head(head_size)
+            per_head = _arithmetic(plan).bytes_per_head(head_size)
         num_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         return int(config.num_hidden_layers * num_heads * per_head)
     except (AttributeError, TypeError):
@@ -122,12 +140,13 @@ def _bytes_per_token(plan: EnginePlan) -> int:
 
 def _remedies(plan: EnginePlan, num_workers: int) -> str:
     on_gpu, precision = plan.options.num_gpus > 0, plan.options.precision
+    can_quantize = plan.runner == "native" and not plan.weights.is_quantized
     applies = {
         "Use a larger GPU" if on_gpu else "Give the server more memory": True,
         "lower minWorkers": num_workers > 1,
         "raise option.tensor_parallel_degree": on_gpu,
         "set option.dtype=bf16": on_gpu and _compute_width(plan) > 2,
-        "set option.quantize=int8": plan.runner == "native" and not precision.quantizes,
-        "set option.quantize=int4": precision.weights == "int8",
+        "set option.quantize=int8": can_quantize and not precision.quantizes,
+        "set option.quantize=int4": can_quantize and precision.weights == "int8",
     }
     return ", ".join(remedy for remedy, does_apply in applies.items() if does_apply)

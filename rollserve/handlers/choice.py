@@ -85,11 +85,11 @@ def _is_toolkits_pipeline(context: LoadContext) -> bool:
     if not settings.allows_rolling_batch:
         return True
     context.report("importing the entrypoint huggingface")
-    from rollserve.handlers.checkpoint.files import Checkpoint
+    from rollserve.handlers.checkpoint.opening import open_checkpoint
     from rollserve.handlers.huggingface.entrypoint import task_of
 
     context.notes.begin("access")
-    checkpoint = Checkpoint(context)
+    checkpoint = open_checkpoint(context)
     context.notes.begin("model")
     if task_of(checkpoint, settings) != "text-generation":
         return True
@@ -112,7 +112,7 @@ def _plan_checkpoint(name: str, context: LoadContext) -> BackendPlan:
     notes = context.notes
     _begin(name, context)
     context.report(f"importing the entrypoint {name}")
-    from rollserve.handlers.checkpoint.files import Checkpoint
+    from rollserve.handlers.checkpoint.opening import open_checkpoint
 
     match name:
         case "huggingface":
@@ -126,7 +126,7 @@ def _plan_checkpoint(name: str, context: LoadContext) -> BackendPlan:
         case "vllm":
             from rollserve.handlers.vllm.entrypoint import plan_backend
     notes.begin("access")
-    model = Checkpoint(context)
+    model = open_checkpoint(context)
     notes.ok(
         f"{model.name} is on the Hub, at {model.source.commit}" if model.source.commit else "the folder can be read"
     )

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from pathlib import Path
 
-from rollserve.config.specs import needs_fetching
+from rollserve.config.specs import located, needs_fetching
 from rollserve.handlers.backend import LoadContext
 from rollserve.sources.cache import Report
 from rollserve.sources.fetch import fetch_folder
@@ -22,12 +22,12 @@ class Staging:
 
 
 def with_local_weights(context: LoadContext, staging: Staging) -> LoadContext:
-    """Makes option.model_id an absolute folder, unless it is a Hub id."""
+    """Makes option.model_id an absolute folder or file, unless it is a Hub id."""
     model = context.model
 
     def locate(location: str) -> str:
         places = (Path(model.folder or ".", location), Path(os.path.expanduser(location)))  # noqa: PTH111
-        location = next((str(place.resolve()) for place in places if os.path.exists(place)), location)  # noqa: PTH110
+        location = next((str(located(place)) for place in places if os.path.exists(place)), location)  # noqa: PTH110
         return str(staging.fetch(location, context.report)) if needs_fetching(location) else location
 
     if model.settings.model_id:

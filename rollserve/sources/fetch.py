@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from rollserve import limits
 from rollserve.config.discovery import model_root
+from rollserve.config.gguf import is_gguf
 from rollserve.config.secrets import shown_location
 from rollserve.config.specs import is_archive
 from rollserve.errors import StartupError
@@ -17,7 +18,7 @@ from rollserve.sources.cache import Report, cached
 
 
 def fetch_folder(location: str, report: Report, *, allowed: str | None = None) -> Path:
-    """`location` is an S3 prefix, or an archive on disk, on S3 or on the web. It is fetched again when it changes."""
+    """`location` is an S3 prefix, an archive anywhere, or a GGUF file at a URL. It is fetched again when it changes."""
     if location.startswith("s3://"):
         folder = _from_s3(location, report)
     elif location.startswith(("http://", "https://")):
@@ -40,13 +41,13 @@ def fetch_file(url: str) -> Path:
                 "Check the URL."
             )
         response.read()  # raises if the reply was cut short
-    name = _file_name(url)
+    name = file_name(url)
     return cached("files", f"{name} {content.hex()}", lambda folder: (folder / name).write_bytes(content)) / name
 
 
 def _from_s3(url: str, report: Report) -> Path:
     location = s3.Location(url)
-    if is_archive(url):
+    if is_archive(url) or is_gguf(url):
         item = location.as_object()
         return _unpacked(f"{url} {item}", url, lambda path: location.download([item], path.parent, report), report)
     objects = location.as_prefix()
@@ -62,13 +63,16 @@ def _from_disk(archive: Path, report: Report) -> Path:
 
 def _unpacked(key: str, url: str, download: Callable[[Path], None], report: Report) -> Path:
     def fill(folder: Path) -> None:
+        if is_gguf(name := file_name(url)):
+            download(folder / name)
+            return
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            archive = Path(scratch, _file_name(url))
+            archive = Path(scratch, name)
             download(archive)
             unpack(archive, folder, shown_location(url), report)
 
     return cached("models", key, fill)
 
 
-def _file_name(url: str) -> str:
+def file_name(url: str) -> str:
     return Path(url if url.startswith("s3://") else urlsplit(url).path).name or "model"

@@ -17,7 +17,7 @@ from rollserve.engine.precision import Precision
 from rollserve.engine.runners import hooked, native
 from rollserve.engine.runners.base import UnsupportedModelError
 from rollserve.engine.runners.memory import reserve
-from rollserve.engine.weights import unreadable
+from rollserve.engine.weights.files import unreadable
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import is_out_of_memory
 from rollserve.sampling import Sampling

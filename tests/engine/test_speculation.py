@@ -33,7 +33,7 @@ def tiny(tmp_path_factory):
 
 
 def drafted_by(folder, **options):
-    return SpeculationPlan(4, draft=DraftPlan(plan_for(folder, **options), lambda: folder, cost=0.05))
+    return SpeculationPlan(4, draft=DraftPlan(lambda: plan_for(folder, **options), cost=0.05))
 
 
 def outputs(results):

@@ -16,6 +16,7 @@ from rollserve.sampling import Sampling
 from tests.support import models
 from tests.support.engines import run
 from tests.support.loading import context_for, load_backend
+from tests.support.quantizers import edit_config
 
 
 @pytest.fixture
@@ -24,10 +25,6 @@ def tiny(tmp_path):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(models.download(models.SMOLLM) / name, folder)
     return folder
-
-
-def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
 def resave(folder, model_type, **options):
@@ -66,7 +63,7 @@ def test_a_broken_checkpoint_explains_itself(tiny, damage, message):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("OPTION_QUANTIZE", "awq", "expected one of int8"),
+        ("OPTION_QUANTIZE", "int3", "expected one of int8"),
         ("OPTION_KV_CACHE_DTYPE", "int3", "expected one of auto, fp32"),
         ("OPTION_TASK", "dancing", "expected one of .*fill-mask"),
         ("OPTION_MODEL_ID", "/no/such/folder", "there is no such folder"),

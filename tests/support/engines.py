@@ -6,7 +6,7 @@ from transformers import AutoConfig
 
 from rollserve.engine.build import build_engine
 from rollserve.engine.plan import EngineOptions, plan_engine
-from rollserve.engine.weights import read_weights
+from rollserve.engine.weights.files import read_weights
 
 
 def plan_for(folder, **options):
@@ -15,7 +15,7 @@ def plan_for(folder, **options):
 
 
 def engine_for(folder, speculation=None, **options):
-    return build_engine(folder, plan_for(folder, **options), speculation=speculation)
+    return build_engine(plan_for(folder, **options), speculation=speculation)
 
 
 def run(engine, requests, *, steps_between=0):

@@ -1,7 +1,9 @@
 """Servers on loopback that stand where a model host or S3 would."""
 
 import contextlib
+import hashlib
 import io
+import json
 import tarfile
 import threading
 import zipfile
@@ -36,7 +38,11 @@ def web_server():
             for name, value in ({"Content-Length": len(body)} | headers).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body)
+            with contextlib.suppress(ConnectionError):  # A client may want only the start.
+                self.wfile.write(body if self.command == "GET" else b"")
+
+        def do_HEAD(self):
+            self.do_GET()
 
         def log_message(self, *_):
             pass
@@ -49,6 +55,35 @@ def web_server():
             yield server
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def model_hub(repository, files, cache, monkeypatch):
+    """Makes the Hub's client talk to a server that has one repository. `files` maps names to bytes."""
+    from huggingface_hub import HfFileSystem, constants, hf_api
+
+    commit = "c" * 40
+    siblings = [{"rfilename": name, "size": len(data)} for name, data in files.items()]
+    tree = [{"type": "file", "path": name, "size": len(data), "oid": commit} for name, data in files.items()]
+    with web_server() as server:
+        info = 200, {}, json.dumps({"id": repository, "sha": commit, "siblings": siblings}).encode()
+        for path in ("", "/revision/main", f"/revision/{commit}"):
+            server.pages[f"/api/models/{repository}{path}"] = info
+        server.pages[f"/api/models/{repository}/tree/{commit}"] = 200, {}, json.dumps(tree).encode()
+        for name, data in files.items():
+            headers = {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "X-Repo-Commit": commit}
+            server.pages[f"/{repository}/resolve/{commit}/{name}"] = 200, headers, data
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        for name, value in {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": template,
+            "HF_HUB_CACHE": str(cache),
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        HfFileSystem.clear_instance_cache()
+        yield server
+        HfFileSystem.clear_instance_cache()
 
 
 def tar_gz(files, **links):

@@ -43,21 +43,26 @@ def download(model_id):
 
 
 def save_tiny(folder, model_type, dtype="float32", **overrides):
-    """Every parameter is random, norms and biases too, so that a runner which skips one gives other tokens."""
     import torch
     from transformers import AutoConfig
 
     config = AutoConfig.for_model(model_type, **{k: v for k, v in (TINY | overrides).items() if v is not ...})
     torch.manual_seed(0)
-    model = _auto_class(config).from_config(config)
+    randomize(_auto_class(config).from_config(config)).to(getattr(torch, dtype)).save_pretrained(folder)
+    return folder
+
+
+def randomize(model):
+    """Every parameter, norms and biases too, so that a runner which skips one gives other tokens."""
+    import torch
+
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.dim() == 1:
                 parameter.add_(torch.randn_like(parameter) * 0.2)
             elif "A_log" not in name:
                 parameter.normal_(std=0.2)
-    model.to(getattr(torch, dtype)).save_pretrained(folder)
-    return folder
+    return model
 
 
 def erase_values(path):

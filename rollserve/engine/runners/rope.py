@@ -6,9 +6,14 @@ import torch
 from transformers import PretrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+FULL, SLIDING = "full_attention", "sliding_attention"
 
-def rope_parameters(config: PretrainedConfig) -> dict[str, Any]:
-    given = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+
+def rope_parameters(config: PretrainedConfig, layer_type: str = FULL) -> dict[str, Any]:
+    if layer_type == SLIDING and _has_local_base(config):
+        return {"rope_type": "default", "rope_theta": config.rope_local_base_freq}
+    given = _given(config)
+    given = given.get(layer_type, given) or {}
     older = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
     return {
         "rope_type": given.get("type", "default"),
@@ -30,11 +35,21 @@ def switch_length(config: PretrainedConfig) -> int | None:
     return None
 
 
-def frequencies(config: PretrainedConfig, head_dim: int) -> tuple[torch.Tensor, float]:
+def frequencies(config: PretrainedConfig, head_dim: int, layer_type: str = FULL) -> tuple[torch.Tensor, float]:
     """Returns each rotated pair's angle per position, and the scale of the sines and cosines, below switch_length()."""
-    parameters = rope_parameters(config)
+    parameters = rope_parameters(config, layer_type)
     if parameters["rope_type"] != "default":
-        scaled, factor = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config, None)
+        by_layer = {"layer_type": layer_type} if layer_type in _given(config) and not _has_local_base(config) else {}
+        scaled, factor = ROPE_INIT_FUNCTIONS[parameters["rope_type"]](config, None, **by_layer)
         return scaled.float(), float(factor)
     size = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
     return 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2, dtype=torch.float32) / size), 1.0
+
+
+def _given(config: PretrainedConfig) -> dict[str, Any]:
+    return getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+
+
+def _has_local_base(config: PretrainedConfig) -> bool:
+    """This is how transformers 4 describes Gemma 3's sliding layers. 5 has parameters for each type of layer."""
+    return hasattr(config, "rope_local_base_freq")

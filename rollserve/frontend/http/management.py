@@ -144,9 +144,8 @@ class Management:
         if not all(is_name(text) for text in (name, version) if text):
             raise BadRequestError("model_name and model_version may have only letters, digits, '_', '.' and '-'.")
         spec = locate(url, Entry("url", url, "the request"))
-        is_local = spec.folder or (spec.remote or "").startswith("/")
         pattern = self._settings.model_url_pattern
-        if not is_local and not (pattern and re.fullmatch(pattern, url)):
+        if not spec.is_local and not (pattern and re.fullmatch(pattern, url)):
             raise ForbiddenError(
                 "That is no folder or archive on the server, and a remote model may be registered only if its url "
                 "matches model_url_pattern (SERVING_MODEL_URL_PATTERN)."

@@ -1,8 +1,8 @@
 """Reads a Hugging Face checkpoint's config and tokenizer, and says what is wrong when that fails."""
 
-import copy
 import json
 import logging
+from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,29 +18,35 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 from rollserve.charsets import to_text
 from rollserve.config.model import ModelConfig
 from rollserve.engine.interface import Engine
+from rollserve.engine.plan import EnginePlan
 from rollserve.engine.runners import pretrained
-from rollserve.engine.weights import Weights, read_weights, weight_files
+from rollserve.engine.runners.widening import library_problem
+from rollserve.engine.weights import safetensors, vision
+from rollserve.engine.weights.files import Weights, quantization_of, read_weights, weight_files, with_layers
+from rollserve.engine.weights.quantized.methods import GPU_LAYOUTS
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import GenerationBackend, LoadContext
 from rollserve.handlers.checkpoint.generation import GenerationDefaults, generation_defaults
 from rollserve.handlers.checkpoint.hub import ModelSource
+from rollserve.handlers.checkpoint.quantization import kinds_of
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _ADAPTER = "adapter_config.json"
+_QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # of older AutoGPTQ and AutoAWQ
 _IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
 
 class Checkpoint:
     """A model's small files, each read when it is first needed. `source` fetches the weights."""
 
-    def __init__(self, context: LoadContext) -> None:
-        self._model = context.model
-        self.source = ModelSource(context)
-        self.name = self.source.name
-        self.folder = self.source.fetch_config()
+    READ_AGAIN: tuple[str, ...] = ("weights", "decoder")  # once the weights have been fetched
+
+    def __init__(self, context: LoadContext, source: ModelSource, folder: Path) -> None:
+        self._model, self._on_gpu = context.model, bool(context.placement.gpus)
+        self.source, self.folder, self.name = source, folder, source.name
 
     @cached_property
     def raw_config(self) -> dict[str, Any]:
@@ -48,18 +54,16 @@ class Checkpoint:
         has_config = (self.folder / "config.json").is_file()
         if (self.folder / _ADAPTER).is_file() and not (has_config and find_spec("peft")):
             raise self._adapter_refusal()  # With peft, transformers applies it to a pipeline's model.
-        suffixes = {Path(name).suffix for name in self.source.hub_sizes or self.folder.iterdir()}
-        if ".gguf" in suffixes and not suffixes & {".safetensors", ".bin"}:
-            raise StartupError(
-                f"{self.name} holds a GGUF file, and those are not supported. Serve the model's original repository, "
-                "with option.quantize=int8 for speed on a CPU."
-            )
         if not has_config:
             raise StartupError(
                 f"{self.name} has no config.json, so it is not a Hugging Face checkpoint. "
                 "Set option.model_id (or HF_MODEL_ID) to a Hub id, or to the folder that holds the weights."
             )
-        return read_json(self.folder / "config.json", dict)
+        raw = read_json(self.folder / "config.json", dict)
+        beside = (read_json(self.folder / name, dict) for name in _QUANTIZATION_FILES)
+        if not quantization_of(raw) and (quantization := next(filter(None, beside), None)):
+            raw["quantization_config"] = quantization
+        return raw
 
     @property
     def saved_dtype(self) -> str:
@@ -71,18 +75,55 @@ class Checkpoint:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return _load_tokenizer(self.folder, self._model)
+        tokenizer, template = self._own_tokenizer(), self._model.settings.chat_template
+        if template:
+            tokenizer.chat_template = _chat_template(template, self._model)
+        return tokenizer
+
+    def _own_tokenizer(self) -> Any:
+        return _load_tokenizer(self.folder, trust_remote_code=self._model.settings.trust_remote_code)
 
     @cached_property
     def weights(self) -> Weights:
-        if not self.source.hub_sizes:
-            return read_weights(self.folder, self.raw_config)
-        files = weight_files(self.folder, self.raw_config, self.source.hub_sizes)
-        if all((self.folder / name).exists() for name in files):
-            return read_weights(self.folder, self.raw_config)
-        if files[0].endswith(".safetensors") and (tensors := self.source.fetch_headers(files)):
-            return Weights.from_tensors(files, tensors)
-        return Weights.from_size(files, sum(self.source.hub_sizes.get(name) or 0 for name in files), self.raw_config)
+        folder, config, sizes = self.folder, self.raw_config, self.source.hub_sizes
+        files = weight_files(folder, config, sizes)
+        if not sizes or all((folder / name).exists() for name in files):
+            return read_weights(folder, config, has_values=self.source.has_values(folder, files))
+        stored = Weights.from_size(files, sum(sizes.get(name) or 0 for name in files), config)
+        if not stored.is_pickled and (headers := self.source.fetch_headers(files)):
+            parts = (safetensors.tensors_in(folder / file, headers[file]) for file in files)
+            stored = stored.with_tensors({name: tensor for part in parts for name, tensor in part.items()})
+        return with_layers(stored, folder, config)
+
+    @cached_property
+    def decoder(self) -> tuple[PretrainedConfig, Weights]:
+        """What generates text. In a vision-language checkpoint, that is the text model alone."""
+        # On a GPU, a library can keep a quantized model packed only if transformers loads all of it.
+        stays_whole = (
+            self._on_gpu and self.weights.method and type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        )
+        if stays_whole or not vision.has_text_model(self.config.model_type, self.weights):
+            return self.config, self.weights
+        model_type, fields, weights = vision.text_model(self.config, self.weights)
+        return AutoConfig.for_model(model_type, **fields), weights
+
+    def fetch_weights(self) -> Weights:
+        """Downloads the weights unless they are there, and then checks what their headers could not tell."""
+        if not self.weights.has_values:
+            self.source.fetch_weights()
+            for name in self.READ_AGAIN:
+                vars(self).pop(name, None)
+            self.check_quantization()
+        return self.weights
+
+    def fetched(self, plan: EnginePlan) -> EnginePlan:
+        """The plan for `decoder`, with weights that can be read."""
+        self.fetch_weights()
+        return replace(plan, config=self.decoder[0], weights=self.decoder[1])
+
+    @property
+    def quantization_kinds(self) -> tuple[str, ...]:
+        return kinds_of(quantization_of(self.raw_config))
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
@@ -104,8 +145,7 @@ class Checkpoint:
     def check_text(self) -> None:
         """Loads all that generation needs besides the weights."""
         _ = self.eos_token_ids
-        if (self.folder / _ADAPTER).is_file():
-            raise self._adapter_refusal()
+        self._refuse_adapter()
         if self.generation.unsupported:
             raise StartupError(
                 f"The generation config of {self.name} sets {', '.join(self.generation.unsupported)}, which a rolling "
@@ -134,27 +174,32 @@ class Checkpoint:
                 )
 
     def check_quantization(self) -> None:
-        """transformers would skip a method that it does not know, and read the quantized numbers as plain weights."""
-        configs = (self.config, self.config.get_text_config(decoder=True))
-        if given := next(filter(None, (getattr(config, "quantization_config", None) for config in configs)), None):
-            from transformers.quantizers import AutoHfQuantizer
-
-            try:
-                quantizer = AutoHfQuantizer.from_config(copy.deepcopy(given), pre_quantized=True)
-                quantizer.validate_environment(device_map=None, weights_only=True)
-            except Exception as error:
-                raise StartupError(
-                    f"{self.name} is quantized in a way that cannot be loaded here (quantization_config): "
-                    f"{str(error).rstrip('.')}. Serve the unquantized model, or use option.entryPoint=vllm."
-                ) from error
+        """Refuses a layout that neither we nor transformers can read, and scales that are not finite."""
+        if not (kinds := self.quantization_kinds):
+            return
+        if kinds[0] in GPU_LAYOUTS:
+            raise StartupError(
+                f"{self.name} is quantized in the {kinds[0]} layout, which rollserve's own engine does not read. Serve "
+                "the model's GPTQ or AWQ checkpoint instead."
+            )
+        # transformers would skip a method that it does not know, and read the quantized numbers as plain weights.
+        if (unknown := self.weights.unknown_layout) and (problem := library_problem(self.config)):
+            raise StartupError(
+                f"{self.name} is quantized in a way that cannot be loaded here (quantization_config): {unknown}, and "
+                f"transformers says: {problem}. Serve a copy in another format, or use option.entryPoint=vllm."
+            )
+        self.weights.check_scales()
 
     def check_tensors(self, auto_class: Any = None, optional: tuple[str, ...] = ()) -> bool:
-        """Refuses what transformers' loader would refuse. Returns False if only the real load can tell."""
-        weights = self.weights
+        """Refuses what transformers' loader would refuse. Returns False if only the real load can tell.
+
+        Without `auto_class`, this is about the decoder.
+        """
+        config, weights = (self.config, self.weights) if auto_class else self.decoder
         if self._model.settings.trust_remote_code and getattr(self.config, "auto_map", None):
             return False
         try:
-            return pretrained.check_tensors(self.folder, self.config, weights, auto_class, optional)
+            return pretrained.check_tensors(config, weights, auto_class, optional)
         except StartupError:
             raise
         except Exception as error:
@@ -167,6 +212,10 @@ class Checkpoint:
         return GenerationBackend(
             engine, self.tokenizer, self.eos_token_ids, self.config, self.source.commit, self.generation.values
         )
+
+    def _refuse_adapter(self) -> None:
+        if (self.folder / _ADAPTER).is_file():
+            raise self._adapter_refusal()
 
     def _adapter_refusal(self) -> StartupError:
         base = read_json(self.folder / _ADAPTER, dict).get("base_model_name_or_path") or "its base model"
@@ -221,18 +270,15 @@ def _check_rope(config: PretrainedConfig) -> None:
         )
 
 
-def _load_tokenizer(folder: Path, model: ModelConfig) -> Any:
-    settings = model.settings
+def _load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
     remedy = "Save the model's tokenizer beside its weights, with tokenizer.save_pretrained()."
     try:
-        tokenizer = _tokenizer_class(folder).from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+        tokenizer = _tokenizer_class(folder).from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:
         raise StartupError(f"Cannot load a tokenizer from {folder}: {error} {remedy}") from error
     # Given no files, transformers 5 makes an empty tokenizer instead of failing.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
         raise StartupError(f"{folder} has no tokenizer files. {remedy}")
-    if settings.chat_template:
-        tokenizer.chat_template = _chat_template(settings.chat_template, model)
     return tokenizer
 
 

@@ -1,10 +1,11 @@
 """Finds a checkpoint's files: in a folder, or on the Hugging Face Hub."""
 
+import glob
 import io
 import logging
 import os
 import re
-from collections import ChainMap
+import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -16,11 +17,14 @@ import huggingface_hub
 from huggingface_hub import errors
 from tqdm import tqdm
 
+from rollserve import limits
+from rollserve.config import gguf
 from rollserve.config.specs import is_hub_id
-from rollserve.engine.weights import TensorHeader
+from rollserve.engine.weights.safetensors import Headers
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext
 from rollserve.sources.cache import megabytes
+from rollserve.sources.outline import is_outline, write_outline
 
 logger = logging.getLogger(__name__)
 
@@ -28,23 +32,32 @@ _WORTH_REPORTING = 10e6  # bytes
 _MODULE_FILE = re.compile(r"((\d+_\w+|\w+_\d+_[A-Z]\w*)/)+[^/]+")  # of sentence-transformers: 1_Pooling, query_0_Dense
 _WANTED = re.compile(rf"(onnx/)?[^/]+|additional_chat_templates/[^/]+\.jinja|{_MODULE_FILE.pattern}")
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "*.py")
+_OTHER_WEIGHTS = (".safetensors", ".bin", ".onnx", ".xml", ".engine", ".pt")
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "*.safetensors")  # the first kind that is there
 
 
 class ModelSource:
     """Fetches in two stages, so that a model that cannot be served is refused before its weights are downloaded."""
 
-    def __init__(self, context: LoadContext) -> None:
+    def __init__(self, context: LoadContext, *, finds_gguf: bool = True) -> None:
+        """Without `finds_gguf`, a GGUF file is the model only if option.model_id names it."""
         self._settings, self._report = context.model.settings, context.report
         self.hub_sizes: dict[str, int | None] = {}  # of each file, once fetch_config() has asked the Hub
         self._commit = self._settings.revision
         self.name = self._settings.model_id or context.model.folder or ""
+        self.gguf_files: list[str] = []  # the model's, if it is a GGUF file, once fetch_config() has chosen them
         self._folder = Path(self.name) if os.path.isdir(self.name) else None  # noqa: PTH112
+        on_hub = None if self._folder else gguf.on_hub(self.name)
+        self._repository, self._choice = on_hub[0] if on_hub else self.name, on_hub and on_hub[1]
+        self._finds_gguf = finds_gguf
+        if gguf.is_gguf(self.name) and os.path.isfile(self.name):  # noqa: PTH113
+            self._folder, self._choice = Path(self.name).parent, Path(self.name).name
         self._token = os.environ.get("HF_API_TOKEN")  # the SageMaker toolkit's name; the Hub's client knows the rest
-        if self._folder is None and not is_hub_id(self.name):
+        if self._folder is None and (gguf.is_gguf(self._repository) or not is_hub_id(self._repository)):
             raise self._settings.refusal(
                 "model_id",
-                "there is no such folder. Give a folder, an archive, an s3:// URL or a Hub id such as org/name.",
+                "there is no such folder or file. Give a folder, a GGUF file, an archive, an s3:// URL or a Hub id "
+                "such as org/name.",
             )
 
     @property
@@ -53,38 +66,73 @@ class ModelSource:
 
     def fetch_config(self) -> Path:
         """A folder with everything but the weights."""
-        if self._folder:
-            return self._folder
+        if not self._folder and (folder := self._fetch_small_files()):
+            return folder
+        assert self._folder
+        found = (*self._folder.glob("*"), *(self._folder.glob("*/*.gguf") if self._choice else ()))
+        self._choose_gguf([path.relative_to(self._folder).as_posix() for path in found if path.is_file()])
+        return self._folder
+
+    def _fetch_small_files(self) -> Path | None:
+        """If the Hub does not answer, the cached copy becomes the model's folder, and this returns None."""
         self._report(f"fetching {self.name} from the Hub")
         with self._explained():
             try:
                 info = huggingface_hub.model_info(
-                    self.name, revision=self._commit, token=self._token, timeout=30, files_metadata=True
+                    self._repository, revision=self._commit, token=self._token, timeout=30, files_metadata=True
                 )
             except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
                 raise
             except Exception as error:
                 self._folder = self._cached_copy(error)
-                return self._folder
-            self.hub_sizes = {f.rfilename: f.size for f in info.siblings or () if _WANTED.fullmatch(f.rfilename)}
+                return None
+        sizes = {file.rfilename: file.size for file in info.siblings or ()}
+        self._choose_gguf(list(sizes))
+        self.hub_sizes = {name: sizes[name] for name in self.gguf_files or filter(_WANTED.fullmatch, sizes)}
+        with self._explained():
             folder = self._download([*self._matching(*_SMALL_FILES), *filter(_MODULE_FILE.fullmatch, self.hub_sizes)])
         self._commit = folder.name  # so that both stages see the same files
         return folder
 
-    def fetch_headers(self, files: list[str]) -> dict[str, TensorHeader]:
-        """The tensors in these safetensors files on the Hub. It is empty if a mirror serves no byte ranges."""
+    def _choose_gguf(self, names: list[str]) -> None:
+        """Where there are weights of both kinds, transformers' serve unless a GGUF file is asked for."""
+        has_others = any(name.endswith(_OTHER_WEIGHTS) for name in names) and self._settings.quantize != "gguf"
+        if self._choice or (self._finds_gguf and any(map(gguf.is_model_file, names)) and not has_others):
+            self.gguf_files = gguf.choose_files(names, self._choice, self._repository)
 
-        def fetch(file: str) -> dict[str, TensorHeader]:
+    def has_values(self, folder: Path, files: list[str]) -> bool:
+        """Whether these files are there, and with more than their headers."""
+        return all((folder / name).exists() and not is_outline(folder / name) for name in files)
+
+    @contextmanager
+    def start_of(self, folder: Path, name: str) -> Iterator[Path]:
+        """A GGUF file, or else one of its size that has only its header."""
+        if (folder / name).exists() or not (size := self.hub_sizes.get(name)):
+            yield self.fetch_weights() / name
+            return
+        remote = f"{self._repository}@{self._commit}/{name}"
+        with self._explained(), huggingface_hub.HfFileSystem(token=self._token).open(remote, block_size=0) as file:
+            start = file.read(limits.MAX_GGUF_HEADER_BYTES)
+        with tempfile.TemporaryDirectory() as scratch:
+            write_outline(path := Path(scratch, Path(name).name), start, size)
+            yield path
+
+    def fetch_headers(self, files: list[str]) -> dict[str, Headers]:
+        """The tensors in each of these safetensors files on the Hub. It is empty if a mirror serves no byte ranges."""
+
+        def fetch(file: str) -> Headers:
             read = huggingface_hub.parse_safetensors_file_metadata
             header = read(self.name, file, revision=self._commit, token=self._token)
-            return {name: TensorHeader(file, each.dtype, tuple(each.shape)) for name, each in header.tensors.items()}
+            return {name: (each.dtype, tuple(each.shape)) for name, each in header.tensors.items()}
 
         with suppress(Exception), ThreadPoolExecutor(8) as threads:
-            return dict(ChainMap(*threads.map(fetch, files)))
+            return dict(zip(files, threads.map(fetch, files), strict=True))
         return {}
 
     def sizes(self, folder: Path) -> dict[str, int]:
         """Of the model's files, fetched or not. The Hub may not say, which gives 0."""
+        if self.gguf_files:  # Whatever lies beside them is not part of the model.
+            return {}
         if self.hub_sizes:
             return {name: size or 0 for name, size in self.hub_sizes.items()}
         paths = {path.relative_to(folder).as_posix(): path for path in (*folder.glob("*"), *folder.glob("*/*"))}
@@ -95,7 +143,9 @@ class ModelSource:
         if self._folder:
             return self._folder
         with self._explained():
-            return self._download(next(filter(None, map(self._matching, patterns or _WEIGHT_FILES)), []))
+            return self._download(
+                self.gguf_files or next(filter(None, map(self._matching, patterns or _WEIGHT_FILES)), [])
+            )
 
     def _matching(self, *patterns: str) -> list[str]:
         return [name for name in self.hub_sizes if any(fnmatch(name, pattern) for pattern in patterns)]
@@ -104,21 +154,27 @@ class ModelSource:
         progress = _progress_bar(lambda text: self._report(f"downloading {self.name}: {text}"))
         return Path(
             huggingface_hub.snapshot_download(
-                self.name,
+                self._repository,
                 revision=self._commit,
-                allow_patterns=["config.json", *files],
+                allow_patterns=list(map(glob.escape, files if self.gguf_files else ["config.json", *files])),
                 tqdm_class=progress,
                 token=self._token,
             )
         )
 
     def _cached_copy(self, cause: Exception) -> Path:
-        names = ("config.json", "modules.json")
-        cached = (huggingface_hub.try_to_load_from_cache(self.name, name, revision=self._commit) for name in names)
-        if (config := next((path for path in cached if isinstance(path, str)), None)) is None:
+        try:
+            folder = Path(
+                huggingface_hub.snapshot_download(
+                    self._repository, revision=self._commit, local_files_only=True, allow_patterns=[]
+                )
+            )
+        except Exception:
+            raise cause from None
+        if not any(any(folder.glob(name)) for name in ("config.json", "modules.json", "*.gguf", "*/*.gguf")):
             raise cause
         logger.warning("the Hub did not answer (%s); using the cached copy of %s", type(cause).__name__, self.name)
-        return Path(config).parent
+        return folder
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -126,7 +182,7 @@ class ModelSource:
             yield
         except errors.GatedRepoError as error:
             raise StartupError(
-                f"{self.name} is a gated model. Accept its terms at https://huggingface.co/{self.name}, and set "
+                f"{self.name} is a gated model. Accept its terms at https://huggingface.co/{self._repository}, and set "
                 "HF_TOKEN to a token of that account."
             ) from error
         except errors.RepositoryNotFoundError as error:

@@ -1,7 +1,7 @@
 """Plans and loads a model on the huggingface entrypoint."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import cast
 
@@ -15,24 +15,30 @@ from rollserve.config.model import ModelSettings
 from rollserve.config.tasks import ENCODER_FIELDS
 from rollserve.engine.build import build_engine
 from rollserve.engine.interface import MemoryEstimate
-from rollserve.engine.plan import EngineOptions, EnginePlan, plan_engine
-from rollserve.engine.precision import QUANTIZED, Precision
-from rollserve.engine.runners.native.arithmetic import Arithmetic
+from rollserve.engine.plan import EngineOptions, EnginePlan
+from rollserve.engine.precision import QUANTIZED
 from rollserve.engine.sizing import estimate_memory, free_memory
-from rollserve.engine.weights import Weights, unreadable
+from rollserve.engine.weights.files import explained, unreadable
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import Backend, BackendPlan, LoadContext, PipelineBackend
 from rollserve.handlers.checkpoint.files import Checkpoint, read_json
 from rollserve.handlers.checkpoint.onnx import choose_onnx_file, refuse_jvm_formats
 from rollserve.handlers.checkpoint.tasks import CLASSIFICATION, EMBEDDING, GENERATION, RERANKING, choose_task, outline
+from rollserve.handlers.huggingface.precision import (
+    PRECISION_FIELDS,
+    plan_bitsandbytes,
+    plan_generation,
+    precision_of,
+    warn_of,
+    warn_of_widening,
+    weight_width,
+)
 from rollserve.handlers.huggingface.speculation import plan_speculation
 from rollserve.handlers.huggingface.translators import TRANSLATORS, as_jvm_engine
 
 logger = logging.getLogger(__name__)
 
-_NARROW_CACHES = ("int8", "fp8", "int4", "nvfp4", "turboquant")
-_PRECISION_FIELDS = ("compute_dtype", "kv_cache_dtype")
-_GENERATION_FIELDS = (*_PRECISION_FIELDS, "speculative_config", "draft_model")
+_GENERATION_FIELDS = (*PRECISION_FIELDS, "speculative_config", "draft_model")
 
 
 def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
@@ -43,17 +49,21 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
             f"This machine has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of torch that "
             "fits the driver, or set load_on_devices=-1 to serve on the CPU."
         )
-    settings.require_quantize_in(*QUANTIZED)
     task, onnx_file = task_of(model, settings), _onnx_file(model, settings)
     if onnx_file:  # DJL too infers the engine from the file.
         context = replace(context, model=context.model.with_settings(engine="OnnxRuntime"))
         settings = context.model.settings
+    if model.source.gguf_files and not (task in GENERATION and settings.allows_rolling_batch):
+        raise StartupError(
+            f"{model.name} is a GGUF file, which serves only text generation in a rolling batch. Remove option.task, "
+            "batch_size, option.enable_streaming and option.rolling_batch, or serve the model's original repository."
+        )
     if task in GENERATION and settings.allows_rolling_batch and not onnx_file:
         return _plan_generation(task, model, context)
-    if (width := _weight_width(settings)) in QUANTIZED:
+    if (width := weight_width(settings)) in QUANTIZED:
         problem = f"{width} needs the native runner, which serves rolling-batch generation. Remove this."
         raise settings.refusal("quantize" if settings.quantize == width else "dtype", problem)
-    _warn_of(settings, _GENERATION_FIELDS, task)
+    warn_of(settings, _GENERATION_FIELDS, task)
     is_translated = settings.has_jvm_engine and task not in GENERATION
     if task in (EMBEDDING, RERANKING) or (is_translated and task == CLASSIFICATION):
         plan = _plan_encoder(task, model, onnx_file, context)
@@ -94,40 +104,24 @@ def _check_pipeline_settings(task: str, settings: ModelSettings, *, is_translate
     for field in filter(settings.changes, ENCODER_FIELDS):
         if is_translated:
             raise settings.refusal(field, f"this is not supported for {task}. Remove it.")
-        _warn_of(settings, [field], task)
-
-
-def _warn_of(settings: ModelSettings, fields: Iterable[str], where: str) -> None:
-    for entry in (settings.given[field] for field in fields if settings.changes(field)):
-        logger.warning("%s: %s has no effect on %s", entry.source, entry.shown, where)
-
-
-def _check_precision(engine: EnginePlan, settings: ModelSettings) -> None:
-    """These settings trade exactness for speed, so where they cannot apply the model still serves."""
-    if engine.runner != "native":
-        _warn_of(settings, _PRECISION_FIELDS, f"the {engine.runner} runner")
-    elif settings.compute_dtype == "bf16" and not Arithmetic.choose(Precision(compute="bf16")).attends_in_bfloat16:
-        logger.warning("option.compute_dtype=bf16: this processor has no bf16 instructions, so it computes in fp32")
+        warn_of(settings, [field], task)
 
 
 def _plan_generation(task: str, model: Checkpoint, context: LoadContext) -> BackendPlan:
     if context.model.settings.prefers_vllm:
         logger.warning("the settings ask for vLLM, which is not installed; serving on rollserve's own engine")
     _check_pipeline_settings(task, context.model.settings, is_translated=False)
-    model.check_quantization()
     model.check_text()
     context.notes.begin("weights")
-    weights = model.weights
-    context.notes.begin("runner")
-    engine = plan_engine(model.config, weights, _engine_options(context))
-    _check_precision(engine, context.model.settings)
+    model.check_quantization()
+    engine = plan_generation(model, _engine_options(context), context)
     context.notes.begin("weights")
-    are_shapes_checked = weights.tensors is not None if engine.runner == "native" else model.check_tensors()
-    memory = _estimate(engine, weights, context)
+    are_shapes_checked = engine.weights.tensors is not None if engine.runner == "native" else model.check_tensors()
+    memory = _estimate(engine, context)
     speculation = plan_speculation(model, engine, memory, context)
 
     def load() -> Backend:
-        return model.served_by(build_engine(model.source.fetch_weights(), engine, context.report, speculation))
+        return model.served_by(build_engine(model.fetched(engine), context.report, speculation))
 
     return BackendPlan(
         load=lambda: _load(model, load),
@@ -144,24 +138,30 @@ def _plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> Backen
     from rollserve.handlers.huggingface.pipelines import plan_pipeline  # The native runner is spared this slow import.
 
     model.check_quantization()
+    bits = plan_bitsandbytes(model, context.model.settings, is_pipeline=True)
     pipeline = plan_pipeline(task, model, context)
     context.notes.begin("weights")
-    without_cache = EnginePlan(model.config, _engine_options(context), window=0, runner="pipeline")
+    options = replace(_engine_options(context), bitsandbytes_bits=bits)
+    without_cache = EnginePlan(model.config, model.weights, options, window=0, runner="pipeline")
     return BackendPlan(
-        load=lambda: _load(model, lambda: pipeline.load(model.source.fetch_weights())),
+        load=lambda: _load(model, lambda: pipeline.load(model.fetch_weights(), bits)),
         task=task,
         runner=without_cache.runner,
         are_shapes_checked=model.check_tensors(pipeline.auto_class, pipeline.optional_weights),
-        memory=_estimate(without_cache, model.weights, context),
+        memory=_estimate(without_cache, context),
     )
 
 
 def _plan_encoder(task: str, model: Checkpoint, onnx_file: str | None, context: LoadContext) -> BackendPlan:
     from rollserve.handlers.huggingface.encoders.plan import plan_encoder
 
+    plan_bitsandbytes(model, context.model.settings, is_pipeline=False)
     encoder, raw = plan_encoder(task, model, onnx_file, context), read_json(model.folder / "config.json", dict)
     config = PretrainedConfig(dtype=raw.get("dtype") or raw.get("torch_dtype"))
-    without_cache = EnginePlan(config, _engine_options(context), window=0, runner=encoder.computer.runner)
+    config = model.config if encoder.computer.weights.method else config
+    without_cache = EnginePlan(
+        config, encoder.computer.weights, _engine_options(context), window=0, runner=encoder.computer.runner
+    )
     return BackendPlan(
         load=lambda: _load(model, encoder.load),
         model_type=raw.get("model_type") or task,
@@ -169,24 +169,23 @@ def _plan_encoder(task: str, model: Checkpoint, onnx_file: str | None, context: 
         runner=without_cache.runner,
         reasons=encoder.computer.reasons,
         are_shapes_checked=encoder.computer.are_shapes_checked,
-        memory=_estimate(without_cache, encoder.computer.weights, context),
+        memory=_estimate(without_cache, context),
     )
 
 
-def _estimate(engine: EnginePlan, weights: Weights, context: LoadContext) -> MemoryEstimate | None:
+def _estimate(engine: EnginePlan, context: LoadContext) -> MemoryEstimate | None:
     context.notes.begin("memory")
     place, free = free_memory(context.placement.gpus, engine.options.gpu_memory_utilization)
     free = max(0, free - context.reserved_bytes)
-    return estimate_memory(engine, weights, place, free, context.num_workers) if weights.counts else None
+    warn_of_widening(engine)
+    return estimate_memory(engine, place, free, context.num_workers) if engine.weights.counts else None
 
 
 def _engine_options(context: LoadContext) -> EngineOptions:
     settings, placement = context.model.settings, context.placement
     return EngineOptions(
         runner=settings.runner,
-        precision=Precision(
-            weights=_weight_width(settings), compute=settings.compute_dtype, cache=_cache_type(settings)
-        ),
+        precision=precision_of(settings),
         trust_remote_code=settings.trust_remote_code,
         max_sequences=settings.max_sequences,
         max_prefill_tokens=settings.max_prefill_tokens,
@@ -201,22 +200,9 @@ def _engine_options(context: LoadContext) -> EngineOptions:
     )
 
 
-def _weight_width(settings: ModelSettings) -> str:
-    return settings.quantize if settings.quantize in QUANTIZED else settings.dtype
-
-
-def _cache_type(settings: ModelSettings) -> str:
-    """int8 is our nearest to each of vLLM's narrow types."""
-    name = settings.kv_cache_dtype
-    if name.startswith(_NARROW_CACHES):
-        return "int8"
-    if name not in ("auto", "fp32", "fp16", "bf16"):
-        raise settings.refusal("kv_cache_dtype", "expected one of auto, fp32, fp16, bf16, int8, fp8.")
-    return name
-
-
 def _load(model: Checkpoint, load: Callable[[], Backend]) -> Backend:
     try:
-        return load()
+        with explained(model.name):
+            return load()
     except (OSError, SafetensorError) as error:
         raise unreadable(model.folder, error) from error

@@ -5,7 +5,6 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from transformers.pipelines import PIPELINE_REGISTRY
 
 from rollserve.engine.plan import DTYPES
 from rollserve.engine.runners.pretrained import load_pretrained
+from rollserve.engine.weights.files import Weights
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext, PipelineBackend
 from rollserve.handlers.checkpoint.files import Checkpoint
@@ -45,18 +45,19 @@ class PipelinePlan:
     config: PretrainedConfig
     context: LoadContext
 
-    def load(self, folder: Path) -> PipelineBackend:
+    def load(self, weights: Weights, bitsandbytes_bits: int) -> PipelineBackend:
         settings, placement = self.context.model.settings, self.context.placement
         torch.set_num_threads(placement.num_threads)
         self.context.report(f"loading weights for {self.task}")
         model = load_pretrained(
-            folder,
             self.config,
+            weights,
             num_gpus=len(placement.gpus),
             dtype=DTYPES.get(settings.dtype),
             trust_remote_code=settings.trust_remote_code,
             auto_class=self.auto_class,
             optional=self.optional_weights,
+            bitsandbytes_bits=bitsandbytes_bits,
         )
         pipeline = self.assemble(model)
         logger.info("%s, in dynamic batches of up to %d", self.task, settings.batch_size)
@@ -80,7 +81,11 @@ def plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> Pipelin
             "pooler." in name for name in model.weights.tensors or ["pooler."]
         ):
             _remove_random_pooler(loaded)
-        device = {} if len(context.placement.gpus) > 1 else {"device": loaded.device}
+        device = (
+            {}
+            if len(context.placement.gpus) > 1 or getattr(loaded, "hf_device_map", None)
+            else {"device": loaded.device}
+        )
         return transformers.pipeline(task, loaded, pipeline_class=kind, trust_remote_code=trust, **parts, **device)
 
     reads_pooler = auto_class is transformers.AutoModelForSequenceClassification

@@ -5,6 +5,7 @@ import logging
 import os
 from dataclasses import replace
 
+from rollserve.config import gguf
 from rollserve.config.specs import is_hub_id
 from rollserve.config.speculation import DRAFT_MODEL, NGRAM, Speculation
 from rollserve.engine.interface import MemoryEstimate
@@ -15,6 +16,7 @@ from rollserve.engine.speculation.speculator import MAX_COST
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext
 from rollserve.handlers.checkpoint.files import Checkpoint
+from rollserve.handlers.checkpoint.opening import open_checkpoint
 from rollserve.notes import Notes
 
 logger = logging.getLogger(__name__)
@@ -55,25 +57,27 @@ def _plan(
     _check_vocabulary(draft, model)
     plan = _plan_draft(draft, engine)
     cost = 0.0
-    if memory and draft.weights.counts:
+    if memory and plan.weights.counts:
         free = memory.free - memory.weights * context.num_workers
-        size = estimate_memory(replace(plan, window=0), draft.weights, memory.place, free, context.num_workers).weights
+        size = estimate_memory(replace(plan, window=0), memory.place, free, context.num_workers).weights
         cost = size / memory.weights
     if cost > MAX_COST:
         raise StartupError(
             f"{draft.name} takes {cost:.0%} of the model's memory, and would be too slow. Use a smaller one."
         )
-    return SpeculationPlan(asked.length, draft=DraftPlan(plan, draft.source.fetch_weights, cost))
+    return SpeculationPlan(asked.length, draft=DraftPlan(lambda: draft.fetched(plan), cost))
 
 
 def _open_draft(asked: Speculation, context: LoadContext) -> Checkpoint:
     if not asked.model:
         raise StartupError(f'The method {DRAFT_MODEL} needs a "model". Name one.')
     location = context.locate(asked.model)
-    if not (is_hub_id(location) or os.path.isdir(location)):  # noqa: PTH112
-        raise StartupError("There is no such draft model. Give a folder, an archive, an s3:// URL or a Hub id.")
-    model = context.model.with_settings(model_id=location, revision=asked.revision, chat_template=None)
-    return Checkpoint(replace(context, model=model, notes=Notes()))
+    if not (is_hub_id(location) or gguf.on_hub(location) or os.path.exists(location)):  # noqa: PTH110
+        raise StartupError(
+            "There is no such draft model. Give a folder, a GGUF file, an archive, an s3:// URL or a Hub id."
+        )
+    model = context.model.with_settings(model_id=location, revision=asked.revision, chat_template=None, quantize=None)
+    return open_checkpoint(replace(context, model=model, notes=Notes()))
 
 
 def _check_vocabulary(draft: Checkpoint, model: Checkpoint) -> None:
@@ -87,10 +91,10 @@ def _check_vocabulary(draft: Checkpoint, model: Checkpoint) -> None:
 def _plan_draft(draft: Checkpoint, engine: EnginePlan) -> EnginePlan:
     """A draft need not be exact, so it is quantized where the native runner can compute it."""
     draft.check_quantization()
-    options = replace(engine.options, runner="auto", precision=EXACT, max_model_len=None)
+    options = replace(engine.options, runner="auto", precision=EXACT, bitsandbytes_bits=0, max_model_len=None)
     with contextlib.suppress(StartupError):
-        return plan_engine(draft.config, draft.weights, replace(options, precision=Precision(weights="int8")))
-    plan = plan_engine(draft.config, draft.weights, options)
+        return plan_engine(*draft.decoder, replace(options, precision=Precision(weights="int8")))
+    plan = plan_engine(*draft.decoder, options)
     require_paged(plan.runner, draft.name)
     draft.check_tensors()
     return plan

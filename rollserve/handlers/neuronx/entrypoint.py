@@ -24,13 +24,14 @@ _Loader = type[CompiledModel]
 _LOADERS: dict[str, _Loader] = {"nxdi": NxdiModel, "tnx": TnxModel}  # in order of preference
 _DEFAULT_WINDOW = 2048  # Every slot holds a whole window, so the model's full window rarely fits.
 _SMALLEST_BUCKET = 128
+_INT8 = ("int8", "bitsandbytes8")  # The second is DJL 0.25's name for static_int8.
 
 
 def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
     _configure_compiler(context.model)
     settings = context.model.settings
     loaders = _installed_loaders(settings)
-    settings.require_quantize_in("int8")
+    settings.require_quantize_in(*_INT8)
     if settings.pipeline_parallel_degree > 1:
         problem = "Neuron splits a model by option.tensor_parallel_degree alone."
         raise settings.refusal("pipeline_parallel_degree", problem)
@@ -92,7 +93,7 @@ def _choose_loader(loaders: list[_Loader], model: Checkpoint, settings: ModelSet
             f"{lists}. {elsewhere}"
         )
     needs_tnx = {
-        "quantize" if settings.quantize == "int8" else "dtype": _wants_int8(settings),
+        settings.quantization_field if settings.quantization else "dtype": _wants_int8(settings),
         "group_query_attention": settings.group_query_attention,
     }
     field = next(filter(needs_tnx.get, needs_tnx), None)
@@ -103,7 +104,7 @@ def _choose_loader(loaders: list[_Loader], model: Checkpoint, settings: ModelSet
 
 
 def _wants_int8(settings: ModelSettings) -> bool:
-    return "int8" in (settings.quantize, settings.dtype)
+    return settings.quantization in _INT8 or settings.dtype == "int8"
 
 
 def _dtype(model: Checkpoint, settings: ModelSettings) -> str:

@@ -63,6 +63,6 @@ def _locate_weights(context: LoadContext) -> Callable[[], Path]:
         return lambda: Path(context.model.folder or ".")
     from rollserve.handlers.checkpoint.hub import ModelSource
 
-    source = ModelSource(context)
+    source = ModelSource(context, finds_gguf=False)
     source.fetch_config()
     return source.fetch_weights

@@ -8,6 +8,7 @@ from rollserve.config.model import ModelSettings
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import BackendPlan, GenerationBackend, LoadContext
 from rollserve.handlers.checkpoint.files import Checkpoint
+from rollserve.handlers.checkpoint.quantization import describes
 from rollserve.handlers.trtllm.engine import TrtllmEngine
 from rollserve.handlers.trtllm.prebuilt import Prebuilt
 from rollserve.handlers.vendor.library import Library, extra_remedy
@@ -34,9 +35,9 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
             "The trtllm entrypoint needs an NVIDIA GPU, and this worker has none. Check nvidia-smi, "
             "CUDA_VISIBLE_DEVICES and load_on_devices; or use option.entryPoint=huggingface."
         )
-    if settings.quantize not in (None, "none"):
+    if settings.quantization and not describes(settings, model.quantization_kinds):
         raise settings.refusal(
-            "quantize",
+            settings.quantization_field,
             "TensorRT-LLM takes the quantization from the checkpoint. Serve one that is quantized already, as by "
             "NVIDIA's Model Optimizer, and remove this.",
         )

@@ -9,6 +9,7 @@ from typing import Any
 from rollserve.config.entries import Entry, fold
 from rollserve.config.kinds import BOOLEAN
 from rollserve.config.model import ModelSettings
+from rollserve.config.quantization import MEANINGS
 from rollserve.config.schema import parse, refusal
 from rollserve.config.vllm_arguments import OWNED
 from rollserve.handlers.backend import LoadContext
@@ -34,15 +35,13 @@ _LMCACHE = json.dumps({"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both
 def engine_keywords(context: LoadContext) -> dict[str, Any]:
     """Returns the keywords of EngineArgs, except for the model and its context window."""
     settings, placement = context.model.settings, context.placement
-    if settings.quantize:
-        settings.require_quantize_in(*_METHODS.load().QUANTIZATION_METHODS)
     tensor_degree, pipeline_degree = _degrees(settings, len(placement.gpus))
     return {
         **_FIXED,
         "disable_log_stats": True,
         "trust_remote_code": settings.trust_remote_code,
         "dtype": dtype_name(settings),
-        "quantization": None if settings.quantize == "none" else settings.quantize,
+        "quantization": _quantization(settings),
         "tensor_parallel_size": tensor_degree,
         "pipeline_parallel_size": pipeline_degree,
         "distributed_executor_backend": settings.executor,
@@ -57,6 +56,17 @@ def engine_keywords(context: LoadContext) -> dict[str, Any]:
         "speculative_config": _speculative_config(context),
         **_forwarded(context),
     }
+
+
+def _quantization(settings: ModelSettings) -> str | None:
+    """vLLM has one name for both of bitsandbytes' widths."""
+    if (value := settings.quantization) is None:
+        return None
+    methods = _METHODS.load().QUANTIZATION_METHODS
+    if value.startswith("bitsandbytes") and value in MEANINGS and "bitsandbytes" in methods:
+        return "bitsandbytes"
+    settings.require_quantize_in(*methods)
+    return value
 
 
 def _speculative_config(context: LoadContext) -> dict[str, Any] | None:

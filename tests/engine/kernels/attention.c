@@ -5,6 +5,7 @@ typedef struct {
     Type type;
     bool in_bfloat16;
     int first_position, num_tokens, heads, dim, window;
+    float cap;
 } Case;
 
 enum { NUM_SEQUENCES = 2 };
@@ -37,7 +38,8 @@ static void check_row(Case c, const Attention *a, const int32_t *table, int row,
         const char *block = a->cache + table[t / BLOCK] * a->block_stride;
         double score = 0;
         for (int d = 0; d < c.dim; d++) score += a->queries[row * c.dim + d] * cached(c, block, false, t % BLOCK, d);
-        total += score = exp(score / sqrt(c.dim));
+        score *= a->scale;
+        total += score = exp(c.cap ? c.cap * tanh(score / c.cap) : score);
         for (int d = 0; d < c.dim; d++) mixed[d] += score * cached(c, block, true, t % BLOCK, d);
     }
     for (int d = 0; d < c.dim; d++)
@@ -60,7 +62,7 @@ static void check(Case c) {
     float *queries = random_floats(NUM_SEQUENCES * num_rows * c.dim);
     float *output = random_floats(NUM_SEQUENCES * num_rows * c.dim);
     const Attention a = {queries, stride, output, stride, cache, block_bytes, c.type, c.in_bfloat16, c.heads, c.dim,
-                         c.window};
+                         c.window, 1 / sqrtf(c.dim), c.cap};
     for (int row = 0; row < num_rows; row += MAX_QUERY_ROWS / NUM_SEQUENCES) {
         const int count = MIN(MAX_QUERY_ROWS / NUM_SEQUENCES, num_rows - row);
         const Queries second = {num_rows + row, count, c.first_position - c.num_tokens, tables[1], NULL};
@@ -72,11 +74,12 @@ static void check(Case c) {
 }
 
 void check_attention(void) {
-    for (int mode = 0; mode < NUM_TYPES + kernels->has_bfloat16(); mode++) {
-        const Type type = mode < NUM_TYPES ? mode : BFLOAT16;
+    for (int mode = 0; mode <= INTEGER + kernels->has_bfloat16(); mode++) {
+        const bool in_bfloat16 = mode > INTEGER;
+        const Type type = in_bfloat16 ? BFLOAT16 : mode;
         for (int i = 1; i <= 12; i++)
-            check((Case){type, mode == NUM_TYPES, 13 * (i - 1), 1 + i % 7, 1 + i % 5, 16 * (1 + i * i % 7),
-                         i % 3 ? 999 : 3 * i});
-        check((Case){type, mode == NUM_TYPES, 63, 26, 1, MAX_HEAD_DIM, 20});
+            check((Case){type, in_bfloat16, 13 * (i - 1), 1 + i % 7, 1 + i % 5, 16 * (1 + i * i % 7),
+                         i % 3 ? 999 : 3 * i, i % 4 ? 0 : 0.5f});
+        check((Case){type, in_bfloat16, 63, 26, 1, MAX_HEAD_DIM, 20});
     }
 }

@@ -1,21 +1,27 @@
 /* Products, embeddings and the quantizer, in every weight format. */
 #include "check.h"
 
+static const float FLOAT_LEVELS[16] = {0, 0.3f, 66.7f, 99, 33.3f, 50, 16.7f, 25, -0.f, -0.5f, -6, -9, -30, -5, -1, -2};
+
 static const Matrix FORMATS[] = {
     {.type = FLOAT32, .bits = 32},
     {.type = FLOAT16, .bits = 16},
     {.type = BFLOAT16, .bits = 16},
     /* What the quantizer writes. */
     {.type = INTEGER, .bits = 8, .scale = {.type = BFLOAT16, .shift = 5}, .longest_octet = 205.5f},
-    {.type = INTEGER, .bits = 6, .scale = {.type = BFLOAT16, .shift = 5}, .longest_octet = 91},
+    {.type = INTEGER, .bits = 6, .scale = {.type = BFLOAT16, .shift = 5}, .longest_octet = 91, .zero_code = 32},
     {.type = INTEGER, .bits = 4, .scale = {.type = BFLOAT16, .shift = 5}, .longest_octet = 204},
     /* Scales by channel; by group, with offsets; and by block, with multipliers for each group or half of one. */
     {.type = INTEGER, .bits = 8, .scale = {.type = FLOAT32, .shift = 30}, .longest_octet = 363},
     {.type = INTEGER, .bits = 4, .scale = {.type = FLOAT16, .shift = 7}, .offset = {.type = FLOAT32, .shift = 7},
      .longest_octet = 204},
     {.type = INTEGER, .bits = 5, .scale = {.type = FLOAT16, .shift = 8, .multiplier_shift = 5},
-     .offset = {.type = FLOAT16, .shift = 8, .multiplier_shift = 5}, .longest_octet = 46},
-    {.type = INTEGER, .bits = 6, .scale = {.type = FLOAT16, .shift = 8, .multiplier_shift = 4}, .longest_octet = 91},
+     .offset = {.type = FLOAT16, .shift = 8, .multiplier_shift = 5}, .longest_octet = 88},
+    {.type = INTEGER, .bits = 6, .scale = {.type = FLOAT16, .shift = 8, .multiplier_shift = 4}, .longest_octet = 91,
+     .zero_code = 32},
+    /* Levels that are floats. */
+    {.type = INTEGER, .bits = 4, .scale = {.type = FLOAT32, .shift = 6}, .float_levels = FLOAT_LEVELS},
+    {.type = FLOAT8, .bits = 8, .scale = {.type = FLOAT32, .shift = 7}},
 };
 enum { FIRST_QUANTIZED = 3, NUM_QUANTIZED = 3 };
 
@@ -49,16 +55,17 @@ static Matrix random_matrix(Matrix m, int num_outputs, int num_inputs) {
     m.num_outputs = num_outputs, m.num_inputs = num_inputs;
     const size_t bytes = num_strips(&m) * strip_bytes(&m);
     m.bias = random_floats(num_strips(&m) * STRIP);
-    if (m.type != INTEGER) return m.strips = random_numbers(m.type, bytes * 8 / m.bits, 0), m;
+    if (!has_scales(&m)) return m.strips = random_numbers(m.type, bytes * 8 / m.bits, 0), m;
     const int most = MIN(127, (int)(m.longest_octet / sqrt(8)));
     uint8_t *codes = malloc(bytes);
     for (size_t i = 0; i < bytes; i++) {
         const bool is_first = i % CODE_SLICE < 4;
-        if (m.bits == 8) codes[i] = LEVEL_BIAS + (is_first ? most : rand() % (2 * most + 1) - most);
+        if (m.type == FLOAT8) codes[i] = (rand() & 128) | rand() % 127; /* any but NaN */
+        else if (m.bits == 8) codes[i] = LEVEL_BIAS + (is_first ? most : rand() % (2 * most + 1) - most);
         else codes[i] = is_first ? 0 : rand();
     }
     for (int i = 0; i < 16; i++) m.levels[i] = LEVELS[i] + LEVEL_BIAS;
-    fill_factor(&m, &m.scale, -7), fill_factor(&m, &m.offset, -3);
+    fill_factor(&m, &m.scale, m.type == FLOAT8 ? -9 : -7), fill_factor(&m, &m.offset, -3);
     m.strips = (char *)codes;
     return m;
 }
@@ -81,13 +88,19 @@ static double weight_at(const Matrix *m, int output, int input) {
     const char *strip = m->strips + output / STRIP * strip_bytes(m);
     const int lane = output % STRIP, quad = input % GROUP / 4, high_bits = m->bits - 4;
     if (m->type == BFLOAT16) return read_number(BFLOAT16, strip, (input / 2 * STRIP + lane) * 2 + input % 2);
+    if (m->type == FLOAT8) {
+        const int byte = (uint8_t)strip[input * STRIP + lane], exponent = byte >> 3 & 15;
+        const double magnitude = ldexp((byte & 7) + (exponent ? 8 : 0), MAX(exponent, 1) - 10);
+        return (byte & 128 ? -magnitude : magnitude) * factor_at(m, &m->scale, output, input);
+    }
     if (m->type != INTEGER) return read_number(m->type, strip, input * STRIP + lane);
     const uint8_t *bytes = (const uint8_t *)strip + input / GROUP * m->bits * CODE_SLICE + 4 * lane + input % 4;
     int code = m->bits == 8 ? bytes[quad * CODE_SLICE] : bytes[quad / 2 * CODE_SLICE] >> quad % 2 * 4 & 15;
     if (m->bits == 5 || m->bits == 6)
         code |= (bytes[(4 + quad * high_bits / 8) * CODE_SLICE] >> quad * high_bits % 8 & ((1 << high_bits) - 1)) << 4;
-    const int level = m->bits == 4 ? LEVELS[code] : code - (1 << (m->bits - 1));
-    return level * factor_at(m, &m->scale, output, input) + factor_at(m, &m->offset, output, input);
+    const int zero_code = m->bits == 8 ? LEVEL_BIAS : m->zero_code;
+    const double level = m->float_levels ? m->float_levels[code] : m->bits == 4 ? LEVELS[code] : code - zero_code;
+    return level * factor_at(m, &m->scale, output, input) - factor_at(m, &m->offset, output, input);
 }
 
 /* Replaces the activations with what was made of them, which must be within half a level. */
@@ -115,36 +128,45 @@ static float *pair_rows(float *input, int count) {
     return pairs;
 }
 
-static double finished(Epilogue epilogue, const double *sums, int output) {
-    if (epilogue <= ADD) return sums[output] + (epilogue == ADD ? 3 : 0);
-    const double *gate = &sums[output / (STRIP / 2) * STRIP + output % (STRIP / 2)], x = *gate;
+enum { NUM_EPILOGUES = TIMES_GELU + 1 };
+#define EARLIER_OUTPUT 0.75f
+
+static bool is_gated(Epilogue epilogue) { return epilogue == GATE_SILU || epilogue == GATE_GELU; }
+
+static double finished(Epilogue epilogue, float cap, const double *sums, int output) {
+    if (epilogue <= ADD) return (cap ? cap * tanh(sums[output] / cap) : sums[output]) + epilogue * EARLIER_OUTPUT;
+    const double *gate = &sums[output / (STRIP / 2) * STRIP + output % (STRIP / 2)];
+    const double x = is_gated(epilogue) ? *gate : EARLIER_OUTPUT;
+    const double up = is_gated(epilogue) ? gate[STRIP / 2] : sums[output];
     const double gelu = x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
-    return (epilogue == GATE_SILU ? x / (1 + exp(-x)) : gelu) * gate[STRIP / 2];
+    return (epilogue == GATE_SILU || epilogue == TIMES_SILU ? x / (1 + exp(-x)) : gelu) * up;
 }
 
 static void check_product(Matrix format, Epilogue epilogue, int num_rows, int num_outputs, int num_inputs) {
+    if (epilogue >= TIMES_SILU) num_outputs = CEIL_DIV(num_outputs, STRIP / 2) * (STRIP / 2);
     const Matrix m = random_matrix(format, num_outputs, num_inputs);
-    const int padded = num_strips(&m) * STRIP, width = epilogue > ADD ? padded / 2 : num_outputs;
+    const int padded = num_strips(&m) * STRIP, width = is_gated(epilogue) ? padded / 2 : num_outputs;
+    const float cap = epilogue == STORE && num_rows < 10 ? 2 : 0;
     float *input = random_floats(num_rows * num_inputs), *output = malloc(num_rows * width * sizeof(float));
-    for (int i = 0; i < num_rows * width; i++) output[i] = 3;
+    for (int i = 0; i < num_rows * width; i++) output[i] = EARLIER_OUTPUT;
     for (int i = 0; i < GROUP; i++) input[i] = 1, input[GROUP + i] = i % 8 < 2; /* the worst for sums in 16 bits */
     QuantizedGroup *quantized = m.activations == INTEGER ? quantize_rows(&m, input, num_rows) : NULL;
     float *pairs = m.activations == BFLOAT16 ? pair_rows(input, num_rows * num_inputs) : NULL;
     double (*sums)[padded] = calloc(num_rows, sizeof *sums);
-    for (int o = 0; o < (epilogue > ADD ? padded : num_outputs); o++)
+    for (int o = 0; o < (is_gated(epilogue) ? padded : num_outputs); o++)
         for (int i = 0; i < num_inputs; i++) {
             const double weight = pairs ? rounded((float)weight_at(&m, o, i), 8) : weight_at(&m, o, i);
             for (int r = 0; r < num_rows; r++) sums[r][o] += weight * input[r * num_inputs + i] + (i ? 0 : m.bias[o]);
         }
 
     const Product product = {&m, pairs ? pairs : input, num_inputs / (pairs ? 2 : 1), quantized, num_rows, output,
-                             width, epilogue};
+                             width, epilogue, cap};
     for (int strip = 0; strip < num_strips(&m); strip++)
         kernels->multiply(&product, (Part){strip, 0, num_rows, m.strips});
     for (int r = 0; r < num_rows; r++)
         for (int o = 0; o < width; o++)
-            expect("multiply", output[r * width + o], finished(epilogue, sums[r], o),
-                   (epilogue > ADD ? 4e-6 : 2e-7) * num_inputs);
+            expect("multiply", output[r * width + o], finished(epilogue, cap, sums[r], o),
+                   (is_gated(epilogue) ? 4e-6 : 2e-7) * num_inputs);
     free_matrix(m), free(input), free(output), free(quantized), free(pairs), free(sums);
 }
 
@@ -180,15 +202,16 @@ static void check_quantizer(Matrix from, Matrix to) {
 void check_products(void) {
     for (const Matrix *f = FORMATS; f < FORMATS + sizeof FORMATS / sizeof *FORMATS; f++) {
         check_embedding(*f);
-        for (Matrix format = *f; format.activations < NUM_TYPES; format.activations++) {
+        for (Matrix format = *f; format.activations <= INTEGER; format.activations++) {
             const Type type = format.activations;
-            if (type == FLOAT16 || (type != FLOAT32 && type != f->type && f->type != INTEGER)) continue;
+            if (type == FLOAT16 || (type != FLOAT32 && type != f->type && !has_scales(f))) continue;
+            if (type == INTEGER && (f->type == FLOAT8 || f->float_levels)) continue;
             if (type == BFLOAT16 && !kernels->has_bfloat16()) continue;
-            const int most_rows = f->type == INTEGER ? 5 : 13; /* enough for every shape of tile */
+            const int most_rows = has_scales(f) ? 6 : 13; /* enough for every shape of tile */
             for (int rows = 1; rows <= most_rows; rows++)
-                check_product(format, rows % 4, rows, 17 * rows, 64 * (1 + rows % 3));
+                check_product(format, rows % NUM_EPILOGUES, rows, 17 * rows, 64 * (1 + rows % 3));
             check_product(format, STORE, MAX_PRODUCT_ROWS, 1, 64);
-            check_product(format, ADD, f->type == INTEGER ? 3 : 19, 65, f->type == INTEGER ? 576 : 2112);
+            check_product(format, ADD, has_scales(f) ? 3 : 19, 65, has_scales(f) ? 576 : 2112);
         }
     }
     for (int i = 0; i < NUM_QUANTIZED; i++) check_quantizer(FORMATS[i], FORMATS[FIRST_QUANTIZED + i]);

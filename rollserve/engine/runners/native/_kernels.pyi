@@ -21,7 +21,6 @@ class Decoder:
         architecture: Architecture,
         weights: PackedWeights,
         arithmetic: Arithmetic,
-        instruction_set: str,
         num_threads: int,
         /,
     ) -> Decoder: ...

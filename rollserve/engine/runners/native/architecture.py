@@ -1,48 +1,34 @@
-"""The model families that the native runner knows, and the exact shape of one model."""
+"""The exact shape of one model, as the native runner computes it."""
 
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from transformers import PretrainedConfig
 
 from rollserve.engine.runners import rope
 from rollserve.engine.runners.base import UnsupportedModelError
-
-
-@dataclass(frozen=True)
-class Family:
-    """How a family departs from Llama."""
-
-    architecture: str
-    sliding: bool = False  # heeds config.sliding_window
-    qkv_bias: bool = False  # overrides the config
-    head_norms: bool = False  # an RMS norm on each query and key head
-    fused: bool = False  # the checkpoint holds qkv_proj and gate_up_proj
-    partial_rotary: bool = False
-    norm_offset: float = 0.0  # added to the weights of every norm
-    scaled_embedding: bool = False  # by the root of the hidden size
-
-
-FAMILIES = {
-    "llama": Family("LlamaForCausalLM"),
-    "mistral": Family("MistralForCausalLM", sliding=True),
-    "qwen2": Family("Qwen2ForCausalLM", sliding=True, qkv_bias=True),
-    "qwen3": Family("Qwen3ForCausalLM", sliding=True, head_norms=True),
-    "phi3": Family("Phi3ForCausalLM", sliding=True, fused=True, partial_rotary=True),
-    "gemma": Family("GemmaForCausalLM", norm_offset=1.0, scaled_embedding=True),
-}
+from rollserve.engine.runners.native.families import FAMILIES, Family
+from rollserve.engine.weights.tensor import Floats
 
 _IS_GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
+_LAYER_TYPES = (rope.FULL, rope.SLIDING)  # Each has its own table of frequencies.
 _UNLIMITED = 2**30
 
 
-@dataclass(frozen=True)
+class LayerShape(NamedTuple):
+    window: int  # how many tokens a token sees
+    rotary: int  # which table of frequencies applies, or -1 for none
+    is_routed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """csrc/module.c reads these fields by name."""
+    """csrc/model.c reads these fields by name."""
 
     family: Family
+    layers: tuple[LayerShape, ...]
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -51,21 +37,34 @@ class Architecture:
     head_dim: int
     epsilon: float
     gelu: bool
-    frequencies: NDArray[np.float32]
-    rotary_scale: float
-    windows: tuple[int, ...]  # for each layer, how many tokens a token sees
+    frequencies: Floats  # [table, pair]
+    rotary_scales: Floats
+    embedding_scale: float
+    attention_scale: float
+    residual_scale: float
+    logit_scale: float
+    attention_cap: float  # 0 for none
+    logit_cap: float
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
     tied: bool
+    num_experts: int = 0
+    experts_per_token: int = 0
+    expert_size: int = 0
+    renormalizes_experts: bool = False
 
     @property
-    def num_frequencies(self) -> int:
+    def num_rotaries(self) -> int:
         return len(self.frequencies)
 
     @property
-    def embedding_scale(self) -> float:
-        return float(self.hidden_size**0.5) if self.family.scaled_embedding else 1.0
+    def num_frequencies(self) -> int:
+        return len(self.frequencies[0])
+
+    @property
+    def norms_across_heads(self) -> bool:
+        return self.family.norms_across_heads
 
 
 def describe(config: PretrainedConfig) -> Architecture:
@@ -74,47 +73,83 @@ def describe(config: PretrainedConfig) -> Architecture:
     if family is None or (config.architectures and family.architecture not in config.architectures):
         raise UnsupportedModelError(f"it knows only these families: {', '.join(FAMILIES)}")
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    rotary = rope.rope_parameters(config)
-    lacking = {
-        "quantized checkpoints": getattr(config, "quantization_config", None),
-        "bidirectional attention": getattr(config, "use_bidirectional_attention", False),
-        f"the activation {config.hidden_act}": config.hidden_act not in _IS_GELU,
-        f"a head size of {head_dim}": head_dim % 16 or head_dim > 256,
-        f"RoPE of type {rotary['rope_type']}": rotary["rope_type"] not in _ROPE_TYPES,
-        "partial RoPE in this family": rotary.get("partial_rotary_factor", 1) != 1 and not family.partial_rotary,
-    }
-    for feature, is_used in lacking.items():
-        if is_used:
-            raise UnsupportedModelError(f"it lacks {feature}")
-    frequencies, rotary_scale = rope.frequencies(config, head_dim)
-    attention_bias = bool(getattr(config, "attention_bias", False))
+    activation = getattr(config, family.activation)
+    layers = _layers(config, family)
+    _check_features(config, family, head_dim, activation, layers)
+    layer_types = _LAYER_TYPES[: 1 + any(layer.rotary == 1 for layer in layers)]
+    rotaries = [rope.frequencies(config, head_dim, layer_type) for layer_type in layer_types]
+    scales, attention_bias = family.scales(config), bool(getattr(config, "attention_bias", False))
     return Architecture(
         family=family,
+        layers=layers,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
+        intermediate_size=getattr(config, family.mlp.size),
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_key_value_heads or config.num_attention_heads,
         head_dim=head_dim,
         epsilon=config.rms_norm_eps,
-        gelu=_IS_GELU[config.hidden_act],
-        frequencies=frequencies.numpy(),
-        rotary_scale=rotary_scale,
-        windows=_windows(config, family),
+        gelu=_IS_GELU[activation],
+        frequencies=np.stack([frequencies.numpy() for frequencies, _ in rotaries]),
+        rotary_scales=np.array([scale for _, scale in rotaries], np.float32),
+        embedding_scale=scales.embedding,
+        attention_scale=head_dim**-0.5 if scales.attention is None else scales.attention,
+        residual_scale=scales.residual,
+        logit_scale=scales.logits,
+        attention_cap=abs(scales.attention_cap or 0),
+        logit_cap=abs(scales.logit_cap or 0),
         qkv_bias=family.qkv_bias or attention_bias,
         output_bias=attention_bias,
         mlp_bias=bool(getattr(config, "mlp_bias", False)),
         tied=bool(config.tie_word_embeddings),
+        **(_experts(config, family) if any(layer.is_routed for layer in layers) else {}),
     )
 
 
-def _windows(config: PretrainedConfig, family: Family) -> tuple[int, ...]:
+def _check_features(
+    config: PretrainedConfig, family: Family, head_dim: int, activation: str, layers: tuple[LayerShape, ...]
+) -> None:
+    rotaries = [rope.rope_parameters(config, layer_type) for layer_type in _LAYER_TYPES]
+    is_partial = any(rotary.get("partial_rotary_factor", 1) != 1 for rotary in rotaries)
+    lacking = {
+        "models without layers": not layers,
+        "bidirectional attention": getattr(config, "use_bidirectional_attention", False),
+        f"the activation {activation}": activation not in _IS_GELU,
+        f"a head size of {head_dim}": head_dim % 16 or head_dim > 256,
+        **{f"RoPE of type {rotary['rope_type']}": rotary["rope_type"] not in _ROPE_TYPES for rotary in rotaries},
+        "partial RoPE in this family": is_partial and not family.partial_rotary,
+        **family.lacking(config),
+    }
+    for feature, is_used in lacking.items():
+        if is_used:
+            raise UnsupportedModelError(f"it lacks {feature}")
+
+
+def _layers(config: PretrainedConfig, family: Family) -> tuple[LayerShape, ...]:
     window = min(config.sliding_window or _UNLIMITED, _UNLIMITED) if family.sliding else _UNLIMITED
-    layer_types = getattr(config, "layer_types", None)
-    if layer_types is None:
-        return (window,) * int(config.num_hidden_layers)
-    # Only the families whose config has this switch choose layer by layer.
-    per_layer = {"full_attention", "sliding_attention"} if hasattr(config, "use_sliding_window") else set()
-    if not (set(layer_types) <= per_layer or (set(layer_types) == {"full_attention"} and window == _UNLIMITED)):
-        raise UnsupportedModelError("it lacks this model's layer_types")
-    return tuple(window if kind == "sliding_attention" else _UNLIMITED for kind in layer_types)
+    uniform = rope.FULL if window == _UNLIMITED else rope.SLIDING
+    layer_types = getattr(config, "layer_types", None) or [uniform] * config.num_hidden_layers
+    layer_types = [rope.FULL if name == "attention" else name for name in layer_types]
+    if others := set(layer_types) - set(_LAYER_TYPES if family.layer_types else [uniform]):
+        raise UnsupportedModelError(f"it lacks layers of type {min(others)} in this family")
+    return tuple(
+        LayerShape(
+            window if layer_type == rope.SLIDING else _UNLIMITED,
+            _LAYER_TYPES.index(layer_type) if family.rotates(config, index) else -1,
+            bool(family.experts and family.experts.in_layer(config, index)),
+        )
+        for index, layer_type in enumerate(layer_types)
+    )
+
+
+def _experts(config: PretrainedConfig, family: Family) -> dict[str, Any]:
+    assert family.experts
+    count = getattr(config, family.experts.number)
+    if not 0 < config.num_experts_per_tok <= count:
+        raise UnsupportedModelError(f"it cannot choose {config.num_experts_per_tok} of {count} experts")
+    return {
+        "num_experts": count,
+        "experts_per_token": config.num_experts_per_tok,
+        "expert_size": getattr(config, family.experts.mlp.size),
+        "renormalizes_experts": bool(family.experts.renormalizes(config)),
+    }

@@ -2,7 +2,6 @@
 
 import importlib.util
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +16,7 @@ from rollserve.engine.runners.native.formats import Type
 from rollserve.engine.runners.native.packing import Packer
 from rollserve.engine.runners.native.weights import WeightLoader, check_tensors
 from rollserve.engine.sequence import BLOCK_SIZE, Chunk
-from rollserve.engine.weights import Weights, read_weights
+from rollserve.engine.weights.files import Weights
 
 
 def check_native(config: PretrainedConfig, weights: Weights) -> Architecture:
@@ -27,10 +26,12 @@ def check_native(config: PretrainedConfig, weights: Weights) -> Architecture:
         raise UnsupportedModelError(
             "its kernels were not built; install a C compiler and Python's headers, then reinstall rollserve"
         )
-    if not all(name.endswith(".safetensors") for name in weights.files):
-        raise UnsupportedModelError("it reads only safetensors checkpoints")
+    if weights.is_pickled:
+        raise UnsupportedModelError("it reads only safetensors and GGUF files")
+    if weights.unknown_layout:
+        raise UnsupportedModelError(f"it cannot read the checkpoint: {weights.unknown_layout}")
     if weights.tensors is not None:
-        check_tensors(architecture, weights.tensors)
+        check_tensors(architecture, weights)
     return architecture
 
 
@@ -39,8 +40,8 @@ class NativeRunner(Runner):
 
     def __init__(
         self,
-        folder: Path,
         config: PretrainedConfig,
+        stored: Weights,
         *,
         num_threads: int,
         precision: Precision = EXACT,
@@ -49,15 +50,16 @@ class NativeRunner(Runner):
     ) -> None:
         from rollserve.engine.runners.native import _kernels
 
-        stored = read_weights(folder, vars(config))
         architecture = check_native(config, stored)
-        arithmetic = Arithmetic.choose(precision, instruction_set)
+        arithmetic = Arithmetic.choose(precision, instruction_set, is_quantized=stored.is_quantized)
         with Packer(arithmetic, num_threads) as packer:
-            weights = WeightLoader(folder, stored, architecture, packer).load(report)
-        self._decoder = _kernels.Decoder(architecture, weights, arithmetic, arithmetic.instruction_set, num_threads)
-        self.description = arithmetic.describe(weights.layers[0].down.format)
+            weights = WeightLoader(stored, architecture, packer).load(report)
+        self._decoder = _kernels.Decoder(architecture, weights, arithmetic, num_threads)
+        matrices = [matrix for layer in weights.layers for matrix in layer.matrices]
+        activations = {matrix.activations for matrix in matrices}
+        self.description = arithmetic.describe({matrix.format for matrix in matrices}, activations)
         # A step is as short as the threads can run efficiently, because a new request waits for its end.
-        speed = 1 if arithmetic.activations == Type.FLOAT32 else 2
+        speed = 1 if Type.FLOAT32 in activations else 2
         self.default_prefill_tokens = speed * min(144, max(48, 24 * num_threads))
         self.busy_prefill_tokens = speed * 32
         self.vocab_size = architecture.vocab_size

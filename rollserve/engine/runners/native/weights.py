@@ -1,38 +1,50 @@
-"""Reads a safetensors checkpoint into the kernels' layouts."""
+"""Reads a checkpoint's tensors into the kernels' layouts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from rollserve.engine.runners.base import UnsupportedModelError
-from rollserve.engine.runners.native.architecture import Architecture
-from rollserve.engine.runners.native.formats import Array, to_float32
-from rollserve.engine.runners.native.packing import Linear, Matrix, Packer
-from rollserve.engine.sampler import Floats
-from rollserve.engine.tensors import Tensors
-from rollserve.engine.weights import TensorHeader, Weights
+from rollserve.engine.runners.native.architecture import Architecture, LayerShape
+from rollserve.engine.runners.native.arithmetic import Role
+from rollserve.engine.runners.native.families import Mlp
+from rollserve.engine.runners.native.linear import Linear
+from rollserve.engine.runners.native.packing import Matrix, Packer
+from rollserve.engine.weights.files import Weights
+from rollserve.engine.weights.tensor import FLOAT_TYPES, Floats, Plain, Quantized, rows_of, to_float32
 
 _EMBEDDING = "model.embed_tokens"
 _HEAD = "lm_head"
 
+Shapes = Iterator[tuple[str, tuple[int, ...]]]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Layer:
-    """csrc/module.c reads these fields by name, as it does those of PackedWeights."""
+    """csrc/model.c reads these fields by name, as it does those of PackedWeights."""
 
-    attention_norm: Floats
+    window: int
+    rotary: int
+    attention_norm: Floats | None
+    post_attention_norm: Floats | None
+    mlp_norm: Floats | None
+    post_mlp_norm: Floats | None
+    query_norm: Floats | None
+    key_norm: Floats | None
     query: Matrix
     key: Matrix
     value: Matrix
-    query_norm: Floats | None
-    key_norm: Floats | None
     attention_output: Matrix
-    mlp_norm: Floats
-    gate_up: Matrix
-    down: Matrix
-    window: int
+    router: Matrix | None
+    gates: list[Matrix]  # for each expert, or just one
+    ups: list[Matrix]  # empty if the gates hold them
+    downs: list[Matrix]
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return [self.query, self.key, self.value, self.attention_output, *self.gates, *self.ups, *self.downs]
 
 
 @dataclass(frozen=True)
@@ -43,104 +55,154 @@ class PackedWeights:
     head: Matrix
 
 
-def check_tensors(architecture: Architecture, tensors: Mapping[str, TensorHeader]) -> None:
+def check_tensors(architecture: Architecture, weights: Weights) -> None:
     """The checkpoint must hold exactly what the kernels use. An extra tensor means an unsupported feature."""
-    shapes = _expected_shapes(architecture)
-    if architecture.tied and f"{_HEAD}.weight" not in tensors:
-        del shapes[f"{_HEAD}.weight"]
-    for name, shape in shapes.items():
-        if name not in tensors:
+    tensors, used = weights.tensors or {}, set(weights.spare_biases)
+    for name, shape in _expected_shapes(architecture):
+        if name == f"{_HEAD}.weight" and architecture.tied and name not in tensors:
+            continue
+        if (tensor := tensors.get(name)) is None:
             raise UnsupportedModelError(f"the checkpoint has no {name}")
-        if tensors[name].shape != shape or tensors[name].dtype not in ("F32", "F16", "BF16"):
-            raise UnsupportedModelError(f"{name} is {tensors[name].dtype} of shape {tensors[name].shape}")
-    if unused := [name for name in tensors if name not in shapes and not name.endswith(".inv_freq")]:
+        if tensor.shape != shape or (isinstance(tensor, Plain) and tensor.dtype not in FLOAT_TYPES):
+            raise UnsupportedModelError(f"{tensor.name} is {tensor.dtype} of shape {tensor.shape}")
+        used.add(name)
+    if unused := [tensors[name].name for name in tensors if name not in used and not name.endswith(".inv_freq")]:
         raise UnsupportedModelError(f"it has no use for {min(unused)}")
 
 
-def _expected_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
-    hidden, inner = a.hidden_size, a.intermediate_size
-    queries, keys = a.num_heads * a.head_dim, a.num_kv_heads * a.head_dim
-    # Each projection's outputs, inputs and whether it has a bias.
-    linears = {"self_attn.o_proj": (hidden, queries, a.output_bias), "mlp.down_proj": (hidden, inner, a.mlp_bias)}
-    if a.family.fused:
-        linears["self_attn.qkv_proj"] = queries + 2 * keys, hidden, False
-        linears["mlp.gate_up_proj"] = 2 * inner, hidden, False
-    else:
-        linears["self_attn.q_proj"] = queries, hidden, a.qkv_bias
-        linears["self_attn.k_proj"] = linears["self_attn.v_proj"] = keys, hidden, a.qkv_bias
-        linears["mlp.gate_proj"] = linears["mlp.up_proj"] = inner, hidden, a.mlp_bias
-    layer: dict[str, tuple[int, ...]] = {f"{name}.weight": linear[:2] for name, linear in linears.items()}
-    layer |= {f"{name}.bias": (size,) for name, (size, _, has_bias) in linears.items() if has_bias}
-    layer |= {f"{name}_layernorm.weight": (hidden,) for name in ("input", "post_attention")}
-    layer |= {f"self_attn.{name}_norm.weight": (a.head_dim,) for name in "qk" if a.family.head_norms}
-    return {
-        **{f"{name}.weight": (a.vocab_size, hidden) for name in (_EMBEDDING, _HEAD)},
-        **{f"model.layers.{index}.{name}": shape for index in range(len(a.windows)) for name, shape in layer.items()},
-        "model.norm.weight": (hidden,),
-    }
+def _expected_shapes(a: Architecture) -> Shapes:
+    yield from ((f"{name}.weight", (a.vocab_size, a.hidden_size)) for name in (_EMBEDDING, _HEAD))
+    for index, layer in enumerate(a.layers):
+        yield from ((f"model.layers.{index}.{name}", shape) for name, shape in _layer_shapes(a, layer))
+    yield "model.norm.weight", (a.hidden_size,)
+
+
+def _layer_shapes(a: Architecture, layer: LayerShape) -> Shapes:
+    def linear(name: str, num_outputs: int, num_inputs: int, has_bias: bool) -> Shapes:
+        yield f"{name}.weight", (num_outputs, num_inputs)
+        if has_bias:
+            yield f"{name}.bias", (num_outputs,)
+
+    family, hidden, sizes = a.family, a.hidden_size, _qkv_sizes(a)
+    yield from ((f"{name}.weight", (hidden,)) for name in family.norms if name)
+    for name, size in ({"qkv": sum(sizes)} if family.fused_qkv else dict(zip("qkv", sizes, strict=True))).items():
+        yield from linear(f"self_attn.{name}_proj", size, hidden, a.qkv_bias)
+    for name, size in zip("qk", sizes, strict=False) if family.head_norms else ():
+        yield f"self_attn.{name}_norm.weight", (size if family.norms_across_heads else a.head_dim,)
+    yield from linear("self_attn.o_proj", hidden, sizes[0], a.output_bias)
+    mlp, inner = _mlp_of(a, layer), a.expert_size if layer.is_routed else a.intermediate_size
+    if layer.is_routed:
+        yield f"{mlp.name}.gate.weight", (a.num_experts, hidden)
+    for prefix in _mlp_names(a, layer):
+        for name in dict.fromkeys((mlp.gate, mlp.up)):
+            yield from linear(f"{prefix}.{name}", 2 * inner if mlp.gate == mlp.up else inner, hidden, a.mlp_bias)
+        yield from linear(f"{prefix}.{mlp.down}", hidden, inner, a.mlp_bias)
+
+
+def _qkv_sizes(a: Architecture) -> list[int]:
+    return [num_heads * a.head_dim for num_heads in (a.num_heads, a.num_kv_heads, a.num_kv_heads)]
+
+
+def _mlp_of(a: Architecture, layer: LayerShape) -> Mlp:
+    return a.family.experts.mlp if a.family.experts and layer.is_routed else a.family.mlp
+
+
+def _mlp_names(a: Architecture, layer: LayerShape) -> Iterator[str]:
+    name = _mlp_of(a, layer).name
+    return (f"{name}.experts.{index}" for index in range(a.num_experts)) if layer.is_routed else iter([name])
 
 
 class WeightLoader:
     """Packs a checkpoint that check_tensors() has accepted."""
 
-    def __init__(self, folder: Path, stored: Weights, architecture: Architecture, packer: Packer) -> None:
-        self._tensors = Tensors(folder, stored.tensors or {})
+    def __init__(self, weights: Weights, architecture: Architecture, packer: Packer) -> None:
+        stored = weights.tensors or {}
+        self._tensors = {name: stored[name] for name, _ in _expected_shapes(architecture) if name in stored}
         self._architecture = architecture
-        self._packer = packer
+        self._pack = packer.pack
 
     def load(self, report: Callable[[str], None]) -> PackedWeights:
-        num_layers = len(self._architecture.windows)
+        a = self._architecture
         embedding, head = self._embedding_and_head()
         layers = []
-        for index in range(num_layers):
-            report(f"loading layer {index + 1} of {num_layers}")
-            layers.append(self._layer(index))
-        return PackedWeights(embedding, layers, self._norm("model.norm"), head)
+        for index, shape in enumerate(a.layers):
+            report(f"loading layer {index + 1} of {len(a.layers)}")
+            layers.append(self._layer(f"model.layers.{index}", shape))
+        return PackedWeights(embedding, layers, self._norm("model.norm") * np.float32(a.logit_scale), head)
 
     def _embedding_and_head(self) -> tuple[Matrix, Matrix]:
-        embedding = self._packer.pack(self._linear(_EMBEDDING), is_vocabulary=True)
-        if not self._architecture.tied:
-            return embedding, self._packer.pack(self._linear(_HEAD), is_vocabulary=True)
-        if f"{_HEAD}.weight" in self._tensors and not np.array_equal(self._weight(_HEAD), self._weight(_EMBEDDING)):
+        embedding = self._pack(self._linear(_EMBEDDING), role=Role.VOCABULARY)
+        if embedding.order is not None:
+            raise UnsupportedModelError("it lacks embeddings whose columns are reordered")
+        head = self._tensors.get(f"{_HEAD}.weight")
+        if not self._architecture.tied or isinstance(head, Quantized):  # A head may have been quantized alone.
+            return embedding, self._pack(self._linear(_HEAD), role=Role.VOCABULARY)
+        if head and not np.array_equal(head.read(), self._tensors[f"{_EMBEDDING}.weight"].read()):
             raise UnsupportedModelError("the config ties two embeddings that differ in the checkpoint")
         return embedding, embedding
 
-    def _layer(self, index: int) -> Layer:
-        prefix, has_head_norms = f"model.layers.{index}", self._architecture.family.head_norms
-        pack = self._packer.pack
-        query, key, value = map(pack, self._qkv(f"{prefix}.self_attn"))
+    def _layer(self, prefix: str, shape: LayerShape) -> Layer:
+        a, pack = self._architecture, self._pack
+        family, mlp = a.family, _mlp_of(a, shape)
+
+        def norm(name: str | None) -> Floats | None:
+            return self._norm(f"{prefix}.{name}") if name else None
+
+        names = ["qkv"] * 3 if family.fused_qkv else list("qkv")
+        query, key, value = map(pack, self._linears([f"{prefix}.self_attn.{n}_proj" for n in names], _qkv_sizes(a)))
+        attention_output = pack(self._linear(f"{prefix}.self_attn.o_proj"))
+        router = pack(self._linear(f"{prefix}.{mlp.name}.gate"), role=Role.ROUTER) if shape.is_routed else None
+        gates, ups, downs = self._mlps(prefix, shape)
         return Layer(
-            attention_norm=self._norm(f"{prefix}.input_layernorm"),
+            window=shape.window,
+            rotary=shape.rotary,
+            attention_norm=norm(family.norms.attention),
+            post_attention_norm=norm(family.norms.post_attention),
+            mlp_norm=norm(family.norms.mlp),
+            post_mlp_norm=norm(family.norms.post_mlp),
+            query_norm=norm("self_attn.q_norm" if family.head_norms else None),
+            key_norm=norm("self_attn.k_norm" if family.head_norms else None),
             query=query,
             key=key,
             value=value,
-            query_norm=self._norm(f"{prefix}.self_attn.q_norm") if has_head_norms else None,
-            key_norm=self._norm(f"{prefix}.self_attn.k_norm") if has_head_norms else None,
-            attention_output=pack(self._linear(f"{prefix}.self_attn.o_proj")),
-            mlp_norm=self._norm(f"{prefix}.post_attention_layernorm"),
-            gate_up=pack(*self._gate_up(f"{prefix}.mlp")),
-            down=pack(self._linear(f"{prefix}.mlp.down_proj")),
-            window=self._architecture.windows[index],
+            attention_output=attention_output,
+            router=router,
+            gates=gates,
+            ups=ups,
+            downs=downs,
         )
 
-    def _qkv(self, prefix: str) -> list[Linear]:
-        a = self._architecture
-        if a.family.fused:
-            ends = np.cumsum([a.num_heads, a.num_kv_heads]) * a.head_dim
-            return list(map(Linear, np.split(self._weight(f"{prefix}.qkv_proj"), ends)))
-        return [self._linear(f"{prefix}.{name}_proj") for name in "qkv"]
+    def _mlps(self, prefix: str, shape: LayerShape) -> tuple[list[Matrix], list[Matrix], list[Matrix]]:
+        """Gates and ups share their matrices, unless any two of them are stored in different ways."""
+        a, pack = self._architecture, self._pack
+        mlp, names = _mlp_of(a, shape), [f"{prefix}.{name}" for name in _mlp_names(a, shape)]
+        size = a.expert_size if shape.is_routed else a.intermediate_size
 
-    def _gate_up(self, prefix: str) -> list[Linear]:
-        if self._architecture.family.fused:
-            return list(map(Linear, np.split(self._weight(f"{prefix}.gate_up_proj"), 2)))
-        return [self._linear(f"{prefix}.{name}_proj") for name in ("gate", "up")]
+        def pairs() -> Iterator[list[Linear]]:
+            return (self._linears([f"{name}.{mlp.gate}", f"{name}.{mlp.up}"], [size, size]) for name in names)
+
+        if all(gate.layout == up.layout for gate, up in pairs()):
+            gates, ups = [pack(*pair, role=Role.GATE) for pair in pairs()], []
+        else:
+            gates, ups = ([pack(pair[side], role=Role.GATE) for pair in pairs()] for side in (0, 1))
+        return gates, ups, [pack(self._linear(f"{name}.{mlp.down}")) for name in names]
+
+    def _linears(self, names: list[str], sizes: list[int]) -> list[Linear]:
+        """If the names are the same, that tensor holds the layers on top of each other."""
+        if names[0] != names[1]:
+            return list(map(self._linear, names))
+        whole, bias = self._tensors[f"{names[0]}.weight"], self._bias(names[0])
+        return [
+            Linear(rows_of(whole, start, stop), None if bias is None else bias[start:stop])
+            for start, stop in pairwise([0, *accumulate(sizes)])
+        ]
 
     def _linear(self, name: str) -> Linear:
+        return Linear(self._tensors[f"{name}.weight"], self._bias(name))
+
+    def _bias(self, name: str) -> Floats | None:
         bias = self._tensors.get(f"{name}.bias")
-        return Linear(self._weight(name), None if bias is None else to_float32(bias))
+        return to_float32(bias.read()) if bias else None
 
     def _norm(self, name: str) -> Floats:
-        return to_float32(self._weight(name)) + np.float32(self._architecture.family.norm_offset)
-
-    def _weight(self, name: str) -> Array:
-        return self._tensors[f"{name}.weight"]
+        return to_float32(self._tensors[f"{name}.weight"].read()) + np.float32(self._architecture.family.norm_offset)

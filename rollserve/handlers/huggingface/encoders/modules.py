@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from rollserve.config.model import ModelSettings
-from rollserve.engine.weights import unreadable
+from rollserve.engine.weights.files import unreadable
 from rollserve.errors import StartupError
 from rollserve.handlers.checkpoint.files import read_json
 from rollserve.handlers.huggingface.encoders import layers

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from rollserve.config.model import ModelSettings
-from rollserve.engine.weights import Weights
+from rollserve.engine.weights.files import Weights
 from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.backend import LoadContext, PipelineBackend
 from rollserve.handlers.checkpoint.files import Checkpoint, read_json
@@ -131,7 +131,8 @@ def _plan_chains(
 
     counts = sum((Counter(source.weights.counts) for source in planned.values()), Counter[str]())
     are_checked = all(source.are_shapes_checked for source in planned.values())
-    return ComputerPlan("ONNX Runtime" if onnx_file else "pipeline", load, Weights([], None, counts), are_checked)
+    weights = next(iter(planned.values())).weights if len(planned) == 1 else Weights([], None, counts)
+    return ComputerPlan("ONNX Runtime" if onnx_file else "pipeline", load, weights, are_checked)
 
 
 def _plan_library(task: str, model: Checkpoint, part: str, context: LoadContext) -> ComputerPlan:

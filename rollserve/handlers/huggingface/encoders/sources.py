@@ -12,11 +12,12 @@ from rollserve import limits
 from rollserve.config.model import ModelSettings
 from rollserve.engine.plan import DTYPES
 from rollserve.engine.runners.pretrained import load_pretrained
-from rollserve.engine.weights import Weights
+from rollserve.engine.weights.files import Weights
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext
 from rollserve.handlers.checkpoint.files import Checkpoint, read_json
 from rollserve.handlers.checkpoint.onnx import open_session
+from rollserve.handlers.checkpoint.opening import open_checkpoint
 from rollserve.handlers.huggingface.encoders import networks
 from rollserve.handlers.huggingface.encoders.modules import Module, NeedsLibraryError, read_weights, weights_file
 from rollserve.handlers.huggingface.encoders.networks import SCORES, TOKEN_STATES, Network
@@ -50,7 +51,7 @@ def plan_source(module: Module, output: str, model: Checkpoint, context: LoadCon
     if module.folder != model.folder:
         if not module.folder.is_dir():
             raise StartupError(f"{model.name} lacks {module.folder.name}, the folder of a Transformer module. Copy it.")
-        model = Checkpoint(replace(context, model=context.model.with_settings(model_id=str(module.folder))))
+        model = open_checkpoint(replace(context, model=context.model.with_settings(model_id=str(module.folder))))
     return _plan_transformer(model, output, context)
 
 
@@ -97,8 +98,8 @@ def _plan_transformer(model: Checkpoint, output: str, context: LoadContext) -> S
 
     def load() -> Network:
         loaded = load_pretrained(
-            model.source.fetch_weights(),
             config,
+            model.fetch_weights(),
             num_gpus=len(context.placement.gpus),
             dtype=DTYPES.get(settings.dtype),
             trust_remote_code=settings.trust_remote_code,

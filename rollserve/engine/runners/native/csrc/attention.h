@@ -11,6 +11,7 @@ typedef struct {
     int start;            /* the position of its first token */
     int begin, end;       /* the tokens of this span that some row sees */
     int head_dim;
+    float cap;
 } Span;
 
 typedef struct {
@@ -62,6 +63,7 @@ INLINE void weigh(Operand operand, const Span *span, Softmax *softmax, float *sc
     UNROLL for (int v = 0; v < SPAN / LANES; v++) {
         values[v] = load(scores + v * LANES);
         if (operand == INTEGER) values[v] *= load_scales(span, v * LANES, false);
+        if (span->cap) values[v] = soft_cap(values[v], span->cap);
         const vi is_seen = (tokens >= first - v * LANES) & (tokens < end - v * LANES);
         if (!sees_all) values[v] = blend(is_seen, values[v], splat(-INFINITY));
         highest = v ? maximum(highest, values[v]) : values[v];
@@ -163,10 +165,9 @@ INLINE void begin_row(const Attention *a, const Queries *sequence, int row, Quer
     const int head_dim = a->head_dim;
     const Seen seen = seen_by(a, sequence, row, 1);
     const float *query = a->queries + row / a->heads_per_token * a->query_stride + row % a->heads_per_token * head_dim;
-    const float scale = 1 / sqrtf((float)head_dim);
     float *scaled = q->queries + r * head_dim;
     for (int d = 0; d < head_dim; d += LANES) {
-        store(scaled + d, load(query + d) * scale);
+        store(scaled + d, load(query + d) * a->scale);
         store(q->sums + r * head_dim + d, splat(0));
     }
     for (int d = 0; a->in_bfloat16 && d < head_dim; d += 2 * LANES)
@@ -183,7 +184,7 @@ INLINE void finish_query(const Attention *a, int row, const QueryRows *q, int r)
 /* Past a sequence's last block that block is repeated, and those scores are masked. */
 INLINE Span span_of(const Attention *a, const Queries *sequence, Seen seen, int start) {
     Span span = {.start = start, .begin = MAX(0, seen.begin - start), .end = MIN(SPAN, seen.end - start)};
-    span.head_dim = a->head_dim;
+    span.head_dim = a->head_dim, span.cap = a->cap;
     span.values_offset = BLOCK * a->head_dim * type_bytes(a->cache_type);
     for (int b = 0, last = (seen.end - 1) / BLOCK; b < SPAN_BLOCKS; b++) {
         const int block = start / BLOCK + b;

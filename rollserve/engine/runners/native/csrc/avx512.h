@@ -24,3 +24,7 @@ INLINE vi add_octets(vi sums) { return (vi)_mm512_madd_epi16((__m512i)sums, _mm5
 INLINE vu look_up(const uint8_t table[16], vu indices) {
     return (vu)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)indices);
 }
+
+INLINE vf look_up_floats(const float table[16], vu indices) {
+    return _mm512_permutexvar_ps((__m512i)indices, load(table));
+}

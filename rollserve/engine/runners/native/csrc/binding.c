@@ -41,9 +41,9 @@ bool read_flag(Fields fields, const char *name, bool *value) {
     return ok;
 }
 
-bool read_type(Fields fields, const char *name, Type *value) {
+bool read_type(Fields fields, const char *name, Type last, Type *value) {
     int number = 0;
-    const bool ok = read_int(fields, name, 0, NUM_TYPES - 1, &number);
+    const bool ok = read_int(fields, name, 0, last, &number);
     *value = (Type)number;
     return ok;
 }
@@ -86,8 +86,7 @@ static bool read_factor(Fields parent, const char *name, int least_shift, const 
     Fields f;
     if (!read_fields(parent, name, &f)) return false;
     if (f.object == Py_None) return true;
-    if (!(read_type(f, "type", &factor->type) && require(factor->type != INTEGER, "factors that are floats") &&
-          read_int(f, "shift", least_shift, 30, &factor->shift) &&
+    if (!(read_type(f, "type", BFLOAT16, &factor->type) && read_int(f, "shift", least_shift, 30, &factor->shift) &&
           read_int(f, "multiplier_shift", least_shift, 30, &factor->multiplier_shift)))
         return false;
     const size_t num_values = factor_index(matrix, factor->shift, num_strips(matrix), 0);
@@ -97,42 +96,56 @@ static bool read_factor(Fields parent, const char *name, int least_shift, const 
     return !PyErr_Occurred();
 }
 
-static bool read_codes(Fields f, Fields format, Matrix *m) {
-    const uint8_t *levels = NULL;
-    bool ok = require(m->bits >= 4 && m->bits <= 8 && m->bits != 7, "codes of 4, 5, 6 or 8 bits") &&
-              (m->bits > 4 || (levels = buffer(format, "biased_levels", sizeof m->levels))) &&
-              read_float(format, "longest_octet", &m->longest_octet) &&
-              require(m->longest_octet >= 2 && m->longest_octet < 400, "the length of the longest octet") &&
-              read_factor(f, "scale", 4, m, &m->scale) && require(m->scale.values, "scales for codes") &&
-              read_factor(f, "offset", 5, m, &m->offset);
+static bool read_levels(Fields format, Matrix *m) {
+    if (!(require(m->bits <= 8 && m->bits != 7, "codes of 4, 5, 6 or 8 bits") &&
+          read_int(format, "zero_code", m->bits == 8 ? LEVEL_BIAS : 0, LEVEL_BIAS, &m->zero_code) &&
+          read_float(format, "longest_octet", &m->longest_octet) &&
+          require(m->longest_octet >= 2 && m->longest_octet < 400, "the length of the longest octet")))
+        return false;
+    if (m->bits > 4) return true;
+    if (!read_optional_floats(format, "packed_float_levels", 16, &m->float_levels)) return false;
+    const uint8_t *levels = m->float_levels ? NULL : buffer(format, "biased_levels", sizeof m->levels);
     if (levels) memcpy(m->levels, levels, sizeof m->levels);
-    return ok;
+    return !PyErr_Occurred();
+}
+
+static bool read_factors(Fields f, Matrix *m) {
+    return read_factor(f, "scale", 4, m, &m->scale) && require(m->scale.values, "scales for codes") &&
+           read_factor(f, "offset", 5, m, &m->offset) &&
+           require(!m->offset.values || (m->type == INTEGER && !m->float_levels), "integer levels for offsets");
+}
+
+static bool read_order(Fields f, Matrix *m) {
+    m->order = optional_buffer(f, "order", m->num_inputs * sizeof *m->order);
+    for (int i = 0; m->order && i < m->num_inputs; i++)
+        if (!require(m->order[i] >= 0 && m->order[i] < m->num_inputs, "an order within the inputs")) return false;
+    return !PyErr_Occurred();
 }
 
 static bool suits(const Matrix *m, const Kernels *kernels) {
-    if (m->activations == BFLOAT16) return kernels->has_bfloat16() && (m->type == BFLOAT16 || m->type == INTEGER);
-    return m->activations == FLOAT32 || (m->activations == INTEGER && m->type == INTEGER);
+    if (m->activations == BFLOAT16) return kernels->has_bfloat16() && (m->type == BFLOAT16 || has_scales(m));
+    return m->activations == FLOAT32 || (m->activations == INTEGER && m->type == INTEGER && !m->float_levels);
 }
 
 bool read_matrix(Fields f, const Kernels *kernels, Matrix *m) {
     *m = (Matrix){0};
     Fields format;
-    if (!(read_fields(f, "format", &format) && read_type(format, "type", &m->type) &&
+    if (!(read_fields(f, "format", &format) && read_type(format, "type", FLOAT8, &m->type) &&
           read_int(format, "bits", 4, 32, &m->bits) && read_int(f, "num_outputs", 1, MAX_SIZE, &m->num_outputs) &&
           read_int(f, "num_inputs", 1, MAX_SIZE, &m->num_inputs)))
         return false;
-    m->num_inputs = CEIL_DIV(m->num_inputs, 2 * GROUP) * 2 * GROUP;
+    m->num_inputs = (int)padded_inputs(m->num_inputs);
     const bool is_whole = (size_t)m->bits == 8 * type_bytes(m->type);
-    return (m->type == INTEGER ? read_codes(f, format, m) : require(is_whole, "a float's own width")) &&
-           read_type(f, "activations", &m->activations) &&
+    return (m->type == INTEGER ? read_levels(format, m) : require(is_whole, "a float's own width")) &&
+           (!has_scales(m) || read_factors(f, m)) && read_order(f, m) &&
+           read_type(f, "activations", INTEGER, &m->activations) &&
            require(suits(m, kernels), "activations that suit the weights") &&
            (m->strips = buffer(f, "strips", num_strips(m) * strip_bytes(m))) &&
            read_optional_floats(f, "bias", (size_t)num_strips(m) * STRIP, &m->bias);
 }
 
-bool read_shaped(Fields parent, const char *name, const Kernels *kernels, int num_outputs, int num_inputs, Matrix *m) {
-    Fields f;
-    return read_fields(parent, name, &f) && read_matrix(f, kernels, m) &&
-           require(m->num_outputs == num_outputs && m->num_inputs == CEIL_DIV(num_inputs, 2 * GROUP) * 2 * GROUP,
+bool read_shaped(Fields f, const Kernels *kernels, int num_outputs, int num_inputs, Matrix *m) {
+    return read_matrix(f, kernels, m) &&
+           require(m->num_outputs == num_outputs && (size_t)m->num_inputs == padded_inputs(num_inputs),
                    "matrices of the sizes that the model's shape implies");
 }

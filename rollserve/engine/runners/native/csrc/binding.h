@@ -20,15 +20,15 @@ Fields item_of(Fields list, int index);
 
 bool read_int(Fields fields, const char *name, int least, int most, int *value);
 bool read_flag(Fields fields, const char *name, bool *value);
-bool read_type(Fields fields, const char *name, Type *value);
+/* The type may be any up to `last`. */
+bool read_type(Fields fields, const char *name, Type last, Type *value);
 bool read_float(Fields fields, const char *name, float *value);
 bool read_floats(Fields fields, const char *name, size_t count, const float **floats);
 /* None gives NULL. */
 bool read_optional_floats(Fields fields, const char *name, size_t count, const float **floats);
 
 bool read_matrix(Fields fields, const Kernels *kernels, Matrix *matrix);
-/* Reads an attribute that is a matrix of this shape. */
-bool read_shaped(Fields parent, const char *name, const Kernels *kernels, int num_outputs, int num_inputs,
-                 Matrix *matrix);
+/* The matrix must have this shape. */
+bool read_shaped(Fields fields, const Kernels *kernels, int num_outputs, int num_inputs, Matrix *matrix);
 
 enum { MAX_SIZE = 1 << 24 }; /* of any dimension */

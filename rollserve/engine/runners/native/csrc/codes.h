@@ -17,7 +17,7 @@ INLINE void load_levels(int bits, const Matrix *matrix, const char *slices, vu q
         const vu rest = (vu)load(slices + (QUADS / 2 + q * high_bits / 8) * CODE_SLICE);
         const int shift = q * high_bits % 8 - 4;
         const vu high = (shift < 0 ? rest << -shift : rest >> shift) & (((1 << high_bits) - 1) << 4) * each_byte;
-        quads[q] = (low | high) + (LEVEL_BIAS - (1 << (bits - 1))) * each_byte;
+        quads[q] = (low | high) + (LEVEL_BIAS - matrix->zero_code) * each_byte;
     }
 }
 
@@ -67,7 +67,7 @@ INLINE void widen_codes(int bits, const Matrix *matrix, Part part, int input, St
     GroupFactors factors;
     load_factors(matrix, has_halves, part.strip, input, &factors);
     for (int column = 0; column < STRIP; column += LANES) {
-        const vf offset = matrix->offset.values ? load(factors.offsets + column) : splat(0);
+        const vf offset = matrix->offset.values ? -load(factors.offsets + column) : splat(0);
         vu quads[QUADS];
         load_levels(bits, matrix, weights_at(matrix, part.strip, input) + 4 * column, quads);
         prefetch_codes(bits, matrix, part, input, column, LANES);
@@ -82,8 +82,44 @@ INLINE void widen_codes(int bits, const Matrix *matrix, Part part, int input, St
     }
 }
 
+static void widen_float_levels(const Matrix *matrix, Part part, int input, StripRow out[GROUP]) {
+    const bool has_halves = has_half_scales(matrix);
+    const char *slices = weights_at(matrix, part.strip, input);
+    float levels[16]; /* a copy, which no store can alias */
+    memcpy(levels, matrix->float_levels, sizeof levels);
+    GroupFactors factors;
+    load_factors(matrix, has_halves, part.strip, input, &factors);
+    for (int column = 0; column < STRIP; column += LANES) {
+        prefetch_codes(4, matrix, part, input, column, LANES);
+        UNROLL for (int q = 0; q < QUADS; q++) {
+            const vf scale = load(factors.scales[has_halves && q >= QUADS / 2] + column);
+            const vu codes = (vu)load(slices + q / 2 * CODE_SLICE + 4 * column);
+            UNROLL for (int i = 0; i < 4; i++)
+                store(&out[4 * q + i][column], look_up_floats(levels, codes >> (8 * i + q % 2 * 4)) * scale);
+        }
+    }
+}
+
+static void widen_float8(const Matrix *matrix, Part part, int input, StripRow out[GROUP]) {
+    const bool has_halves = has_half_scales(matrix);
+    const char *slices = weights_at(matrix, part.strip, input);
+    GroupFactors factors;
+    load_factors(matrix, has_halves, part.strip, input, &factors);
+    for (int column = 0; column < STRIP; column += LANES) {
+        prefetch_codes(8, matrix, part, input, column, LANES);
+        const vf scales[] = {load(factors.scales[0] + column) * FLOAT8_FACTOR,
+                             load(factors.scales[has_halves] + column) * FLOAT8_FACTOR};
+        UNROLL for (int i = 0; i < GROUP; i++)
+            store(&out[i][column], load_float8(slices + i * STRIP + column) * scales[i >= GROUP / 2]);
+    }
+}
+
 /* One group of a strip as floats. */
 static void widen_group(const Matrix *matrix, Part part, int input, StripRow out[GROUP]) {
+    if (matrix->type == FLOAT8 || matrix->float_levels) {
+        (matrix->float_levels ? widen_float_levels : widen_float8)(matrix, part, input, out);
+        return;
+    }
     if (matrix->type == INTEGER) {
         WITH_CONSTANT_BITS(widen_codes, matrix->bits, matrix, part, input, out)
         return;

@@ -1,68 +1,8 @@
-#include "decoder.h"
-
 #include <stdlib.h>
 
-enum {
-    ROWS_PER_TASK = 4,
-    ROW_SLACK = 16, /* keeps rows off each other's cache sets */
-};
+#include "step.h"
 
-typedef struct {
-    float *data; /* zero wherever nothing has been written, as the padded inputs of a product must be */
-    size_t stride;
-} Rows;
-
-typedef struct {
-    const Chunk *chunk;
-    int position;
-} Token;
-
-/* What one task of attention computes for each KV head. */
-typedef struct {
-    const Queries *list;
-    int num_rows;
-    int prefix; /* the block that ends the first span of all its sequences, or -1 */
-} QueryGroup;
-
-/* Matrices that take the same input, and whose outputs lie side by side. */
-typedef struct {
-    const Matrix *first;
-    int count;
-} Matrices;
-
-typedef struct Step Step;
-typedef void (*RowFunction)(const Step *step, int row);
-
-struct Step {
-    const Decoder *decoder;
-    const Batch *batch;
-    Token *tokens;
-    Queries *queries;
-    QueryGroup *groups;
-    QuantizedGroup *quantized;
-    Rows hidden, normed, pairs, qkv, attended, gated, rotation;
-    int num_queries, num_groups;
-    /* The phase under way. */
-    int layer, num_rows;
-    RowFunction row_function;
-    Rows input;
-    const float *norm;
-    Matrices current, upcoming;
-    Product products[3];
-};
-
-static float *row_of(Rows rows, int row) { return rows.data + row * rows.stride; }
-
-static void row_task(const void *context, int index) {
-    const Step *step = context;
-    int end = MIN(step->num_rows, (index + 1) * ROWS_PER_TASK);
-    for (int row = index * ROWS_PER_TASK; row < end; row++) step->row_function(step, row);
-}
-
-static void for_each_row(Step *step, RowFunction function) {
-    step->row_function = function;
-    pool_run(step->decoder->pool, row_task, step, CEIL_DIV(step->num_rows, ROWS_PER_TASK));
-}
+enum { ROW_SLACK = 16 }; /* keeps rows off each other's cache sets */
 
 static void embed_row(const Step *step, int row) {
     const Decoder *d = step->decoder;
@@ -70,81 +10,13 @@ static void embed_row(const Step *step, int row) {
     d->kernels->read_row(&d->embedding, step->batch->token_ids[row], hidden);
     for (int i = 0; i < d->embedding.num_inputs; i++)
         hidden[i] = i < d->hidden_size ? hidden[i] * d->embedding_scale : 0;
-    for (int i = 0; i < d->num_frequencies; i++) {
-        float angle = (float)step->tokens[row].position * d->frequencies[i];
-        rotation[i] = cosf(angle) * d->rotary_scale;
-        rotation[d->num_frequencies + i] = sinf(angle) * d->rotary_scale;
-    }
-}
-
-/* Normalizes a row of input if there is a norm, and gives it the type that the products want. */
-static void prepare_row(const Step *step, int row) {
-    const Decoder *d = step->decoder;
-    const Matrix *matrix = step->current.first;
-    float *input = row_of(step->norm ? step->normed : step->input, row);
-    if (step->norm) d->kernels->rms_norm(row_of(step->input, row), step->norm, input, d->hidden_size, d->epsilon);
-    if (matrix->activations == INTEGER) d->kernels->quantize(input, matrix, step->quantized + row, step->num_rows);
-    if (matrix->activations == BFLOAT16)
-        d->kernels->round_to_pairs(input, row_of(step->pairs, row), matrix->num_inputs);
-}
-
-static int strips_of(Matrices matrices) {
-    int count = 0;
-    for (int i = 0; i < matrices.count; i++) count += num_strips(matrices.first + i);
-    return count;
-}
-
-/* Turns a strip's number among all the matrices into its number within one, and returns which that is. */
-static int locate(Matrices matrices, int *strip) {
-    int index = 0;
-    while (*strip >= num_strips(matrices.first + index)) *strip -= num_strips(matrices.first + index++);
-    return index;
-}
-
-static int num_bands(const Step *step) { return CEIL_DIV(step->num_rows, MAX_PRODUCT_ROWS); }
-
-/* The weights that the thread of this task reads next, unless it steals another's task. */
-static const char *weights_after(const Step *step, int index) {
-    const int bands = num_bands(step), count = bands * strips_of(step->current);
-    const int successor = pool_successor(step->decoder->pool, index, count, bands * strips_of(step->upcoming));
-    const Matrices matrices = successor < 0 ? step->current : step->upcoming;
-    int strip = (successor < 0 ? index + 1 : successor) % strips_of(matrices);
-    const Matrix *matrix = matrices.first + locate(matrices, &strip);
-    return weights_at(matrix, strip, 0);
-}
-
-static void product_task(const void *context, int index) {
-    const Step *step = context;
-    const int strips = strips_of(step->current), band_rows = CEIL_DIV(step->num_rows, num_bands(step));
-    const int first = index / strips * band_rows;
-    Part part = {index % strips, first, MIN(band_rows, step->num_rows - first), weights_after(step, index)};
-    const Product *product = step->products + locate(step->current, &part.strip);
-    step->decoder->kernels->multiply(product, part);
-}
-
-static bool share_input(const Matrix *a, const Matrix *b) {
-    if (a->activations != b->activations) return false;
-    return a->activations != INTEGER ||
-           (a->longest_octet == b->longest_octet && has_half_scales(a) == has_half_scales(b));
-}
-
-/* Multiplies the input, normalized if there is a norm, with `matrices[0]`. `matrices[1]` come next. */
-static void multiply(Step *step, Rows input, const float *norm, const Matrices *matrices, Epilogue epilogue,
-                     Rows output) {
-    const Matrix *end = matrices->first + matrices->count;
-    step->input = input, step->norm = norm;
-    for (const Matrix *m = matrices->first; m < end;) {
-        const Rows prepared = m->activations == BFLOAT16 ? step->pairs : norm ? step->normed : input;
-        Matrices *current = &step->current;
-        for (*current = (Matrices){m, 0}; m < end && share_input(current->first, m); output.data += m++->num_outputs)
-            step->products[current->count++] = (Product){
-                m, prepared.data, prepared.stride, step->quantized, step->num_rows,
-                output.data, output.stride, epilogue,
-            };
-        step->upcoming = m < end ? (Matrices){m, (int)(end - m)} : matrices[1];
-        if (norm || current->first->activations != FLOAT32) for_each_row(step, prepare_row);
-        pool_run(step->decoder->pool, product_task, step, num_bands(step) * strips_of(*current));
-    }
+    const int half = d->num_frequencies;
+    for (int r = 0; r < d->num_rotaries; r++, rotation += 2 * half)
+        for (int i = 0; i < half; i++) {
+            float angle = (float)step->tokens[row].position * d->frequencies[r * half + i];
+            rotation[i] = cosf(angle) * d->rotary_scales[r];
+            rotation[half + i] = sinf(angle) * d->rotary_scales[r];
+        }
 }
 
 static char *head_cache(const Step *step, int kv_head) {
@@ -160,17 +32,21 @@ static void rotate(float *restrict head, const float *restrict rotation, int hal
     }
 }
 
+static void normalize_heads(const Decoder *d, float *heads, int num_heads, const float *norm) {
+    const int size = num_heads * d->head_dim, width = d->norms_across_heads ? size : d->head_dim;
+    for (int i = 0; norm && i < size; i += width) d->kernels->rms_norm(heads + i, norm, heads + i, width, d->epsilon);
+}
+
 /* Gives a token's queries and keys their position, and puts its keys and values in the cache. */
 static void place_row(const Step *step, int row) {
     const Decoder *d = step->decoder;
     const Layer *layer = &d->layers[step->layer];
-    const int dim = d->head_dim;
+    const int dim = d->head_dim, half = d->num_frequencies;
     float *heads = row_of(step->qkv, row);
-    for (int h = 0; h < d->num_heads + d->num_kv_heads; h++) {
-        const float *norm = h < d->num_heads ? layer->query_norm : layer->key_norm;
-        if (norm) d->kernels->rms_norm(heads + h * dim, norm, heads + h * dim, dim, d->epsilon);
-        rotate(heads + h * dim, row_of(step->rotation, row), d->num_frequencies);
-    }
+    normalize_heads(d, heads, d->num_heads, layer->query_norm);
+    normalize_heads(d, heads + d->num_heads * dim, d->num_kv_heads, layer->key_norm);
+    for (int h = 0; layer->rotary >= 0 && h < d->num_heads + d->num_kv_heads; h++)
+        rotate(heads + h * dim, row_of(step->rotation, row) + layer->rotary * 2 * half, half);
     const Token token = step->tokens[row];
     const int block = step->batch->block_tables[token.chunk->table_offset + token.position / BLOCK];
     for (int h = 0; h < d->num_kv_heads; h++) {
@@ -205,6 +81,8 @@ static void attention_task(const void *context, int index) {
         .heads_per_token = heads_per_token,
         .head_dim = d->head_dim,
         .window = d->layers[step->layer].window,
+        .scale = d->attention_scale,
+        .cap = d->attention_cap,
     };
     d->kernels->attend(&attention, step->groups[index % step->num_groups].list);
 }
@@ -256,32 +134,61 @@ static void keep_logit_rows(const Step *step, Rows rows) {
     }
 }
 
+static void add_branch_row(const Step *step, int row) {
+    const Decoder *d = step->decoder;
+    float *branch = row_of(step->branch, row), *hidden = row_of(step->hidden, row);
+    if (step->branch_norm) d->kernels->rms_norm(branch, step->branch_norm, branch, d->hidden_size, d->epsilon);
+    for (int i = 0; i < d->hidden_size; i++) hidden[i] += branch[i] * d->residual_scale;
+}
+
+/* Attention and the MLP are branches off the hidden rows. One that is normalized or scaled has rows of its own, and
+ * any other adds its last product straight to the hidden rows. */
+typedef struct {
+    Epilogue epilogue;
+    Rows output;
+} Branch;
+
+static Branch begin_branch(Step *step, const float *norm) {
+    step->branch_norm = norm;
+    return norm || step->decoder->residual_scale != 1 ? (Branch){STORE, step->branch} : (Branch){ADD, step->hidden};
+}
+
+static void end_branch(Step *step, Branch branch) {
+    if (branch.epilogue == STORE) for_each_row(step, add_branch_row);
+}
+
+static void run_layer(Step *step) {
+    const Decoder *d = step->decoder;
+    const Layer *layer = &d->layers[step->layer];
+    const bool is_last = step->layer == d->num_layers - 1;
+    const Matrices qkv = {layer->qkv, 3}, output = {&layer->attention_output, 1};
+    const Matrices mlp = {layer->is_routed ? &layer->router : layer->gates, 1};
+    apply_linear(step, (Linear){step->hidden, layer->attention_norm, qkv, output, STORE, step->qkv});
+    for_each_row(step, place_row);
+    pool_run(d->pool, attention_task, step, step->num_groups * d->num_kv_heads);
+    if (is_last) { /* Rows without logits are done once their KV is cached. */
+        keep_logit_rows(step, step->hidden);
+        keep_logit_rows(step, step->attended);
+        step->num_rows = step->batch->num_logits;
+    }
+    Branch branch = begin_branch(step, layer->post_attention_norm);
+    apply_linear(step, (Linear){step->attended, NULL, output, mlp, branch.epilogue, branch.output});
+    end_branch(step, branch);
+
+    branch = begin_branch(step, layer->post_mlp_norm);
+    apply_mlp(step, branch.epilogue, branch.output, is_last ? (Matrices){&d->head, 1} : (Matrices){layer[1].qkv, 3});
+    end_branch(step, branch);
+}
+
 static void run(Step *step) {
     const Decoder *d = step->decoder;
-    const Matrices head[] = {{&d->head, 1}, {d->layers->qkv, 3}};
+    const Matrices head = {&d->head, 1}, first = {d->layers->qkv, 3};
+    const Rows logits = {step->batch->logits, d->vocab_size};
     step->num_rows = step->batch->num_tokens;
     index_batch(step);
     for_each_row(step, embed_row);
-    for (step->layer = 0; step->layer < d->num_layers; step->layer++) {
-        const Layer *layer = &d->layers[step->layer];
-        const bool is_last = step->layer == d->num_layers - 1;
-        const Matrices matrices[] = {
-            {layer->qkv, 3}, {&layer->attention_output, 1}, {&layer->gate_up, 1}, {&layer->down, 1},
-            is_last ? head[0] : (Matrices){layer[1].qkv, 3},
-        };
-        multiply(step, step->hidden, layer->attention_norm, matrices, STORE, step->qkv);
-        for_each_row(step, place_row);
-        pool_run(d->pool, attention_task, step, step->num_groups * d->num_kv_heads);
-        if (is_last) { /* Rows without logits are done once their KV is cached. */
-            keep_logit_rows(step, step->hidden);
-            keep_logit_rows(step, step->attended);
-            step->num_rows = step->batch->num_logits;
-        }
-        multiply(step, step->attended, NULL, matrices + 1, ADD, step->hidden);
-        multiply(step, step->hidden, layer->mlp_norm, matrices + 2, d->gate, step->gated);
-        multiply(step, step->gated, NULL, matrices + 3, ADD, step->hidden);
-    }
-    multiply(step, step->hidden, d->final_norm, head, STORE, (Rows){step->batch->logits, d->vocab_size});
+    for (step->layer = 0; step->layer < d->num_layers; step->layer++) run_layer(step);
+    apply_linear(step, (Linear){step->hidden, d->final_norm, head, first, STORE, logits, d->logit_cap});
 }
 
 typedef struct {
@@ -296,28 +203,47 @@ static void *take(Arena *arena, size_t bytes) {
 }
 
 static Rows take_rows(Arena *arena, size_t num_rows, size_t width) {
-    size_t stride = width + ROW_SLACK;
+    size_t stride = padded_inputs(width) + ROW_SLACK;
     return (Rows){take(arena, num_rows * stride * sizeof(float)), stride};
 }
 
-/* Lays working memory for `n` rows out from `base`, and returns its size. */
+static Routing take_routing(Arena *arena, const Decoder *d, size_t num_tokens) {
+    const size_t n = num_tokens * d->experts_per_token;
+    Routing routing;
+    routing.choices = take(arena, n * sizeof(Choice));
+    routing.tokens = take(arena, n * sizeof(int));
+    routing.experts = take(arena, n * sizeof(int));
+    routing.ends = take(arena, d->num_experts * sizeof(int));
+    routing.scores = take_rows(arena, num_tokens, d->num_experts);
+    routing.input = take_rows(arena, n, d->hidden_size);
+    routing.gated = take_rows(arena, n, d->expert_size);
+    routing.output = take_rows(arena, n, d->hidden_size);
+    return routing;
+}
+
+/* Lays working memory for `n` tokens out from `base`, and returns its size. */
 static size_t lay_out(Step *step, void *base, size_t n) {
     const Decoder *d = step->decoder;
-    const Layer *layer = d->layers;
-    const size_t widest = MAX(layer->qkv->num_inputs, MAX(layer->attention_output.num_inputs, layer->down.num_inputs));
+    const size_t queries = (size_t)d->num_heads * d->head_dim, most_rows = n * MAX(1, d->experts_per_token);
+    const size_t widest = padded_inputs(MAX(MAX((size_t)d->hidden_size, queries),
+                                            (size_t)MAX(d->intermediate_size, d->expert_size)));
     const size_t most_queries = n * CEIL_DIV(d->num_heads / d->num_kv_heads, MAX_TILE_ROWS);
     Arena arena = {(uintptr_t)base, 0};
     step->tokens = take(&arena, n * sizeof(Token));
     step->queries = take(&arena, most_queries * sizeof(Queries));
     step->groups = take(&arena, most_queries * sizeof(QueryGroup));
-    step->quantized = take(&arena, n * widest / GROUP * sizeof(QuantizedGroup));
-    step->hidden = take_rows(&arena, n, layer->qkv->num_inputs);
-    step->normed = take_rows(&arena, n, layer->qkv->num_inputs);
-    step->pairs = take_rows(&arena, n, widest / 2);
-    step->qkv = take_rows(&arena, n, (size_t)(d->num_heads + 2 * d->num_kv_heads) * d->head_dim);
-    step->attended = take_rows(&arena, n, layer->attention_output.num_inputs);
-    step->gated = take_rows(&arena, n, layer->down.num_inputs);
-    step->rotation = take_rows(&arena, n, 2 * d->num_frequencies);
+    step->jobs = take(&arena, MAX(3, d->num_experts) * sizeof(Job));
+    step->hidden = take_rows(&arena, n, d->hidden_size);
+    step->rotation = take_rows(&arena, n, 2 * d->num_frequencies * d->num_rotaries);
+    step->qkv = take_rows(&arena, n, queries + 2 * (size_t)d->num_kv_heads * d->head_dim);
+    step->attended = take_rows(&arena, n, queries);
+    step->gated = take_rows(&arena, n, d->intermediate_size);
+    step->branch = take_rows(&arena, n, d->hidden_size);
+    step->routing = take_routing(&arena, d, n);
+    step->normed = take_rows(&arena, n, d->hidden_size);
+    step->reordered = take_rows(&arena, most_rows, widest);
+    step->pairs = take_rows(&arena, most_rows, widest / 2);
+    step->quantized = take(&arena, most_rows * widest / GROUP * sizeof(QuantizedGroup));
     return arena.used;
 }
 

@@ -4,11 +4,18 @@
 #include "kernels.h"
 #include "pool.h"
 
+/* A layer may lack any of its norms, except that a router needs `mlp_norm`. */
 typedef struct {
-    const float *attention_norm, *mlp_norm;
-    const float *query_norm, *key_norm; /* over each head; both or neither */
-    Matrix qkv[3], attention_output, gate_up, down;
+    const float *attention_norm, *mlp_norm;           /* of a branch's input */
+    const float *post_attention_norm, *post_mlp_norm; /* of its output */
+    const float *query_norm, *key_norm;
+    Matrix qkv[3], attention_output, router;
+    /* One of each for every expert, or else just one. Without `ups`, each gate's matrix holds its up's as well. */
+    Matrix *gates, *ups, *downs;
+    int num_mlps;
+    bool is_routed;
     int window;
+    int rotary; /* which of the decoder's tables of frequencies applies; -1 for none */
 } Layer;
 
 /* The working memory of the largest step so far. */
@@ -18,10 +25,16 @@ typedef struct {
 } Workspace;
 
 typedef struct {
-    int vocab_size, hidden_size, intermediate_size, num_heads, num_kv_heads, head_dim, num_layers, num_frequencies;
-    float epsilon, embedding_scale, rotary_scale;
-    Epilogue gate;
-    const float *frequencies; /* rotary; element i of a head turns together with element i + num_frequencies */
+    int vocab_size, hidden_size, intermediate_size, num_heads, num_kv_heads, head_dim, num_layers;
+    int num_experts, experts_per_token, expert_size;
+    bool renormalizes_experts; /* The softmax is over the chosen experts alone. */
+    bool norms_across_heads;   /* Otherwise each head of the queries and keys is normalized on its own. */
+    bool gelu;
+    float epsilon, embedding_scale, attention_scale, residual_scale;
+    float attention_cap, logit_cap; /* 0 for none */
+    /* [num_rotaries][num_frequencies]. Element i of a head turns together with element i + num_frequencies. */
+    const float *frequencies, *rotary_scales;
+    int num_rotaries, num_frequencies;
     const float *final_norm;
     Matrix embedding, head; /* the same memory when tied */
     Layer *layers;

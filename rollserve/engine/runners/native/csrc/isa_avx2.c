@@ -53,6 +53,11 @@ INLINE vu look_up(const uint8_t table[16], vu indices) {
     return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)indices);
 }
 
+INLINE vf look_up_floats(const float table[16], vu indices) {
+    const vf low = _mm256_permutevar8x32_ps(load(table), (__m256i)indices);
+    return _mm256_blendv_ps(low, _mm256_permutevar8x32_ps(load(table + 8), (__m256i)indices), (vf)(indices << 28));
+}
+
 INLINE vi dot_quad(vi sums, vu levels, const QuantizedGroup *input, int quad) {
     return (vi)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)levels, (__m256i)splat_quad(input, quad)));
 }

@@ -48,6 +48,12 @@ INLINE bool any(vi mask) { return vmaxvq_u32((vu)mask); }
 INLINE vu look_up(const uint8_t table[16], vu indices) { return (vu)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)indices); }
 INLINE vi add_octets(vi sums) { return vpaddlq_s16((int16x8_t)sums); }
 
+INLINE vf look_up_floats(const float table[16], vu indices) {
+    const uint8x16x4_t bytes = {{(uint8x16_t)load(table), (uint8x16_t)load(table + 4), (uint8x16_t)load(table + 8),
+                                 (uint8x16_t)load(table + 12)}};
+    return (vf)vqtbl4q_u8(bytes, (uint8x16_t)((indices & 15) * 0x04040404 + 0x03020100));
+}
+
 #if BFLOAT16_DOT
 INLINE vf dot_pairs(vf a, vf b, vf sums) {
     return vbfdotq_f32(sums, vreinterpretq_bf16_f32(a), vreinterpretq_bf16_f32(b));

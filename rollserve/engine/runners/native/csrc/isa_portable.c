@@ -54,6 +54,10 @@ INLINE vu look_up(const uint8_t table[16], vu indices) {
     return (vu)load(bytes);
 }
 
+INLINE vf look_up_floats(const float table[16], vu indices) {
+    return (vf){table[indices[0] & 15], table[indices[1] & 15], table[indices[2] & 15], table[indices[3] & 15]};
+}
+
 INLINE vi dot_quad(vi sums, vu levels, const QuantizedGroup *input, int quad) {
     typedef int16_t words __attribute__((vector_size(4 * LANES)));
     typedef uint16_t unsigned_words __attribute__((vector_size(4 * LANES)));

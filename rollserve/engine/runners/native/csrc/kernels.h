@@ -27,11 +27,12 @@ typedef struct {
      * one for each of its octets. */
     int32_t corrections[3];
     float scale;
-    float total; /* scale * sum(values), which a matrix's offsets multiply */
+    float negated_total; /* -scale * sum(values), which a matrix's offsets multiply */
 } QuantizedGroup;
 
-/* How a product is written. A gated strip holds STRIP / 2 gates and then the values that they multiply. */
-typedef enum { STORE, ADD, GATE_SILU, GATE_GELU_TANH } Epilogue;
+/* How a product is written. With GATE_, a strip holds STRIP / 2 gates and then the values that they multiply. With
+ * TIMES_, the output holds the gates already. GELU is its approximation by tanh. */
+typedef enum { STORE, ADD, GATE_SILU, GATE_GELU, TIMES_SILU, TIMES_GELU } Epilogue;
 
 typedef struct {
     const Matrix *matrix;
@@ -42,6 +43,7 @@ typedef struct {
     float *output; /* [row][output_stride] */
     size_t output_stride;
     Epilogue epilogue;
+    float cap; /* Unless it is 0, each sum x becomes cap * tanh(x / cap). */
 } Product;
 
 /* The part of a product that one thread computes at a time. */
@@ -87,6 +89,7 @@ typedef struct {
     bool in_bfloat16; /* Queries and weights are rounded to the cache's type, which must be BFLOAT16. */
     int heads_per_token, head_dim;
     int window; /* a token sees this many tokens, itself included */
+    float scale, cap; /* of the scores; the cap is as in Product */
 } Attention;
 
 typedef struct {

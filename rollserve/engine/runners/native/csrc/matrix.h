@@ -23,15 +23,15 @@ typedef struct {
 
 /* A strip is read as one stream, which memory serves a third faster than several. It is made of slices, and a slice has
  * a lane for each output:
- *   FLOAT32, FLOAT16  [input][output]
+ *   FLOAT32, 16, 8    [input][output]
  *   BFLOAT16          [input / 2][output][2], so that a 32-bit lane holds a pair
  *   INTEGER           [input / GROUP][bits slices], where a slice is [output][4] and so holds a quad of inputs
  *
  * With 8 bits, slice q holds the codes of quad q. With fewer, slice q / 2 holds their low four bits, those of an even
  * quad in its low nibbles. The remaining slices hold the higher bits, quad after quad from the lowest bit of a byte.
  *
- * A 4-bit code is an index into `levels`. A wider code is its level plus 2^(bits - 1).
- * The weight is level * scale + offset. */
+ * A 4-bit code is an index into `levels`, or into `float_levels` if there are any. A wider code is its level plus
+ * `zero_code`, which is LEVEL_BIAS for 8 bits. A FLOAT8 is its own level. The weight is level * scale - offset. */
 typedef struct {
     Type type, activations;
     int bits;
@@ -39,10 +39,17 @@ typedef struct {
     int num_inputs;  /* a multiple of 2 * GROUP */
     const char *strips;
     const float *bias; /* padded like the outputs, or NULL */
-    uint8_t levels[16]; /* plus LEVEL_BIAS */
+    const int32_t *order; /* which input each of the stored ones is; or NULL */
+    uint8_t levels[16];   /* plus LEVEL_BIAS */
+    const float *float_levels;
+    int zero_code;
     Factor scale, offset;
     float longest_octet; /* bounds the Euclidean length of any octet of levels; see QuantizedGroup */
 } Matrix;
+
+static inline size_t padded_inputs(size_t count) { return CEIL_DIV(count, 2 * GROUP) * 2 * GROUP; }
+
+static inline bool has_scales(const Matrix *matrix) { return matrix->type == INTEGER || matrix->type == FLOAT8; }
 
 static inline size_t strip_bytes(const Matrix *matrix) { return (size_t)matrix->num_inputs * matrix->bits * STRIP / 8; }
 

@@ -1,6 +1,5 @@
 /* The Python module; _kernels.pyi documents it. */
-#include "binding.h"
-#include "decoder.h"
+#include "model.h"
 
 #include <stdlib.h>
 
@@ -23,68 +22,15 @@ static int to_kernels(PyObject *name, const Kernels **found) {
     return require(false, "an instruction set that this processor has");
 }
 
-static bool read_layer(Fields f, const Decoder *d, Layer *layer) {
-    const int hidden = d->hidden_size, queries = d->num_heads * d->head_dim, keys = d->num_kv_heads * d->head_dim;
-    const int inner = d->intermediate_size;
-    return read_int(f, "window", 1, INT32_MAX, &layer->window) &&
-           read_floats(f, "attention_norm", hidden, &layer->attention_norm) &&
-           read_shaped(f, "query", d->kernels, queries, hidden, &layer->qkv[0]) &&
-           read_shaped(f, "key", d->kernels, keys, hidden, &layer->qkv[1]) &&
-           read_shaped(f, "value", d->kernels, keys, hidden, &layer->qkv[2]) &&
-           read_optional_floats(f, "query_norm", d->head_dim, &layer->query_norm) &&
-           read_optional_floats(f, "key_norm", d->head_dim, &layer->key_norm) &&
-           read_shaped(f, "attention_output", d->kernels, hidden, queries, &layer->attention_output) &&
-           read_floats(f, "mlp_norm", hidden, &layer->mlp_norm) &&
-           read_shaped(f, "gate_up", d->kernels, CEIL_DIV(inner, STRIP / 2) * STRIP, hidden, &layer->gate_up) &&
-           read_shaped(f, "down", d->kernels, hidden, inner, &layer->down);
-}
-
-static bool read_architecture(Fields f, Decoder *d) {
-    bool gelu = false;
-    bool ok = read_int(f, "vocab_size", 1, MAX_SIZE, &d->vocab_size) &&
-              read_int(f, "hidden_size", 1, MAX_SIZE, &d->hidden_size) &&
-              read_int(f, "intermediate_size", 1, MAX_SIZE, &d->intermediate_size) &&
-              read_int(f, "num_heads", 1, MAX_SIZE / MAX_HEAD_DIM, &d->num_heads) &&
-              read_int(f, "num_kv_heads", 1, d->num_heads, &d->num_kv_heads) &&
-              require(d->num_heads % d->num_kv_heads == 0, "the same number of heads for each KV head") &&
-              read_int(f, "head_dim", BLOCK, MAX_HEAD_DIM, &d->head_dim) &&
-              require(d->head_dim % BLOCK == 0, "a head size that is a multiple of 16") &&
-              read_int(f, "num_frequencies", 0, d->head_dim / 2, &d->num_frequencies) &&
-              read_floats(f, "frequencies", d->num_frequencies, &d->frequencies) &&
-              read_float(f, "rotary_scale", &d->rotary_scale) && read_float(f, "epsilon", &d->epsilon) &&
-              read_float(f, "embedding_scale", &d->embedding_scale) && read_flag(f, "gelu", &gelu);
-    d->gate = gelu ? GATE_GELU_TANH : GATE_SILU;
-    return ok;
-}
-
-static bool read_arithmetic(Fields f, Decoder *d) {
-    return read_type(f, "cache", &d->cache_type) && read_flag(f, "attends_in_bfloat16", &d->attends_in_bfloat16) &&
-           require(!d->attends_in_bfloat16 || (d->cache_type == BFLOAT16 && d->kernels->has_bfloat16()),
-                   "a bfloat16 cache and instructions for attention in bfloat16");
-}
-
-static bool read_weights(Fields f, Decoder *d) {
-    Fields layers;
-    if (!(read_shaped(f, "embedding", d->kernels, d->vocab_size, d->hidden_size, &d->embedding) &&
-          read_shaped(f, "head", d->kernels, d->vocab_size, d->hidden_size, &d->head) &&
-          read_floats(f, "final_norm", d->hidden_size, &d->final_norm) &&
-          read_list(f, "layers", &layers, &d->num_layers) &&
-          require(d->num_layers > 0, "a layer")))
-        return false;
-    if (!(d->layers = PyMem_Calloc(d->num_layers, sizeof(Layer)))) return PyErr_NoMemory() != NULL;
-    for (int i = 0; i < d->num_layers; i++)
-        if (!read_layer(item_of(layers, i), d, &d->layers[i])) return false;
-    return true;
-}
-
 static bool read_decoder(DecoderObject *self, PyObject *args) {
     Decoder *d = &self->decoder;
     PyObject *architecture, *weights, *arithmetic;
+    Fields name;
     int num_threads;
-    if (!(PyArg_ParseTuple(args, "OOOO&i", &architecture, &weights, &arithmetic, to_kernels, &d->kernels,
-                           &num_threads) &&
+    if (!(PyArg_ParseTuple(args, "OOOi", &architecture, &weights, &arithmetic, &num_threads) &&
           require(num_threads > 0, "a thread") && (self->pinned = PyList_New(0)) &&
-          read_architecture((Fields){architecture, self->pinned}, d) &&
+          read_fields((Fields){arithmetic, self->pinned}, "instruction_set", &name) &&
+          to_kernels(name.object, &d->kernels) && read_architecture((Fields){architecture, self->pinned}, d) &&
           read_arithmetic((Fields){arithmetic, self->pinned}, d) && read_weights((Fields){weights, self->pinned}, d)))
         return false;
     if (!(d->pool = pool_create(num_threads))) PyErr_Format(PyExc_OSError, "cannot start %d threads", num_threads);
@@ -101,7 +47,7 @@ static void decoder_dealloc(PyObject *object) {
     DecoderObject *self = (DecoderObject *)object;
     PyObject *type = (PyObject *)Py_TYPE(object);
     if (self->decoder.pool) pool_destroy(self->decoder.pool);
-    PyMem_Free(self->decoder.layers);
+    free_weights(&self->decoder);
     free(self->decoder.workspace.memory);
     Py_XDECREF(self->pinned);
     PyObject_Free(object);
@@ -181,8 +127,8 @@ static PyObject *has_bfloat16(PyObject *Py_UNUSED(module), PyObject *name) {
 static bool can_quantize(const Matrix *source, const Matrix *target, int first_strip) {
     const Factor *scale = &target->scale;
     return target->type == INTEGER && scale->type == BFLOAT16 && 1 << scale->shift == GROUP && !scale->multipliers &&
-           !target->offset.values && source->num_inputs == target->num_inputs && first_strip >= 0 &&
-           first_strip <= num_strips(target) - num_strips(source);
+           !target->offset.values && !target->float_levels && source->num_inputs == target->num_inputs &&
+           first_strip >= 0 && first_strip <= num_strips(target) - num_strips(source);
 }
 
 static PyObject *quantize(PyObject *Py_UNUSED(module), PyObject *args) {

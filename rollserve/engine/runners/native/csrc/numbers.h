@@ -11,10 +11,11 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
-/* formats.py has the same list. INTEGER means codes of 4 to 8 bits for weights, and int8 for anything else. */
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, INTEGER, NUM_TYPES } Type;
+/* formats.py has the same list. INTEGER means codes of 4 to 8 bits for weights, and int8 for anything else. Only
+ * weights may be FLOAT8, which has four bits of exponent and three of mantissa. */
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, INTEGER, FLOAT8, NUM_TYPES } Type;
 
-static inline size_t type_bytes(Type type) { return type == FLOAT32 ? 4 : type == INTEGER ? 1 : 2; }
+static inline size_t type_bytes(Type type) { return type == FLOAT32 ? 4 : type >= INTEGER ? 1 : 2; }
 
 static inline float float_from_bits(uint32_t bits) {
     float value;

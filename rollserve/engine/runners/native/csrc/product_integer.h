@@ -31,7 +31,7 @@ INLINE void add_products(int rows, int first_quad, int num_quads, const HeldGrou
         const vf scale = load(held->factors->scales[first_quad > 0] + column) * inputs[r].scale;
         vf sum = multiply_add(to_floats(dots[r][v]), scale, load(&out[r][column]));
         if (held->has_offsets && !first_quad)
-            sum = multiply_add(load(held->factors->offsets + column), splat(inputs[r].total), sum);
+            sum = multiply_add(load(held->factors->offsets + column), splat(inputs[r].negated_total), sum);
         store(&out[r][column], sum);
     }
 }

@@ -53,7 +53,7 @@ static void quantize(const float *input, const Matrix *matrix, QuantizedGroup *o
             continue;
         }
         output->scale = scale;
-        output->total = total * scale;
+        output->negated_total = -total * scale;
         output->corrections[2] = -LEVEL_BIAS * (int32_t)total;
         for (int h = 0; needs_halves && h < 2; h++) {
             int32_t even = -LEVEL_BIAS * (int32_t)sum_of_lanes(blend(is_even_pair, totals[h], splat(0)));

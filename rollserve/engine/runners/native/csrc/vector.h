@@ -7,7 +7,7 @@
 #else
 #define INLINE static inline /* Inlining every shape of tile would make a build for sanitizers take minutes. */
 #endif
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
@@ -35,6 +35,8 @@ INLINE void store_float16(void *target, vf v);
 INLINE void store_bytes(int8_t *target, vi v);
 /* Replaces each byte, which is below 16, with that entry of the table. */
 INLINE vu look_up(const uint8_t table[16], vu indices);
+/* The entries of the table that the low four bits of each lane choose. */
+INLINE vf look_up_floats(const float table[16], vu indices);
 /* Adds the products of one quad of activations with each lane's four biased levels. */
 INLINE vi dot_quad(vi sums, vu levels, const QuantizedGroup *input, int quad);
 /* Adds the two 16-bit halves of each lane. */
@@ -66,6 +68,17 @@ INLINE void store(void *target, vf v) { memcpy(target, &v, sizeof v); }
 
 INLINE vf to_floats(vi v) { return __builtin_convertvector(v, vf); }
 
+/* FLOAT8 numbers over FLOAT8_FACTOR. Their bits are moved into those of float16, whose exponent is wider by one. */
+INLINE vf load_float8(const void *source) {
+    typedef int8_t Bytes __attribute__((vector_size(LANES)));
+    typedef int16_t Halves __attribute__((vector_size(2 * LANES)));
+    Bytes bytes;
+    memcpy(&bytes, source, sizeof bytes);
+    const Halves halves = __builtin_convertvector(bytes, Halves) * 128 & (int16_t)0xbf80;
+    return load_float16(&halves);
+}
+#define FLOAT8_FACTOR 256.f
+
 INLINE vf blend(vi mask, vf if_set, vf otherwise) { return (vf)((mask & (vi)if_set) | (~mask & (vi)otherwise)); }
 
 INLINE vf absolute(vf v) { return (vf)((vi)v & INT32_MAX); }
@@ -96,4 +109,10 @@ INLINE vf exp_nonpositive(vf x, int degree) {
 INLINE vf sigmoid(vf x) {
     vf e = exp_nonpositive(-absolute(x), FLOAT32_DEGREE);
     return blend(x < 0.f, e, splat(1)) / (e + 1.f);
+}
+
+/* cap * tanh(x / cap) */
+INLINE vf soft_cap(vf x, float cap) {
+    const vf e = exp_nonpositive(absolute(x) * (-2 / cap), FLOAT32_DEGREE), magnitude = (1.f - e) / (1.f + e) * cap;
+    return blend(x < 0.f, -magnitude, magnitude);
 }

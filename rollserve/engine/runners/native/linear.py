@@ -1,0 +1,36 @@
+"""A checkpoint's linear layer, opened for packing."""
+
+from collections.abc import Hashable
+
+from rollserve.engine.runners.native.formats import GROUP
+from rollserve.engine.weights.tensor import Array, Codes, Factor, Floats, Quantized, Tensor, as_floats
+
+
+def fits_kernels(weight: Quantized) -> bool:
+    """A matrix that does not fit is widened to floats."""
+    return weight.group % GROUP == 0 or weight.group >= weight.shape[1]
+
+
+class Linear:
+    def __init__(self, weight: Tensor, bias: Floats | None = None) -> None:
+        self.shape, self.dtype, self.bias = weight.shape, weight.dtype, bias
+        self._read = weight.open()
+        self._widens = isinstance(weight, Quantized) and not fits_kernels(weight)
+        self.sample = self.read(slice(0, 1))  # All rows have the same layout.
+
+    def read(self, rows: slice) -> Array | Codes:
+        return as_floats(self._read(rows)) if self._widens else self._read(rows)
+
+    @property
+    def layout(self) -> Hashable:
+        """Layers with the same layout can share a matrix."""
+        sample = self.sample
+        if not isinstance(sample, Codes):
+            return sample.dtype
+        arrays = (None if each is None else each.tobytes() for each in (sample.table, sample.order))
+        shares_values = sample.offset and sample.offset.values is sample.scale.values
+        return sample.bits, sample.zero, _layout_of(sample.scale), _layout_of(sample.offset), shares_values, *arrays
+
+
+def _layout_of(factor: Factor | None) -> Hashable:
+    return factor and (factor.values.dtype, factor.span, factor.multiplier_span)

@@ -1,0 +1,1 @@
+"""GGUF files, as the config and the tensors that transformers would have."""
