@@ -54,6 +54,7 @@ $(SERVER) $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard rolls
 
 # A second environment, with OpenVINO and the transformers that vendors pin. It sees the first, and holds what differs.
 # The exporter asks for torchvision, which text models do not use, and which fails to import beside some builds of torch.
+# It also imports datasets if that is there, and the first environment's is too new for this one's Hub client.
 $(OPENVINO)/.installed: $(INSTALLED)
 	$(BIN)/python -m venv --clear --without-pip $(OPENVINO)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
@@ -61,7 +62,7 @@ $(OPENVINO)/.installed: $(INSTALLED)
 	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["openvino"], sep="\n")' \
 		> $(OPENVINO)/requirements.txt
 	$(OPENVINO)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts --requirement $(OPENVINO)/requirements.txt \
-		$$(grep '^torch==' constraints.txt) 'transformers==4.57.*'
+		$$(grep '^torch==' constraints.txt) 'transformers==4.57.*' 'datasets==4.*'
 	$(OPENVINO)/bin/python -m pip uninstall --quiet --yes torchvision
 	touch $@
 

@@ -25,13 +25,17 @@ class Width(NamedTuple):
     gguf: str
     openvino: str
     modes: dict[str, dict[str, str]]  # rollserve's, each with its settings
+    shares_file: bool = False  # rollserve serves llama-server's GGUF file too.
 
 
 _HAS_BFLOAT16 = _kernels.has_bfloat16(_kernels.instruction_sets()[0])
+_ON_A_FILE = {"exact": {}, "int8 activations": {"OPTION_QUANTIZE": "int8"}}
 WIDTHS = {
-    16: Width("BF16" if _HAS_BFLOAT16 else "F16", "fp16", {"exact": {}, "bf16": {"OPTION_COMPUTE_DTYPE": "bf16"}}),
-    8: Width("Q8_0", "int8", {"int8": {"OPTION_QUANTIZE": "int8"}}),
-    4: Width("Q4_0", "int4", {"int4": {"OPTION_QUANTIZE": "int4"}}),
+    "16": Width("BF16" if _HAS_BFLOAT16 else "F16", "fp16", {"exact": {}, "bf16": {"OPTION_COMPUTE_DTYPE": "bf16"}}),
+    "8": Width("Q8_0", "int8", {"int8": {"OPTION_QUANTIZE": "int8"}}),
+    "4": Width("Q4_0", "int4", {"int4": {"OPTION_QUANTIZE": "int4"}}),
+    "Q8_0": Width("Q8_0", "int8", _ON_A_FILE, shares_file=True),
+    "Q4_K_M": Width("Q4_K_M", "int4", _ON_A_FILE, shares_file=True),
 }
 _OURS = "rollserve"
 
@@ -42,16 +46,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--widths", nargs="+", type=int, choices=WIDTHS, default=list(WIDTHS))
+    parser.add_argument("--widths", nargs="+", choices=WIDTHS, default=["16", "8", "4"])
     parser.add_argument("--llama-server", type=_program, metavar="PATH", help="with llama-quantize beside it")
     parser.add_argument("--openvino", metavar="PYTHON", help="an interpreter that has OpenVINO")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    if not options.llama_server and any(WIDTHS[name].shares_file for name in options.widths):
+        parser.error("llama-quantize makes the GGUF files, so those widths need --llama-server")
 
     checkpoint(options.model)  # so that no download counts as starting
     tables = []
-    for bits in options.widths:
-        rounds = [_round(options, WIDTHS[bits], seed=time.time_ns()) for _ in range(options.rounds)]
+    for name in options.widths:
+        rounds = [_round(options, WIDTHS[name], seed=time.time_ns()) for _ in range(options.rounds)]
         tables.append({server: _medians([rates[server] for rates in rounds]) for server in rounds[0]})
     print(f"\n| Output tokens/s | {' | '.join(options.workloads)} |\n|---|{'---|' * len(options.workloads)}")
     print(*(row for rates in tables for row in _rows(rates)), sep="\n")
@@ -81,6 +87,8 @@ def _round(options: argparse.Namespace, width: Width, seed: int) -> Rates:
         rates[f"OpenVINO, {width.openvino}"] = json.loads(output.splitlines()[-1])
     for server, row in rates.items():
         print(f"{server}: {', '.join(f'{rate:.1f}' for rate in row)} tokens/s", flush=True)
+    if width.shares_file:
+        model = str(llama_server.gguf_of(model, width.gguf, options.llama_server))
     for mode, settings in width.modes.items():
         rates[f"{_OURS}, {mode}"] = _our_rates(f"{_OURS}, {mode}", model, settings, workloads, seed)
     return rates

@@ -58,7 +58,10 @@ def _parser() -> argparse.ArgumentParser:
 def add_deployment_arguments(command: argparse.ArgumentParser) -> None:
     which = command.add_mutually_exclusive_group()
     which.add_argument(
-        "model", nargs="?", metavar="MODEL", help="a Hugging Face Hub id, a folder, an archive, or an s3:// URL"
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a Hugging Face Hub id, a folder, a GGUF file, an archive, or an s3:// URL",
     )
     which.add_argument(
         "-m",

@@ -59,7 +59,7 @@ class ModelSettings(SpeculationSettings, TabularSettings, TaskSettings, VendorSe
         "option.model_id",
         TEXT,
         None,
-        "Hub id, folder, archive or `s3://` URL (default: the model's folder)",
+        "Hub id, folder, GGUF file, archive or `s3://` URL (default: the model's folder)",
         "option.s3url",
     )
     revision: str | None = built_in("option.revision", TEXT, None, "Branch, tag or commit on the Hub")

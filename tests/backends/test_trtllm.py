@@ -1,13 +1,16 @@
 import json
+import shutil
 import threading
 
 import numpy as np
 import pytest
 
+from benchmarks.peers.gguf_file import write_gguf
 from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.choice import entrypoint_name, plan_backend
 from tests.backends import rig
 from tests.backends.tiny import save_as_engine
+from tests.support.quantizers import edit_config
 from tests.support.server import eventually
 
 pytestmark = pytest.mark.usefixtures("doubles")
@@ -109,6 +112,18 @@ def test_a_triton_model_repository_serves_if_this_version_built_it(tiny, tmp_pat
 def test_what_cannot_work_is_refused_before_the_library_starts(tiny, options, message):
     with pytest.raises(StartupError, match=message):
         plan_backend(rig.context(tiny, "trtllm", **options))
+
+
+def test_a_quantized_checkpoint_is_passed_on_and_a_gguf_file_is_refused(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    edit_config(folder, quantization_config={"quant_method": "fp8"})
+    for options in ({}, {"quantize": "fp8"}):
+        assert plan_backend(rig.context(folder, "trtllm", **options)).stored_bytes > 0
+    with pytest.raises(StartupError, match=r"^OPTION_QUANTIZE: .*from the checkpoint"):
+        plan_backend(rig.context(folder, "trtllm", quantize="awq"))
+    write_gguf(tiny, tmp_path / "model.gguf")
+    with pytest.raises(StartupError, match=r"GGUF file, which the trtllm entrypoint cannot load.*huggingface"):
+        plan_backend(rig.context(tmp_path / "model.gguf", "trtllm"))
 
 
 def test_a_response_may_hold_no_token_one_or_many(driver):

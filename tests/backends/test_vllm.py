@@ -46,6 +46,11 @@ def test_our_own_settings_reach_it(arguments):
     assert (args.enforce_eager, args.kv_cache_memory_bytes) == (True, 2 << 20)
 
 
+def test_djls_names_for_bitsandbytes_become_vllms(arguments):
+    for options in ({"quantize": "bitsandbytes8"}, {"load_in_4bit": True}):
+        assert arguments(**options).quantization == "bitsandbytes"
+
+
 def test_on_ray_the_degrees_count_the_clusters_gpus(arguments, monkeypatch):
     options = {"distributed_executor_backend": "ray", "tensor_parallel_degree": 8, "pipeline_parallel_degree": 3}
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(init=None))

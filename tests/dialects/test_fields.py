@@ -199,8 +199,12 @@ ADAPTER = {"adapter_config.json": json.dumps({"base_model_name_or_path": "org/ba
     [
         (ADAPTER, False, "LoRA adapter.* Merge it into org/base"),
         (ADAPTER, True, "LoRA adapter.* Merge it into org/base"),
-        ({"model-Q4_K_M.gguf": "GGUF"}, False, "GGUF.* original repository"),
-        ({"model-Q4_K_M.gguf": "GGUF", "config.json": '{"model_type": "llama"}'}, False, "GGUF.* original repository"),
+        ({"model-Q4_K_M.gguf": "GGUF"}, False, "not a valid GGUF file.* Fetch the files again"),
+        (
+            {"model-Q4_K_M.gguf": "GGUF", "config.json": '{"model_type": "llama"}'},
+            False,
+            "not a valid GGUF file.* Fetch the files again",
+        ),
     ],
 )
 def test_files_that_cannot_be_served_have_their_remedy(tiny, tmp_path, files, has_base, remedy):
@@ -210,7 +214,7 @@ def test_files_that_cannot_be_served_have_their_remedy(tiny, tmp_path, files, ha
         plan_backend(context_for(write(tmp_path, files)))
 
 
-@pytest.mark.parametrize("model_type", ["idefics3", "llava", "qwen2_vl"])
+@pytest.mark.parametrize("model_type", ["paligemma", "janus", "qwen3_vl_moe"])
 def test_a_vision_model_has_its_remedy(tiny, tmp_path, model_type):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     AutoConfig.for_model(model_type, architectures=["VisionForConditionalGeneration"]).save_pretrained(tmp_path)

@@ -49,8 +49,9 @@ def counts(engine):
 
 @pytest.mark.parametrize("precision", [Precision(), Precision(weights="int8", cache="fp32")], ids=["exact", "int8"])
 @pytest.mark.parametrize("source", ["n-grams", "draft model"])
-@pytest.mark.parametrize("kv_cache_mb", [None, 0.07], ids=["roomy", "cramped"])
-def test_tokens_and_scores_are_the_same_bits(tiny, source, precision, kv_cache_mb):
+@pytest.mark.parametrize("is_cramped", [False, True], ids=["roomy", "cramped"])
+def test_tokens_and_scores_are_the_same_bits(tiny, source, precision, is_cramped):
+    kv_cache_mb = {"n-grams": 0.045, "draft model": 0.07}[source] if is_cramped else None  # five blocks either way
     rng = random.Random(5)
     requests = [
         (PROMPT + rng.choices(range(211), k=rng.randint(0, 9)), Sampling(max_new_tokens=rng.randint(20, 35), **options))

@@ -85,7 +85,7 @@ def test_ways_to_name_an_engine(environ, engine):
         ({"model.onnx": "", "serving.properties": "task=image-classification"}, "synset.txt, which names"),
         ({"model.onnx": "", "serving.properties": "task=fill-mask"}, "an ONNX model for fill-mask"),
         ({"inner/adapter_config.json": "{}"}, "holds a LoRA adapter"),
-        ({"inner/model.gguf": ""}, "holds a GGUF file"),
+        ({"inner/model.gguf": ""}, "model.gguf is not a valid GGUF file"),
     ],
 )
 def test_what_cannot_be_served_has_a_remedy(tmp_path, files, message):

@@ -180,6 +180,7 @@ def test_random_damage_is_refused_or_harmless(originals, tmp_path, name):
         ("compressed fp8", {"OPTION_QUANTIZE": "fp8"}, "FP8 weights, float32"),
         ("fp8", {"OPTION_QUANTIZE": "fp8"}, "FP8 weights, float32"),
         ("nf4", {"OPTION_LOAD_IN_4BIT": "true", "OPTION_LOAD_IN_8BIT": "false"}, "bitsandbytes nf4 weights, float32"),
+        ("floats", {"OPTION_LOAD_IN_4BIT": "false"}, "float32 weights, float32"),
         ("int8", {"OPTION_QUANTIZE": "bitsandbytes"}, "bitsandbytes int8 weights, float32"),
     ],
 )

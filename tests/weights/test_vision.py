@@ -1,5 +1,6 @@
 """The text model inside a vision-language checkpoint gives the tokens that the whole model gives for a text."""
 
+import json
 import random
 
 import pytest
@@ -7,7 +8,9 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from rollserve.engine.weights import vision
+from rollserve.protocol import Chat
 from rollserve.sampling import Sampling
+from rollserve.worker.text.chat import render_chat
 from tests.backends.tiny import VOCAB_SIZE, save_tiny_checkpoint
 from tests.engine.test_exactness import GEMMA3
 from tests.support import models
@@ -52,3 +55,11 @@ def test_greedy_tokens_equal_transformers(tmp_path, model_type):
         engine = load_backend(context_for(tmp_path, **settings)).engine
         assert engine.runner.name == runner
         assert tokens(run(engine, [(PROMPT, Sampling(max_new_tokens=12))])) == [expected]
+
+
+def test_a_processors_template_that_takes_only_parts_shows_the_text(tmp_path):
+    template = "{% for part in messages[0].content if part.type == 'text' %}[{{ part.text }}]{% endfor %}"
+    (save_tiny_checkpoint(tmp_path) / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    tokenizer = load_backend(context_for(tmp_path)).tokenizer
+    assert render_chat(Chat([{"role": "user", "content": "Hello"}]), tokenizer).text == "[Hello]"

@@ -81,7 +81,10 @@ class Checkpoint:
         return tokenizer
 
     def _own_tokenizer(self) -> Any:
-        return _load_tokenizer(self.folder, trust_remote_code=self._model.settings.trust_remote_code)
+        tokenizer = _load_tokenizer(self.folder, trust_remote_code=self._model.settings.trust_remote_code)
+        if not tokenizer.chat_template:  # An older vision-language model has only its processor's.
+            tokenizer.chat_template = read_json(self.folder / "chat_template.json", dict).get("chat_template")
+        return tokenizer
 
     @cached_property
     def weights(self) -> Weights:

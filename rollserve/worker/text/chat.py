@@ -1,5 +1,7 @@
 """Renders messages and tools as a prompt, and picks the reply's grammar and parser."""
 
+import contextlib
+import functools
 import hashlib
 import json
 from collections.abc import Callable
@@ -15,6 +17,8 @@ from rollserve.worker.text import tools
 from rollserve.worker.text.tools import CallParser, Convention
 
 _MISTRAL_ID_LENGTH = 9
+
+_PROBE = "Is this shown?"
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,23 @@ def render_chat(chat: Chat, tokenizer: Any) -> RenderedChat:
         raise InvalidRequestError(f"The model's chat template rejects these messages: {error}") from error
 
 
+@functools.lru_cache(maxsize=8)
+def _takes_only_parts(tokenizer: Any, template: str) -> bool:
+    """The templates of some vision-language models look for a message's parts, and leave a plain text out."""
+
+    def shows(messages: list[dict[str, Any]]) -> bool:
+        with contextlib.suppress(Exception):
+            return _PROBE in tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+        return False
+
+    plain = [{"role": "user", "content": _PROBE}]
+    return not shows(plain) and shows(_with_parts(plain))
+
+
+def _with_parts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [message | {"content": [{"type": "text", "text": message["content"] or ""}]} for message in messages]
+
+
 def _render(chat: Chat, tokenizer: Any) -> RenderedChat:
     has_history = any("tool_calls" in message or message["role"] == "tool" for message in chat.messages)
     declared = [{"type": "function", "function": function} for function in chat.functions] or None
@@ -49,6 +70,7 @@ def _render(chat: Chat, tokenizer: Any) -> RenderedChat:
     def apply(messages: list[dict[str, Any]], declared: list[dict[str, Any]] | None) -> str:
         options = {"add_generation_prompt": not chat.template_options.get("continue_final_message")}
         own = {"chat_template": template, "tools": declared, "tokenize": False}
+        messages = _with_parts(messages) if _takes_only_parts(tokenizer, template) else messages
         return str(tokenizer.apply_chat_template(messages, **own, **options | chat.template_options))
 
     # Some templates write only the tool declarations, and silently drop earlier calls.

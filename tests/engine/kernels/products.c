@@ -1,7 +1,7 @@
 /* Products, embeddings and the quantizer, in every weight format. */
 #include "check.h"
 
-static const float FLOAT_LEVELS[16] = {0, 0.3f, 66.7f, 99, 33.3f, 50, 16.7f, 25, -0.f, -0.5f, -6, -9, -30, -5, -1, -2};
+static const float TABLE[16] = {0, 0.3f, 66.7f, 99, 33.3f, 50, 16.7f, 25, -0.f, -0.5f, -6, -9, -30, -5, -1, -2};
 
 static const Matrix FORMATS[] = {
     {.type = FLOAT32, .bits = 32},
@@ -20,7 +20,7 @@ static const Matrix FORMATS[] = {
     {.type = INTEGER, .bits = 6, .scale = {.type = FLOAT16, .shift = 8, .multiplier_shift = 4}, .longest_octet = 91,
      .zero_code = 32},
     /* Levels that are floats. */
-    {.type = INTEGER, .bits = 4, .scale = {.type = FLOAT32, .shift = 6}, .float_levels = FLOAT_LEVELS},
+    {.type = INTEGER, .bits = 4, .scale = {.type = FLOAT32, .shift = 6}, .float_levels = TABLE},
     {.type = FLOAT8, .bits = 8, .scale = {.type = FLOAT32, .shift = 7}},
 };
 enum { FIRST_QUANTIZED = 3, NUM_QUANTIZED = 3 };

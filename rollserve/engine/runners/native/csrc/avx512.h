@@ -14,6 +14,10 @@ INLINE vf load_float16(const void *source) { return _mm512_cvtph_ps(_mm256_loadu
 INLINE vf load_bfloat16(const void *source) {
     return (vf)((vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(source)) << 16);
 }
+INLINE vf load_float8(const void *source) {
+    const __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(source)), 7);
+    return _mm512_cvtph_ps(shifted & _mm256_set1_epi16((int16_t)FLOAT8_BITS));
+}
 INLINE void store_bytes(int8_t *target, vi v) { _mm_storeu_si128((void *)target, _mm512_cvtepi32_epi8((__m512i)v)); }
 INLINE vi load_bytes(const int8_t *source) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)source)); }
 INLINE void store_float16(void *target, vf v) {

@@ -1,24 +1,16 @@
 /* Reads the weights of any matrix into registers. matrix.h describes the layouts. */
 
-/* One group's biased levels for LANES outputs, a quad in each vector. `slices` points at their lanes of its first. */
-INLINE void load_levels(int bits, const Matrix *matrix, const char *slices, vu quads[QUADS]) {
+/* One quad's biased levels for LANES outputs. `slices` points at their lanes of the group's first slice. */
+INLINE vu load_levels(int bits, const Matrix *matrix, const char *slices, unsigned q) {
     const uint32_t each_byte = 0x01010101;
     const int high_bits = bits - 4;
-    UNROLL for (int q = 0; q < QUADS; q++) {
-        if (bits == 8) {
-            quads[q] = (vu)load(slices + q * CODE_SLICE);
-            continue;
-        }
-        const vu low = (vu)load(slices + q / 2 * CODE_SLICE) >> q % 2 * 4 & 15 * each_byte;
-        if (bits == 4) {
-            quads[q] = look_up(matrix->levels, low);
-            continue;
-        }
-        const vu rest = (vu)load(slices + (QUADS / 2 + q * high_bits / 8) * CODE_SLICE);
-        const int shift = q * high_bits % 8 - 4;
-        const vu high = (shift < 0 ? rest << -shift : rest >> shift) & (((1 << high_bits) - 1) << 4) * each_byte;
-        quads[q] = (low | high) + (LEVEL_BIAS - matrix->zero_code) * each_byte;
-    }
+    if (bits == 8) return (vu)load(slices + q * CODE_SLICE);
+    const vu low = (vu)load(slices + q / 2 * CODE_SLICE) >> q % 2 * 4 & 15 * each_byte;
+    if (bits == 4) return look_up(matrix->levels, low);
+    const vu rest = (vu)load(slices + (QUADS / 2 + q * high_bits / 8) * CODE_SLICE);
+    const int shift = (int)(q * high_bits % 8) - 4;
+    const vu high = (shift < 0 ? rest << -shift : rest >> shift) & (((1 << high_bits) - 1) << 4) * each_byte;
+    return (low | high) + (LEVEL_BIAS - matrix->zero_code) * each_byte;
 }
 
 /* Calls function(bits, ...) with `bits` a constant. */
@@ -62,66 +54,79 @@ INLINE void prefetch_codes(int bits, const Matrix *matrix, Part part, int input,
     prefetch_ahead(at, 4 * bits * columns, weights_at(matrix, part.strip + 1, 0), part.next);
 }
 
-INLINE void widen_codes(int bits, const Matrix *matrix, Part part, int input, StripRow out[GROUP]) {
-    const bool has_halves = has_half_scales(matrix);
-    GroupFactors factors;
-    load_factors(matrix, has_halves, part.strip, input, &factors);
-    for (int column = 0; column < STRIP; column += LANES) {
-        const vf offset = matrix->offset.values ? -load(factors.offsets + column) : splat(0);
-        vu quads[QUADS];
-        load_levels(bits, matrix, weights_at(matrix, part.strip, input) + 4 * column, quads);
-        prefetch_codes(bits, matrix, part, input, column, LANES);
-        UNROLL for (int q = 0; q < QUADS; q++) {
-            const vf scale = load(factors.scales[has_halves && q >= QUADS / 2] + column);
-            const vu levels = quads[q] ^ LEVEL_BIAS * 0x01010101u;
-            UNROLL for (int i = 0; i < 4; i++) {
-                const vf level = to_floats((vi)(levels << (24 - 8 * i)) >> 24);
-                store(&out[4 * q + i][column], multiply_add(level, scale, offset));
-            }
-        }
+/* How a matrix with scales is turned into floats: by its bits, if its levels are integers, or else by one of these. */
+typedef int Coding;
+enum { FLOAT_LEVELS = 1, FLOAT8_LEVELS = 2 };
+
+/* Calls function(coding, ...) with the matrix's coding as a constant. */
+#define WITH_CONSTANT_CODING(function, matrix, ...)                        \
+    if ((matrix)->type == FLOAT8) function(FLOAT8_LEVELS, __VA_ARGS__);    \
+    else if ((matrix)->float_levels) function(FLOAT_LEVELS, __VA_ARGS__);  \
+    else WITH_CONSTANT_BITS(function, (matrix)->bits, __VA_ARGS__)
+
+INLINE int bits_of(Coding coding) { return coding == FLOAT_LEVELS ? 4 : coding == FLOAT8_LEVELS ? 8 : coding; }
+
+/* Turns one group of a strip after another into floats. */
+typedef struct {
+    GroupFactors factors; /* Both halves have scales, and those are adjusted to what widen_quad() makes of a level. */
+    Matrix matrix;        /* a copy, whose table of levels is not biased */
+} Widener;
+
+INLINE void begin_widening(const Matrix *matrix, Widener *widener) {
+    widener->matrix = *matrix;
+    for (int i = 0; i < 16; i++) widener->matrix.levels[i] -= LEVEL_BIAS;
+    memset(widener->factors.offsets, 0, sizeof widener->factors.offsets);
+}
+
+INLINE void load_group(Coding coding, int strip, int input, Widener *widener) {
+    const bool has_halves = has_half_scales(&widener->matrix);
+    const float adjustment = coding == FLOAT8_LEVELS ? FLOAT8_FACTOR : coding == FLOAT_LEVELS ? 1 : 0x1p-24f;
+    StripRow *scales = widener->factors.scales;
+    load_factors(&widener->matrix, has_halves, strip, input, &widener->factors);
+    UNROLL for (int i = 0; i < STRIP; i += LANES) {
+        const vf first = load(scales[0] + i), second = load(scales[has_halves] + i);
+        store(scales[0] + i, first * adjustment), store(scales[1] + i, second * adjustment);
     }
 }
 
-static void widen_float_levels(const Matrix *matrix, Part part, int input, StripRow out[GROUP]) {
-    const bool has_halves = has_half_scales(matrix);
-    const char *slices = weights_at(matrix, part.strip, input);
-    float levels[16]; /* a copy, which no store can alias */
-    memcpy(levels, matrix->float_levels, sizeof levels);
-    GroupFactors factors;
-    load_factors(matrix, has_halves, part.strip, input, &factors);
-    for (int column = 0; column < STRIP; column += LANES) {
-        prefetch_codes(4, matrix, part, input, column, LANES);
-        UNROLL for (int q = 0; q < QUADS; q++) {
-            const vf scale = load(factors.scales[has_halves && q >= QUADS / 2] + column);
-            const vu codes = (vu)load(slices + q / 2 * CODE_SLICE + 4 * column);
-            UNROLL for (int i = 0; i < 4; i++)
-                store(&out[4 * q + i][column], look_up_floats(levels, codes >> (8 * i + q % 2 * 4)) * scale);
-        }
+/* The weights of LANES outputs for the four inputs of quad `q`. An integer level is converted in a lane's top byte. */
+INLINE void widen_quad(Coding coding, const Widener *widener, const char *slices, unsigned q, int column, vf out[4]) {
+    const vf scale = load(widener->factors.scales[q / (QUADS / 2)] + column);
+    const char *lanes = slices + 4 * column;
+    if (coding == FLOAT8_LEVELS) {
+        UNROLL for (int i = 0; i < 4; i++) out[i] = load_float8(slices + (4 * q + i) * STRIP + column) * scale;
+    } else if (coding == FLOAT_LEVELS) {
+        const vu codes = (vu)load(lanes + q / 2 * CODE_SLICE);
+        UNROLL for (int i = 0; i < 4; i++)
+            out[i] = look_up_floats(widener->matrix.float_levels, codes >> (8 * i + q % 2 * 4)) * scale;
+    } else {
+        const uint32_t biases = coding == 4 ? 0 : LEVEL_BIAS * 0x01010101u;
+        const vu levels = load_levels(coding, &widener->matrix, lanes, q) ^ biases;
+        const vf offset = load(widener->factors.offsets + column);
+        UNROLL for (int i = 0; i < 4; i++)
+            out[i] = multiply_add(to_floats((vi)(levels << (24 - 8 * i) & 0xff000000)), scale, -offset);
     }
 }
 
-static void widen_float8(const Matrix *matrix, Part part, int input, StripRow out[GROUP]) {
-    const bool has_halves = has_half_scales(matrix);
+INLINE void widen_codes(Coding coding, const Matrix *matrix, Part part, int input, StripRow out[restrict GROUP]) {
     const char *slices = weights_at(matrix, part.strip, input);
-    GroupFactors factors;
-    load_factors(matrix, has_halves, part.strip, input, &factors);
+    Widener widener;
+    begin_widening(matrix, &widener);
+    load_group(coding, part.strip, input, &widener);
     for (int column = 0; column < STRIP; column += LANES) {
-        prefetch_codes(8, matrix, part, input, column, LANES);
-        const vf scales[] = {load(factors.scales[0] + column) * FLOAT8_FACTOR,
-                             load(factors.scales[has_halves] + column) * FLOAT8_FACTOR};
-        UNROLL for (int i = 0; i < GROUP; i++)
-            store(&out[i][column], load_float8(slices + i * STRIP + column) * scales[i >= GROUP / 2]);
+        prefetch_codes(bits_of(coding), matrix, part, input, column, LANES);
+        UNROLL for (int q = 0; q < QUADS; q++) {
+            vf weights[4];
+            widen_quad(coding, &widener, slices, q, column, weights);
+            UNROLL for (int i = 0; i < 4; i++) store(&out[4 * q + i][column], weights[i]);
+        }
     }
 }
 
 /* One group of a strip as floats. */
 static void widen_group(const Matrix *matrix, Part part, int input, StripRow out[GROUP]) {
-    if (matrix->type == FLOAT8 || matrix->float_levels) {
-        (matrix->float_levels ? widen_float_levels : widen_float8)(matrix, part, input, out);
-        return;
-    }
-    if (matrix->type == INTEGER) {
-        WITH_CONSTANT_BITS(widen_codes, matrix->bits, matrix, part, input, out)
+    if (has_scales(matrix)) {
+        WITH_CONSTANT_CODING(widen_codes, matrix, matrix, part, input, out)
         return;
     }
     const Operand type = matrix->type;

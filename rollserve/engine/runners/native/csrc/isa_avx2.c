@@ -24,6 +24,10 @@ INLINE vf multiply_add(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vf maximum(vf a, vf b) { return _mm256_max_ps(a, b); }
 INLINE vf load_float16(const void *source) { return _mm256_cvtph_ps(_mm_loadu_si128(source)); }
 INLINE vf load_bfloat16(const void *source) { return (vf)((vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(source)) << 16); }
+INLINE vf load_float8(const void *source) {
+    const __m128i shifted = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(source)), 7);
+    return _mm256_cvtph_ps(shifted & _mm_set1_epi16((int16_t)FLOAT8_BITS));
+}
 INLINE vi load_bytes(const int8_t *source) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)source)); }
 INLINE void store_float16(void *target, vf v) {
     _mm_storeu_si128(target, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));

@@ -69,6 +69,10 @@ INLINE vi load_bytes(const int8_t *source) {
     return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(bytes))));
 }
 
+INLINE vf load_float8(const void *source) {
+    return vcvt_f32_f16(vreinterpret_f16_s16(vmovn_s32(load_bytes(source) * 128 & FLOAT8_BITS)));
+}
+
 INLINE void store_bytes(int8_t *target, vi v) {
     int16x4_t words = vmovn_s32(v);
     int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));

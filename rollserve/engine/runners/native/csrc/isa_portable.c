@@ -34,6 +34,11 @@ INLINE vf load_float16(const void *source) {
     return (vf)((vu)blend(magnitude < 0x400, subnormal, (vf)normal) | (half & 0x8000) << 16);
 }
 
+INLINE vf load_float8(const void *source) {
+    const vhalves halves = __builtin_convertvector(load_bytes(source) * 128 & FLOAT8_BITS, vhalves);
+    return load_float16(&halves);
+}
+
 INLINE void store_bytes(int8_t *target, vi v) {
     for (int lane = 0; lane < LANES; lane++) target[lane] = (int8_t)v[lane];
 }

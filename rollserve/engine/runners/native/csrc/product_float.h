@@ -82,9 +82,48 @@ static void multiply_floats(const Product *product, Part part, StripRow *out) {
     }
 }
 
+/* Adds the products of one or two rows, for which the weights go from the codes straight into registers. */
+INLINE void coded_tile(int rows, Coding coding, const Product *product, Part part, StripRow *out) {
+    const Matrix *matrix = product->matrix;
+    const int vectors = 4, width = vectors * LANES;
+    const size_t stride = product->input_stride;
+    Widener storage, *widener = &storage;
+    begin_widening(matrix, widener);
+    for (int k = 0; k < matrix->num_inputs; k += GROUP) {
+        const char *slices = weights_at(matrix, part.strip, k);
+        load_group(coding, part.strip, k, widener);
+        for (int column = 0; column < STRIP; column += width) {
+            const float *x = product->input + part.first_row * stride + k;
+            Tile sums;
+            FOR_TILE(r, rows, v, vectors) sums[r][v] = load(&out[r][column + v * LANES]);
+            for (unsigned pair = 0; pair < QUADS / 2; pair++) UNROLL for (int odd = 0; odd < 2; odd++) {
+                if (!odd) prefetch_codes(bits_of(coding), matrix, part, k, column + pair * LANES, LANES);
+                UNROLL for (int v = 0; v < vectors; v++) {
+                    vf weights[4];
+                    widen_quad(coding, widener, slices, 2 * pair + odd, column + v * LANES, weights);
+                    FOR_TILE(i, 4, r, rows) sums[r][v] = multiply_add(splat(x[r * stride + i]), weights[i], sums[r][v]);
+                }
+                x += 4;
+                FINISH_STEP(widener);
+            }
+            FOR_TILE(r, rows, v, vectors) store(&out[r][column + v * LANES], sums[r][v]);
+        }
+    }
+}
+
+INLINE void multiply_coded(Coding coding, const Product *product, Part part, StripRow *out) {
+    if (part.num_rows == 1) coded_tile(1, coding, product, part, out);
+    else coded_tile(2, coding, product, part, out);
+}
+
+/* Many rows share the work of widening the weights into the L1 cache. Either way, each sum has the same bits. */
 static void multiply_widened(const Product *product, Part part, StripRow *out) {
     const Matrix *matrix = product->matrix;
     const bool in_pairs = matrix->activations == BFLOAT16;
+    if (!in_pairs && part.num_rows <= 2) {
+        WITH_CONSTANT_CODING(multiply_coded, matrix, product, part, out)
+        return;
+    }
     _Alignas(LINE) StripRow slices[WIDENED_DEPTH];
     const Pass pass = {(char *)slices, (char *)(slices + WIDENED_DEPTH / (in_pairs ? 2 : 1)), (char *)slices};
     for (int k = 0; k < matrix->num_inputs; k += WIDENED_DEPTH) {

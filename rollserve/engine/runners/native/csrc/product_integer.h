@@ -56,9 +56,9 @@ INLINE void integer_tile(int bits, const Product *product, Part part, StripRow *
         for (int column = 0; column < STRIP; column += HELD_VECTORS * LANES) {
             HeldGroup held;
             held.factors = &factors, held.column = column, held.has_offsets = false;
-            UNROLL for (int v = 0; v < HELD_VECTORS; v++)
-                load_levels(bits, &matrix, weights_at(&matrix, part.strip, k) + 4 * (column + v * LANES),
-                            held.quads[v]);
+            const char *slices = weights_at(&matrix, part.strip, k) + 4 * column;
+            FOR_TILE(v, HELD_VECTORS, q, QUADS)
+                held.quads[v][q] = load_levels(bits, &matrix, slices + 4 * v * LANES, q);
             prefetch_codes(bits, &matrix, part, k, column, HELD_VECTORS * LANES);
             if (has_halves) {
                 held.has_offsets = matrix.offset.values;

@@ -7,7 +7,7 @@
 #else
 #define INLINE static inline /* Inlining every shape of tile would make a build for sanitizers take minutes. */
 #endif
-#define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL _Pragma("GCC unroll 16")
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
@@ -29,6 +29,9 @@ INLINE float max_of_lanes(vf v);
 INLINE float sum_of_lanes(vf v);
 INLINE vf load_float16(const void *source);
 INLINE vf load_bfloat16(const void *source);
+/* FLOAT8 numbers over FLOAT8_FACTOR: their sign, and their other bits shifted by 7, make a float16. */
+INLINE vf load_float8(const void *source);
+enum { FLOAT8_FACTOR = 256, FLOAT8_BITS = 0xbf80 };
 INLINE vi load_bytes(const int8_t *source);
 INLINE void store_float16(void *target, vf v);
 /* Stores the low byte of each lane. */
@@ -67,17 +70,6 @@ INLINE vf load(const void *source) {
 INLINE void store(void *target, vf v) { memcpy(target, &v, sizeof v); }
 
 INLINE vf to_floats(vi v) { return __builtin_convertvector(v, vf); }
-
-/* FLOAT8 numbers over FLOAT8_FACTOR. Their bits are moved into those of float16, whose exponent is wider by one. */
-INLINE vf load_float8(const void *source) {
-    typedef int8_t Bytes __attribute__((vector_size(LANES)));
-    typedef int16_t Halves __attribute__((vector_size(2 * LANES)));
-    Bytes bytes;
-    memcpy(&bytes, source, sizeof bytes);
-    const Halves halves = __builtin_convertvector(bytes, Halves) * 128 & (int16_t)0xbf80;
-    return load_float16(&halves);
-}
-#define FLOAT8_FACTOR 256.f
 
 INLINE vf blend(vi mask, vf if_set, vf otherwise) { return (vf)((mask & (vi)if_set) | (~mask & (vi)otherwise)); }
 
