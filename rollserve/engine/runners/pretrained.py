@@ -39,10 +39,8 @@ def load_pretrained(
         options["device_map"] = "auto"
     if getattr(config, "attn_logit_softcapping", None):  # transformers' default attention leaves the cap out.
         options["attn_implementation"] = "eager"
-    loader, is_ours = (
-        auto_class or _generating_class(config),
-        widening.is_read_by_us(config, weights, on_gpu=num_gpus > 0),
-    )
+    loader = auto_class or _generating_class(config)
+    is_ours = widening.is_read_by_us(config, weights, on_gpu=num_gpus > 0)
     if bitsandbytes_bits:
         options["quantization_config"] = _bitsandbytes(bitsandbytes_bits, _dtype_of(options["dtype"], config))
     if num_gpus == 1 and (bitsandbytes_bits or (weights.method and not is_ours)):  # Packed layers cannot be moved.

@@ -57,7 +57,8 @@ class Weights:
 
     @property
     def is_quantized(self) -> bool:
-        return bool(self.quantized) or self.method not in (None, "gguf")
+        """If the tensors cannot be read, the config's word counts."""
+        return bool(self.quantized or self.unknown_layout or (self.method and self.tensors is None))
 
     @property
     def is_pickled(self) -> bool:

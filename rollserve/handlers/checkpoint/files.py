@@ -23,7 +23,7 @@ from rollserve.engine.runners import pretrained
 from rollserve.engine.runners.widening import library_problem
 from rollserve.engine.weights import safetensors, vision
 from rollserve.engine.weights.files import Weights, quantization_of, read_weights, weight_files, with_layers
-from rollserve.engine.weights.quantized.methods import GPU_LAYOUTS
+from rollserve.engine.weights.quantized.methods import GPU_LAYOUTS, method_of
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import GenerationBackend, LoadContext
 from rollserve.handlers.checkpoint.generation import GenerationDefaults, generation_defaults
@@ -61,7 +61,7 @@ class Checkpoint:
             )
         raw = read_json(self.folder / "config.json", dict)
         beside = (read_json(self.folder / name, dict) for name in _QUANTIZATION_FILES)
-        if not quantization_of(raw) and (quantization := next(filter(None, beside), None)):
+        if not quantization_of(raw) and (quantization := next((e for e in beside if method_of(e) != "none"), None)):
             raw["quantization_config"] = quantization
         return raw
 

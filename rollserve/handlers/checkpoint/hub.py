@@ -46,12 +46,16 @@ class ModelSource:
         self._commit = self._settings.revision
         self.name = self._settings.model_id or context.model.folder or ""
         self.gguf_files: list[str] = []  # the model's, if it is a GGUF file, once fetch_config() has chosen them
-        self._folder = Path(self.name) if os.path.isdir(self.name) else None  # noqa: PTH112
-        on_hub = None if self._folder else gguf.on_hub(self.name)
-        self._repository, self._choice = on_hub[0] if on_hub else self.name, on_hub and on_hub[1]
         self._finds_gguf = finds_gguf
-        if gguf.is_gguf(self.name) and os.path.isfile(self.name):  # noqa: PTH113
+        self._folder: Path | None = None
+        self._repository = self.name
+        self._choice: str | None = None  # of a GGUF file, by its name or its type
+        if os.path.isdir(self.name):  # noqa: PTH112
+            self._folder = Path(self.name)
+        elif gguf.is_gguf(self.name) and os.path.isfile(self.name):  # noqa: PTH113
             self._folder, self._choice = Path(self.name).parent, Path(self.name).name
+        elif on_hub := gguf.on_hub(self.name):
+            self._repository, self._choice = on_hub
         self._token = os.environ.get("HF_API_TOKEN")  # the SageMaker toolkit's name; the Hub's client knows the rest
         if self._folder is None and (gguf.is_gguf(self._repository) or not is_hub_id(self._repository)):
             raise self._settings.refusal(
@@ -187,7 +191,7 @@ class ModelSource:
             ) from error
         except errors.RepositoryNotFoundError as error:
             raise StartupError(
-                f"There is no folder {self.name}, and the Hub has no such model that this server may see. "
+                f"There is no folder or file {self.name}, and the Hub has no such model that this server may see. "
                 "Check the spelling; for a private model, set HF_TOKEN."
             ) from error
         except errors.RevisionNotFoundError as error:

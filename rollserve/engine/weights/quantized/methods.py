@@ -26,8 +26,8 @@ METHODS = {
 GPU_LAYOUTS = ("marlin", "gptq_marlin_24", "squeezellm")  # Only vLLM has ever read these.
 
 # These say how to round activations and the KV cache, which we compute more exactly than that.
-_FOR_ACTIVATIONS = re.compile(r"\.(input|output|kv|[qkv]|prob)_(scale|scale_ub|zero_point)$")
-_OF_A_LAYER = re.compile(r"\.(qweight|qzeros|scales|g_idx|SCB|weight[._][\w.]+)$")
+_FOR_ACTIVATIONS = re.compile(r"\.(activation|input|output|kv|[qkv]|prob)_(scale|scale_ub|zero_point)$")
+_OF_A_LAYER = re.compile(r"\.(qweight|qzeros|scales|g_idx|SCB|weight_(packed|scale|zero_point|g_idx)\w*|weight\..+)$")
 _SCALES = (".weight_scale", ".weight_scale_inv", ".qzeros", ".SCB", ".weight.absmax")
 
 
