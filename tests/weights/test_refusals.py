@@ -131,6 +131,14 @@ def test_an_old_checkpoint_of_autogptq(copy_of):
     assert load_backend(context_for(folder)).engine.runner.description.startswith("GPTQ int4 weights")
 
 
+@pytest.mark.parametrize("content", ['{"bits": 4, "desc_act": false}', '{"something": "else"}'])
+def test_such_a_file_beside_float_weights_changes_nothing(copy_of, content):
+    ((folder := copy_of("floats")) / "quantize_config.json").write_text(content)
+    assert load_backend(context_for(folder, OPTION_QUANTIZE="int8")).engine.runner.description.startswith(
+        "int8 weights"
+    )
+
+
 @pytest.mark.parametrize("name", WRITERS)
 def test_random_damage_is_refused_or_harmless(originals, tmp_path, name):
     changes = [

@@ -138,7 +138,7 @@ def _plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> Backen
     from rollserve.handlers.huggingface.pipelines import plan_pipeline  # The native runner is spared this slow import.
 
     model.check_quantization()
-    bits = plan_bitsandbytes(model, context.model.settings, is_pipeline=True)
+    bits = plan_bitsandbytes(model, context, is_pipeline=True)
     pipeline = plan_pipeline(task, model, context)
     context.notes.begin("weights")
     options = replace(_engine_options(context), bitsandbytes_bits=bits)
@@ -155,7 +155,7 @@ def _plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> Backen
 def _plan_encoder(task: str, model: Checkpoint, onnx_file: str | None, context: LoadContext) -> BackendPlan:
     from rollserve.handlers.huggingface.encoders.plan import plan_encoder
 
-    plan_bitsandbytes(model, context.model.settings, is_pipeline=False)
+    plan_bitsandbytes(model, context, is_pipeline=False)
     encoder, raw = plan_encoder(task, model, onnx_file, context), read_json(model.folder / "config.json", dict)
     config = PretrainedConfig(dtype=raw.get("dtype") or raw.get("torch_dtype"))
     config = model.config if encoder.computer.weights.method else config

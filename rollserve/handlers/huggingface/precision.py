@@ -12,6 +12,7 @@ from rollserve.engine.plan import EngineOptions, EnginePlan, plan_engine
 from rollserve.engine.precision import QUANTIZED, Precision
 from rollserve.engine.runners.native.arithmetic import Arithmetic
 from rollserve.engine.runners.widening import packing_library
+from rollserve.engine.weights.tensor import Quantized
 from rollserve.handlers.backend import LoadContext
 from rollserve.handlers.checkpoint.files import Checkpoint
 from rollserve.handlers.checkpoint.quantization import asked_at_load
@@ -39,10 +40,11 @@ def plan_generation(model: Checkpoint, options: EngineOptions, context: LoadCont
     plan = plan_engine(config, weights, options)
     if asked and asked.nearest and plan.runner == "native":
         plan = replace(plan, options=replace(options, precision=replace(options.precision, weights=asked.nearest)))
-        _tell(settings, logging.INFO, f"the weights are quantized to {asked.nearest}, which is our nearest format")
-        context.notes.ok(f"{settings.quantization} means {asked.nearest} here")
+        context.notes.ok(
+            f"{_setting(settings)}: the weights are quantized to {asked.nearest}, which is our nearest format"
+        )
     elif asked:
-        plan = replace(plan, options=replace(options, bitsandbytes_bits=_without_native(asked, settings, plan.runner)))
+        plan = replace(plan, options=replace(options, bitsandbytes_bits=_without_native(asked, context, plan.runner)))
     if plan.runner != "native":
         warn_of(settings, PRECISION_FIELDS, f"the {plan.runner} runner")
     elif settings.compute_dtype == "bf16" and not Arithmetic.choose(Precision(compute="bf16")).has_bfloat16:
@@ -50,30 +52,31 @@ def plan_generation(model: Checkpoint, options: EngineOptions, context: LoadCont
     return plan
 
 
-def plan_bitsandbytes(model: Checkpoint, settings: ModelSettings, *, is_pipeline: bool) -> int:
+def plan_bitsandbytes(model: Checkpoint, context: LoadContext, *, is_pipeline: bool) -> int:
     """For a model without a rolling batch, the bits to which bitsandbytes quantizes it, or 0."""
-    if not (asked := _asked(model, settings)):
+    if not (asked := _asked(model, context.model.settings)):
         return 0
-    return _without_native(asked if is_pipeline else Meaning(), settings, "pipeline")
+    return _without_native(asked if is_pipeline else Meaning(), context, "pipeline")
 
 
 def warn_of_widening(plan: EnginePlan) -> None:
     if not (tensors := sizing.widened(plan)):
         return
     kinds = ", ".join(sorted({tensor.dtype for tensor in tensors}))
-    if plan.runner == "native":
-        why = f"no kernel for {kinds} in groups like those of {tensors[0].name}"
-        remedy = "Serve a copy in another format to avoid that."
-    else:
-        library = packing_library(plan.weights, on_gpu=plan.options.num_gpus > 0)
-        why, remedy = f"no kernel for {kinds}", "option.entryPoint=vllm can keep them packed."
-        remedy = f"Install {library} to keep them packed." if library else remedy
-        remedy = "The native runner keeps them packed, on a CPU." if plan.weights.method == "gguf" else remedy
     stored, size = sum(tensor.num_bytes for tensor in tensors), sizing.widened_bytes(plan, tensors)
     logger.warning(
-        "The %s runner has %s, so %d quantized tensors are widened from %.0f MB to %.0f MB. %s",
-        *(plan.runner, why, len(tensors), stored / sizing.MB, size / sizing.MB, remedy),
+        "The %s runner has no kernel for this %s, so %d quantized tensors are widened from %.0f MB to %.0f MB. %s",
+        *(plan.runner, kinds, len(tensors), stored / sizing.MB, size / sizing.MB, _how_to_stay_packed(plan, tensors)),
     )
+
+
+def _how_to_stay_packed(plan: EnginePlan, tensors: list[Quantized]) -> str:
+    if plan.runner == "native":
+        return f"The first is {tensors[0].name}. Serve a copy in another type, or with larger groups, to avoid that."
+    if plan.weights.method == "gguf":
+        return "Only the native runner keeps them packed, on a CPU."
+    library = packing_library(plan.weights, on_gpu=plan.options.num_gpus > 0)
+    return f"Install {library} to keep them packed." if library else "option.entryPoint=vllm can keep them packed."
 
 
 def warn_of(settings: ModelSettings, fields: Iterable[str], where: str) -> None:
@@ -88,19 +91,20 @@ def _asked(model: Checkpoint, settings: ModelSettings) -> Meaning | None:
     return asked_at_load(settings, kinds, is_quantized=bool(kinds) and model.weights.is_quantized, name=model.name)
 
 
-def _without_native(asked: Meaning, settings: ModelSettings, runner: str) -> int:
+def _without_native(asked: Meaning, context: LoadContext, runner: str) -> int:
     """Quantizing only saves memory and time, so a model that nothing here can quantize still serves."""
+    setting = _setting(context.model.settings)
     if asked.bitsandbytes_bits and find_spec("bitsandbytes"):
-        _tell(settings, logging.INFO, f"bitsandbytes quantizes the weights to {asked.bitsandbytes_bits} bits")
+        context.notes.ok(f"{setting}: bitsandbytes quantizes the weights to {asked.bitsandbytes_bits} bits")
         return asked.bitsandbytes_bits
     remedy = " Install bitsandbytes to have them quantized." if asked.bitsandbytes_bits else ""
-    _tell(settings, logging.WARNING, f"the {runner} runner has no such format, so the weights stay floats.{remedy}")
+    logger.warning("%s: the %s runner has no such format, so the weights stay floats.%s", setting, runner, remedy)
     return 0
 
 
-def _tell(settings: ModelSettings, level: int, text: str) -> None:
+def _setting(settings: ModelSettings) -> str:
     entry = settings.given[settings.quantization_field]
-    logger.log(level, "%s: %s: %s", entry.source, entry.shown, text)
+    return f"{entry.source}: {entry.shown}"
 
 
 def _cache_type(settings: ModelSettings) -> str:
