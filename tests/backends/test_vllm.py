@@ -46,9 +46,12 @@ def test_our_own_settings_reach_it(arguments):
     assert (args.enforce_eager, args.kv_cache_memory_bytes) == (True, 2 << 20)
 
 
-def test_djls_names_for_bitsandbytes_become_vllms(arguments):
+def test_djls_names_for_bitsandbytes_become_vllms(arguments, monkeypatch):
     for options in ({"quantize": "bitsandbytes8"}, {"load_in_4bit": True}):
         assert arguments(**options).quantization == "bitsandbytes"
+    monkeypatch.setattr("vllm.model_executor.layers.quantization.QUANTIZATION_METHODS", ["awq"])
+    with pytest.raises(StartupError, match=r"load_in_4bit=.*pip install vllm-bnb-plugin"):
+        arguments(load_in_4bit=True)
 
 
 def test_on_ray_the_degrees_count_the_clusters_gpus(arguments, monkeypatch):

@@ -19,6 +19,7 @@ from rollserve.handlers.vendor.model import DTYPE_NAMES, dtype_name
 
 VLLM = Library("vllm", "vllm", "LLMEngine", extra_remedy("vllm"))
 _METHODS = dataclasses.replace(VLLM, module="vllm.model_executor.layers.quantization", probe="QUANTIZATION_METHODS")
+_PLUGINS = dataclasses.replace(VLLM, module="vllm.plugins", probe="load_general_plugins")
 _RAY = Library("ray", "ray", "init", "Install it on every machine of the cluster, with `pip install ray`.")
 
 _FIXED = {
@@ -62,11 +63,15 @@ def _quantization(settings: ModelSettings) -> str | None:
     """vLLM has one name for both of bitsandbytes' widths."""
     if (value := settings.quantization) is None:
         return None
+    _PLUGINS.load().load_general_plugins()  # They add methods.
     methods = _METHODS.load().QUANTIZATION_METHODS
-    if value.startswith("bitsandbytes") and value in MEANINGS and "bitsandbytes" in methods:
-        return "bitsandbytes"
-    settings.require_quantize_in(*methods)
-    return value
+    if not (value.startswith("bitsandbytes") and value in MEANINGS):
+        settings.require_quantize_in(*methods)
+        return value
+    if "bitsandbytes" not in methods:
+        problem = f"{VLLM.label} has bitsandbytes only as a plug-in. Run `pip install vllm-bnb-plugin`."
+        raise settings.refusal(settings.quantization_field, problem)
+    return "bitsandbytes"
 
 
 def _speculative_config(context: LoadContext) -> dict[str, Any] | None:
