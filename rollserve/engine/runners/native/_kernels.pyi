@@ -1,7 +1,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from rollserve.engine.runners.native.architecture import Architecture
+from rollserve.engine.runners.architecture import Architecture
 from rollserve.engine.runners.native.arithmetic import Arithmetic
 from rollserve.engine.runners.native.packing import Matrix
 from rollserve.engine.runners.native.weights import PackedWeights

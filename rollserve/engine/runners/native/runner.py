@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from transformers import PretrainedConfig
 
 from rollserve.engine.precision import EXACT, Precision
+from rollserve.engine.runners.architecture import Architecture, describe
 from rollserve.engine.runners.base import Runner, UnsupportedModelError
 from rollserve.engine.runners.memory import reserve
-from rollserve.engine.runners.native.architecture import Architecture, describe
 from rollserve.engine.runners.native.arithmetic import Arithmetic
 from rollserve.engine.runners.native.formats import Type
 from rollserve.engine.runners.native.packing import Packer

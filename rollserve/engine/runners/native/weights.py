@@ -6,10 +6,10 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from rollserve.engine.runners.architecture import Architecture, LayerShape
 from rollserve.engine.runners.base import UnsupportedModelError
-from rollserve.engine.runners.native.architecture import Architecture, LayerShape
+from rollserve.engine.runners.families import Mlp
 from rollserve.engine.runners.native.arithmetic import Role
-from rollserve.engine.runners.native.families import Mlp
 from rollserve.engine.runners.native.linear import Linear
 from rollserve.engine.runners.native.packing import Matrix, Packer
 from rollserve.engine.weights.files import Weights

@@ -1,4 +1,4 @@
-"""The exact shape of one model, as the native runner computes it."""
+"""The exact shape of one model, as our own kernels compute it on a CPU or a GPU."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from transformers import PretrainedConfig
 
 from rollserve.engine.runners import rope
 from rollserve.engine.runners.base import UnsupportedModelError
-from rollserve.engine.runners.native.families import FAMILIES, Family
+from rollserve.engine.runners.families import FAMILIES, Family
 from rollserve.engine.weights.tensor import Floats
 
 _IS_GELU = {"silu": False, "swish": False, "gelu_pytorch_tanh": True, "gelu_new": True}
@@ -25,7 +25,7 @@ class LayerShape(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """csrc/model.c reads these fields by name."""
+    """native/csrc/model.c reads these fields by name."""
 
     family: Family
     layers: tuple[LayerShape, ...]

@@ -1,4 +1,4 @@
-"""The table of model families that the native runner computes, each by how it departs from Llama."""
+"""The table of model families that our own kernels compute, each by how it departs from Llama."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
