@@ -1,7 +1,7 @@
 """Times the engine on one device against transformers' `generate`, and against the limit that memory bandwidth sets.
 
-The model has random weights and the shape of a real one, so nothing is downloaded. Both run in this process, greedily,
-on a batch of distinct prompts that start together.
+The model has random weights and the shape of a real one, so nothing is downloaded. Both run in this process, on a
+batch of distinct prompts that start together.
 """
 
 import argparse
@@ -29,8 +29,11 @@ _PREFILL_TOKENS = 2048  # a step's worth, as on a GPU by default
 _FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 SHAPES = {
     "llama-8b": dict(zip(_FIELDS, (128_256, 4096, 14_336, 32, 32), strict=True), num_key_value_heads=8),
+    "llama-1b": dict(zip(_FIELDS, (128_256, 2048, 8192, 16, 32), strict=True), num_key_value_heads=8),
+    "smollm-135m": dict(zip(_FIELDS, (49_152, 576, 1536, 30, 9), strict=True), num_key_value_heads=3),
     "tiny": dict(zip(_FIELDS, (512, 64, 128, 2, 4), strict=True), num_key_value_heads=2),
 }
+_SAMPLED = {"temperature": 0.8, "top_p": 0.9, "top_k": 0, "repetition_penalty": 1.1}
 
 Generate = Callable[[torch.Tensor], list[float]]  # from prompts to the times by which each has had 1, 2, ... tokens
 
@@ -66,7 +69,8 @@ def read_bandwidth(device: torch.device) -> float:
     return array.nbytes / min(durations)
 
 
-def with_transformers(model: PreTrainedModel, num_tokens: int, prompts: torch.Tensor) -> list[float]:
+def with_transformers(model: PreTrainedModel, options: argparse.Namespace, prompts: torch.Tensor) -> list[float]:
+    """With a static cache, `generate` compiles its decode step and runs it as a CUDA graph."""
     times: list[float] = []
 
     class Clock:
@@ -76,17 +80,20 @@ def with_transformers(model: PreTrainedModel, num_tokens: int, prompts: torch.Te
         def end(self) -> None: ...
 
     ids = prompts.to(model.device)
-    model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=num_tokens, streamer=Clock())
+    settings = {"max_new_tokens": options.new_tokens, **({"do_sample": True, **_SAMPLED} if options.sample else {})}
+    cache = "static" if options.peer == "compiled" else None
+    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=Clock(), cache_implementation=cache, **settings)
     return times[1:]  # the first call hands over the prompts
 
 
-def with_engine(engine: Engine, num_tokens: int, prompts: torch.Tensor) -> list[float]:
+def with_engine(engine: Engine, options: argparse.Namespace, prompts: torch.Tensor) -> list[float]:
     """The first prompts decode while the last are computed. They go on, so that every step timed has a full batch."""
     counts = [0] * len(prompts)
+    num_tokens = engine.limits.max_total_tokens - options.prompt_tokens
     for rid, prompt in enumerate(prompts.tolist()):
-        engine.add(rid, prompt, Sampling(max_new_tokens=engine.limits.max_total_tokens - len(prompt)))
+        engine.add(rid, prompt, Sampling(max_new_tokens=num_tokens, seed=rid, **(_SAMPLED if options.sample else {})))
     times: list[float] = []
-    while len(times) < num_tokens:
+    while len(times) < options.new_tokens:
         for delta in engine.step():
             if delta.finish:
                 raise SystemExit(delta.error or "The batch does not fit the KV cache. Lower --batch-sizes.")
@@ -103,6 +110,8 @@ def measure(generate: Generate, batch_size: int, options: argparse.Namespace) ->
     runs = []
     for _ in range(1 + options.runs):
         prompts = torch.randint(SHAPES[options.shape]["vocab_size"], (batch_size, options.prompt_tokens))
+        if options.device == "cuda":
+            torch.cuda.synchronize()  # The engine may have started one more step for the last run.
         start = time.perf_counter()
         first, *rest = generate(prompts)
         runs.append(Rates(prompts.numel() / (first - start), batch_size * len(rest) / (rest[-1] - first)))
@@ -117,6 +126,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--sample", action="store_true", help="use top-p and a repetition penalty, instead of greedy")
+    parser.add_argument("--peer", choices=["compiled", "eager", "none"], default="compiled", help="how `generate` runs")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args(arguments)
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -135,12 +146,14 @@ def main(arguments: list[str] | None = None) -> None:
         model = random_model(options.shape, getattr(torch, options.dtype) if on_gpu else torch.float32)
     mean_length = options.prompt_tokens + options.new_tokens // 2
     limits = [size * bandwidth / bytes_per_step(model, size * mean_length) for size in sizes]
-    peer = [measure(functools.partial(with_transformers, model, options.new_tokens), size, options) for size in sizes]
+    generate = functools.partial(with_transformers, model, options)
+    peer = [None if options.peer == "none" else measure(generate, size, options) for size in sizes]
 
     with tempfile.TemporaryDirectory() as folder:  # the engine is built from a checkpoint, as it is in a server
         model.save_pretrained(folder)
         config = model.config
-        del model
+        del model, generate
+        torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()
         num_prefill_steps = -(-max(sizes) * options.prompt_tokens // _PREFILL_TOKENS)
@@ -154,14 +167,17 @@ def main(arguments: list[str] | None = None) -> None:
         )
         plan = plan_engine(config, read_weights(Path(folder), vars(config)), engine_options)
         engine = build_engine(plan)
-        ours = [measure(functools.partial(with_engine, engine, options.new_tokens), size, options) for size in sizes]
+        ours = [measure(functools.partial(with_engine, engine, options), size, options) for size in sizes]
 
     name = torch.cuda.get_device_name() if on_gpu else "CPU"
     print(f"\n{options.shape}, {engine.runner.description}. {name}, reading {bandwidth / 1e9:.0f} GB/s. Tokens/s:\n")
     print("| Batch | Prefill, `generate` | Prefill | Decode, `generate` | Decode | Bandwidth limit | Of the limit |")
     print("|---" * 7 + "|")
     for size, theirs, own, limit in zip(sizes, peer, ours, limits, strict=True):
-        phases = [f"{base:.0f} | {rate:.0f} ({rate / base:.1f}x)" for base, rate in zip(theirs, own, strict=True)]
+        phases = [
+            f"{theirs[phase]:.0f} | {rate:.0f} ({rate / theirs[phase]:.1f}x)" if theirs else f"| {rate:.0f}"
+            for phase, rate in enumerate(own)
+        ]
         print(f"| {size} | {' | '.join(phases)} | {limit:.0f} | {own.decode / limit:.0%} |")
 
 

@@ -41,7 +41,7 @@ class BlockPool:
         end = (index + 1) * BLOCK_SIZE
         if not self._share_prefixes or end > sequence.next_logits_position:
             return False
-        rivals = (other for other in running if other.num_computed < end <= len(other.token_ids))
+        rivals = (other for other in running if other.num_computed < end <= other.num_known)
         return any(_block_key(other, index) == _block_key(sequence, index) for other in rivals)
 
     def admit(self, sequence: Sequence, num_spare: int) -> bool:
@@ -72,7 +72,7 @@ class BlockPool:
         """Offers the blocks that positions `start` to `end` complete to other sequences."""
         if not self._share_prefixes:
             return
-        for index in range(start // BLOCK_SIZE, end // BLOCK_SIZE):
+        for index in range(start // BLOCK_SIZE, min(end, sequence.num_known) // BLOCK_SIZE):
             key, block = _block_key(sequence, index), sequence.block_table[index]
             if self._block_by_key.setdefault(key, block) == block:
                 self._key_by_block[block] = key

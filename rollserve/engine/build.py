@@ -11,6 +11,7 @@ from rollserve import host
 from rollserve.engine import sizing
 from rollserve.engine.blocks import BlockPool
 from rollserve.engine.interface import Limits
+from rollserve.engine.overlapped import OverlappedEngine
 from rollserve.engine.plan import EngineOptions, EnginePlan, SpeculationPlan, require_paged
 from rollserve.engine.rolling import RollingBatchEngine
 from rollserve.engine.runners import pretrained
@@ -78,6 +79,8 @@ def build_engine(
         max_total_tokens=window * num_windows,
         continues_prompt=not plan.config.is_encoder_decoder,
     )
+    if isinstance(runner, DeviceRunner) and runner.can_draw:
+        return OverlappedEngine(runner, scheduler, limits)
     return RollingBatchEngine(runner, scheduler, limits, speculator)
 
 

@@ -5,19 +5,20 @@ import time
 from dataclasses import dataclass, field, replace
 
 from rollserve.engine.interface import Constraint, Delta, Limits, Score, Usage
-from rollserve.engine.runners.base import DeviceRunner, Runner
-from rollserve.engine.sampler import Draw, Drawn, Floats, Sampler, require_finite, score
+from rollserve.engine.runners.base import Runner
+from rollserve.engine.sampler import Floats, Sampler, score
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.sequence import Chunk, Sequence
 from rollserve.engine.speculation.speculator import Speculator
 from rollserve.errors import GenerationError, InvalidRequestError
 from rollserve.sampling import Sampling
 
-_PAUSE_S = 0.001
+PAUSE_S = 0.001
+REQUEST_ERRORS = (GenerationError, InvalidRequestError)  # These end one request, and not the step.
 
 
 @dataclass(slots=True)
-class _Request:
+class LiveRequest:
     sequence: Sequence
     sampling: Sampling
     sampler: Sampler
@@ -37,8 +38,7 @@ class RollingBatchEngine:
         self.scheduler = scheduler
         self.limits = replace(limits, can_resume=True)
         self._speculator = speculator
-        self._requests: dict[int, _Request] = {}
-        self._device_runner = runner if isinstance(runner, DeviceRunner) else None
+        self._requests: dict[int, LiveRequest] = {}
 
     def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
         if sampling.prompt_logprobs and not self.limits.continues_prompt:
@@ -51,7 +51,7 @@ class RollingBatchEngine:
         sampler = Sampler(sampling, prompt_ids[:num_prompt_tokens] if self.limits.continues_prompt else (), constraint)
         for token in prompt_ids[num_prompt_tokens:]:
             sampler.accept(token)
-        self._requests[rid] = _Request(sequence, sampling, sampler, constraint)
+        self._requests[rid] = LiveRequest(sequence, sampling, sampler, constraint)
         self.scheduler.add(sequence)
 
     def abort(self, rid: int) -> None:
@@ -59,20 +59,16 @@ class RollingBatchEngine:
             self.scheduler.remove(request.sequence)
 
     def step(self) -> list[Delta]:
-        for request in self._requests.values():
-            request.sequence.is_paused = request.must_wait
-        if not (chunks := self.scheduler.schedule()):
-            time.sleep(_PAUSE_S)
+        if not (chunks := self._schedule()):
+            time.sleep(PAUSE_S)
             return []
         if self._speculator:
             self._speculator.extend(chunks, self._num_left)
-        deltas = []
-        for chunk, outcome in zip(chunks, self._run(chunks), strict=True):
-            if chunk.num_logits and (delta := self._commit(chunk, outcome)):
-                deltas.append(delta)
-                if delta.finish:
-                    self.abort(delta.rid)
-        return deltas
+        logits, row, deltas = self.runner.forward(chunks), 0, []
+        for chunk in chunks:
+            if chunk.num_logits:
+                deltas.append(self._commit(chunk, logits[row : (row := row + chunk.num_logits)]))
+        return self._retire(deltas)
 
     def usage(self) -> Usage:
         scheduler, blocks, speculator = self.scheduler, self.scheduler.blocks, self._speculator
@@ -87,36 +83,26 @@ class RollingBatchEngine:
     def _num_left(self, sequence: Sequence) -> int:
         return self._requests[sequence.rid].sampling.max_new_tokens - sequence.num_generated
 
-    def _run(self, chunks: list[Chunk]) -> list[Drawn | Floats]:
-        """Returns each chunk's logits, or the token that the device drew."""
-        if self._device_runner:
-            return self._device_runner.forward_and_draw(chunks, [self._draw_for(chunk) for chunk in chunks])
-        logits, row = self.runner.forward(chunks), 0
-        return [logits[row : (row := row + chunk.num_logits)] for chunk in chunks]
+    def _schedule(self) -> list[Chunk]:
+        for request in self._requests.values():
+            request.sequence.is_paused = request.must_wait
+        return self.scheduler.schedule()
 
-    def _draw_for(self, chunk: Chunk) -> Draw | None:
-        if chunk.num_logits != 1 or chunk.sequence.num_pending:  # No token is due, or prompt tokens need scores too.
-            return None
-        return self._requests[chunk.sequence.rid].sampler.as_draw(position=chunk.end)
+    def _retire(self, deltas: list[Delta | None]) -> list[Delta]:
+        """Drops the requests that these deltas finish, and returns the deltas."""
+        for delta in deltas:
+            if delta and delta.finish:
+                self.abort(delta.rid)
+        return [delta for delta in deltas if delta]
 
-    def _commit(self, chunk: Chunk, outcome: Drawn | Floats) -> Delta | None:
+    def _commit(self, chunk: Chunk, logits: Floats) -> Delta | None:
         request = self._requests[chunk.sequence.rid]
         try:
-            if isinstance(outcome, Drawn):
-                return self._take_drawn(request, outcome)
-            if chunk.draft_ids:
-                return self._verify_draft(request, chunk, outcome)
-            return self._take_logits(request, chunk, outcome)
-        except (GenerationError, InvalidRequestError) as error:
-            is_invalid = isinstance(error, InvalidRequestError)
-            return Delta(chunk.sequence.rid, finish="error", error=str(error), is_invalid=is_invalid)
+            return (self._verify_draft if chunk.draft_ids else self._take_logits)(request, chunk, logits)
+        except REQUEST_ERRORS as error:
+            return failure(chunk.sequence, error)
 
-    def _take_drawn(self, request: _Request, drawn: Drawn) -> Delta:
-        require_finite(drawn.best_logit)
-        request.sampler.accept(drawn.token)
-        return self._extend(request, drawn.token, Score(drawn.logprob) if request.sampling.logprobs else None)
-
-    def _take_logits(self, request: _Request, chunk: Chunk, logits: Floats) -> Delta | None:
+    def _take_logits(self, request: LiveRequest, chunk: Chunk, logits: Floats) -> Delta | None:
         """Each row of `logits` predicts the token after its own: a prompt token to score, or a new one to choose."""
         sequence, sampling = request.sequence, request.sampling
         known_ids = sequence.token_ids[chunk.end - chunk.num_logits + 1 : chunk.end + 1]
@@ -124,11 +110,11 @@ class RollingBatchEngine:
             request.prompt_scores.append(score(row, token, sampling.num_top_logprobs))
         return None if sequence.num_pending else self._sample(request, logits[-1])
 
-    def _verify_draft(self, request: _Request, chunk: Chunk, logits: Floats) -> Delta:
+    def _verify_draft(self, request: LiveRequest, chunk: Chunk, logits: Floats) -> Delta:
         """Samples as it would without a draft, and goes on to the next row for as long as the draft had that token."""
         deltas = [self._sample(request, logits[0])]
         # After an error the tokens so far are sent, and the next step meets that error again.
-        with contextlib.suppress(GenerationError, InvalidRequestError):
+        with contextlib.suppress(*REQUEST_ERRORS):
             for drafted, row in zip(chunk.draft_ids, logits[1:], strict=True):
                 if deltas[-1].finish or request.sequence.token_ids[-1] != drafted or request.must_wait:
                     break
@@ -140,14 +126,14 @@ class RollingBatchEngine:
         scores = [each for delta in deltas for each in delta.scores]
         return Delta(request.sequence.rid, token_ids, scores, deltas[-1].finish)
 
-    def _sample(self, request: _Request, logits: Floats) -> Delta:
+    def _sample(self, request: LiveRequest, logits: Floats) -> Delta:
         sampling = request.sampling
         token = request.sampler.sample(logits, position=len(request.sequence.token_ids))
         token_score = score(logits, token, sampling.num_top_logprobs) if sampling.logprobs else None
         return self._extend(request, token, token_score)
 
     @staticmethod
-    def _extend(request: _Request, token: int, token_score: Score | None) -> Delta:
+    def _extend(request: LiveRequest, token: int, token_score: Score | None) -> Delta:
         sequence, sampling = request.sequence, request.sampling
         sequence.token_ids.append(token)
         delta = Delta(sequence.rid, [token])
@@ -160,3 +146,7 @@ class RollingBatchEngine:
         elif sequence.num_generated >= sampling.max_new_tokens:
             delta.finish = "length"
         return delta
+
+
+def failure(sequence: Sequence, error: Exception) -> Delta:
+    return Delta(sequence.rid, finish="error", error=str(error), is_invalid=isinstance(error, InvalidRequestError))

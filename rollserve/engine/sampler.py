@@ -18,27 +18,59 @@ Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
 GREEDY_BELOW = 1e-5  # A lower temperature is greedy in effect, and would overflow.
-_FLOAT_MAX = float(np.finfo(np.float32).max)
+FLOAT_MAX = float(np.finfo(np.float32).max)
 _SEGMENT = 256
 _SAMPLE_SHARE = 16  # Top-k first looks at one logit in so many.
 _FIRST_FLOOR = 32  # Top-p first tries a floor this many times as high as a safe one.
 
 
+class Edit(NamedTuple):
+    ids: Ids
+    amounts: Floats | float  # for each id, or for all
+
+
+class Adjustments(NamedTuple):
+    """Changes to some of a row's logits, in the order in which they apply."""
+
+    biases: Edit | None  # are added
+    repetition: Edit | None  # divides a positive logit, and multiplies a negative one
+    penalties: Edit | None  # are added
+    bans: Edit | None  # replace
+
+    def apply(self, logits: Floats) -> Floats:
+        logits = logits.copy()
+        if self.biases:
+            logits[self.biases.ids] += self.biases.amounts
+        if self.repetition:
+            seen, penalty = self.repetition
+            values = logits[seen].astype(np.float64)
+            with np.errstate(over="ignore"):
+                logits[seen] = np.where(values < 0, values * penalty, values / penalty).clip(-FLOAT_MAX, FLOAT_MAX)
+        if self.penalties:
+            logits[self.penalties.ids] += self.penalties.amounts
+        if self.bans:
+            logits[self.bans.ids] = self.bans.amounts
+        return logits
+
+
 class Draw(NamedTuple):
     """All that a device needs, besides a row of logits, to choose a token."""
 
-    temperature: float  # 0 for greedy
-    top_k: int
-    top_p: float
-    min_p: float
-    fraction: float  # how far through the candidates' total weight the token lies, in the order of their ids
-    wants_logprob: bool
+    temperature: float = 0.0  # 0 for greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    fraction: float = 0.0  # how far through the candidates' total weight the token lies, in the order of their ids
+    adjustments: Adjustments | None = None
+    allowed: NDArray[np.bool_] | None = None
+    wants_logprob: bool = False
+    num_top_logprobs: int = 0
 
 
 class Drawn(NamedTuple):
     token: int
     best_logit: float  # The token is valid only if this is finite.
-    logprob: float  # if it was wanted
+    score: Score | None  # if it was wanted
 
 
 class Sampler:
@@ -57,7 +89,8 @@ class Sampler:
     def sample(self, logits: Floats, position: int) -> int:
         """Chooses the token at `position` of the whole sequence. Leaves `logits` as they are."""
         sampling = self._sampling
-        logits = self._adjust(logits)
+        if adjustments := self._adjustments():
+            logits = adjustments.apply(logits)
         if self._constraint:
             allowed = self._constraint.allowed()
             logits = np.where(allowed, logits[: len(allowed)], np.float32(-np.inf))
@@ -71,12 +104,14 @@ class Sampler:
     def as_draw(self, position: int) -> Draw | None:
         """Describes the choice so that a device can make it. Returns None if only `sample` can."""
         sampling = self._sampling
-        if self._constraint or self._adjusts() or sampling.typical_p < 1 or sampling.num_top_logprobs:
+        if sampling.typical_p < 1:
             return None
+        allowed = self._constraint.allowed() if self._constraint else None
+        rest = self._adjustments(), allowed, sampling.logprobs, sampling.num_top_logprobs
         if self._is_greedy:
-            return Draw(0.0, 0, 1.0, 0.0, 0.0, sampling.logprobs)
-        temperature, fraction = min(sampling.temperature, _FLOAT_MAX), uniform(sampling.seed, position)
-        return Draw(temperature, sampling.top_k, sampling.top_p, sampling.min_p, fraction, sampling.logprobs)
+            return Draw(0.0, 0, 1.0, 0.0, 0.0, *rest)
+        temperature, fraction = min(sampling.temperature, FLOAT_MAX), uniform(sampling.seed, position)
+        return Draw(temperature, sampling.top_k, sampling.top_p, sampling.min_p, fraction, *rest)
 
     def accept(self, token: int) -> None:
         """Records the request's next token."""
@@ -87,36 +122,22 @@ class Sampler:
         self._counts[token] = self._counts.get(token, 0) + 1
         self._num_generated += 1
 
-    def _adjusts(self) -> bool:
+    def _adjustments(self) -> Adjustments | None:
         sampling = self._sampling
-        return bool(
-            sampling.logit_bias
-            or sampling.repetition_penalty != 1
-            or sampling.presence_penalty
-            or sampling.frequency_penalty
-            or sampling.no_repeat_ngram_size
-            or (self._num_generated < sampling.min_new_tokens and sampling.stop_token_ids)
-        )
-
-    def _adjust(self, logits: Floats) -> Floats:
-        if not self._adjusts():
-            return logits
-        sampling, logits = self._sampling, logits.copy()
+        biases = repetition = penalties = bans = None
         if sampling.logit_bias:
-            logits[_ids(sampling.logit_bias)] += np.array(list(sampling.logit_bias.values()), np.float32)
+            biases = Edit(_ids(sampling.logit_bias), np.array(list(sampling.logit_bias.values()), np.float32))
         if sampling.repetition_penalty != 1:
-            seen, penalty = _ids(self._seen), sampling.repetition_penalty
-            values = logits[seen].astype(np.float64)
-            with np.errstate(over="ignore"):
-                logits[seen] = np.where(values < 0, values * penalty, values / penalty).clip(-_FLOAT_MAX, _FLOAT_MAX)
+            repetition = Edit(_ids(self._seen), sampling.repetition_penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
             counts = np.array(list(self._counts.values()), np.float32)
-            logits[_ids(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-        if sampling.no_repeat_ngram_size:
-            logits[_repeating(self._history, sampling.no_repeat_ngram_size)] = -np.inf
+            penalties = Edit(_ids(self._counts), -(sampling.presence_penalty + sampling.frequency_penalty * counts))
+        banned = [_repeating(self._history, sampling.no_repeat_ngram_size)] if sampling.no_repeat_ngram_size else []
         if self._num_generated < sampling.min_new_tokens:
-            logits[_ids(sampling.stop_token_ids)] = -np.inf
-        return logits
+            banned.append(_ids(sampling.stop_token_ids))
+        if banned:
+            bans = Edit(np.concatenate(banned), -math.inf)
+        return Adjustments(biases, repetition, penalties, bans) if biases or repetition or penalties or bans else None
 
     def _draw(self, logits: Floats, best: float, fraction: float) -> int:
         """Candidates stay in the order of their ids, so that a rounding error in the logits rarely changes the draw."""
@@ -125,7 +146,7 @@ class Sampler:
         if 0 < sampling.top_k < len(logits):
             candidates = _top_k(logits, sampling.top_k)
             logits = logits[candidates]
-        weights = _relative_weights(logits, best, min(sampling.temperature, _FLOAT_MAX))
+        weights = _relative_weights(logits, best, min(sampling.temperature, FLOAT_MAX))
         if sampling.top_p < 1 or sampling.min_p > 0:
             kept = _nucleus(weights, sampling.top_p, sampling.min_p)
             candidates, weights = kept if candidates is None else candidates[kept], weights[kept]

@@ -67,6 +67,11 @@ class Scheduler:
         """Says that the step computed the sequence's next token too. Only now may its block be published."""
         self._advance(sequence, 1)
 
+    def take_back_last_token(self, sequence: Sequence) -> None:
+        """Says that the logits of the sequence's last token were not used, so a later step must compute them again."""
+        sequence.num_computed -= 1
+        sequence.next_logits_position -= 1
+
     def _decode(self) -> list[Chunk]:
         chunks, index = [], 0
         while index < len(self.running):

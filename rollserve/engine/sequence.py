@@ -12,7 +12,7 @@ def blocks_for(num_tokens: int) -> int:
 @dataclass(slots=True, eq=False)
 class Sequence:
     rid: int
-    token_ids: list[int]  # the prompt, then what has been generated
+    token_ids: list[int]  # the prompt, then what has been generated; a negative last one is still being drawn
     num_prompt_tokens: int
     next_logits_position: int  # Logits are needed from here on. This is the last token, unless the prompt is scored.
     num_computed: int = 0  # tokens whose keys and values are in `block_table`, or will be after the step under way
@@ -25,6 +25,10 @@ class Sequence:
     @property
     def num_generated(self) -> int:
         return len(self.token_ids) - self.num_prompt_tokens
+
+    @property
+    def num_known(self) -> int:
+        return len(self.token_ids) - (self.token_ids[-1] < 0)
 
     @property
     def num_pending(self) -> int:

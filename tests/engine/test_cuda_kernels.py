@@ -12,10 +12,11 @@ import pytest
 import torch
 
 from rollserve.engine.runners.cuda.attention import KernelBatch
-from rollserve.engine.runners.cuda.step import Step
+from rollserve.engine.runners.cuda.device import Chip
+from rollserve.engine.runners.cuda.step import Layout, Step
 from rollserve.engine.runners.paged_attention import PagedCache, Variant
 from rollserve.engine.sequence import BLOCK_SIZE, Chunk, Sequence, blocks_for
-from tests.support.gpu import interpreted
+from tests.support.gpu import ON_A_GPU, chips, interpreted
 
 # (start, end): decodes at a first token, at a block's edge and over several splits; whole and continued prompts
 SPANS = ((0, 1), (0, 37), (16, 17), (120, 155), (199, 200), (3, 5))
@@ -43,6 +44,8 @@ LAYERS = {
     "float16": Layer(dtype=torch.float16),
     "a window of one": Layer(window=1),
     "a window wider than a tile": Layer(window=70),
+    "a chunk of several spans": Layer(num_heads=2, num_kv_heads=1, spans=((30, 330),)),
+    "a window over whole tiles": Layer(num_heads=2, num_kv_heads=1, window=230, spans=((250, 330), (279, 280))),
     "softcap": Layer(softcap=1.5),
     "sinks": Layer(sinks=True),
     "everything": Layer(num_heads=6, window=21, softcap=3.0, sinks=True),
@@ -67,7 +70,7 @@ def exact_attention(queries, keys, values, start, variant):
     return torch.einsum("hqk,khd->qhd", weights / (weights.sum(-1, keepdim=True) + sinks), values)
 
 
-def check(layer, device, num_processors):
+def check(layer, device, chip, split_budget):
     """Blocks are scattered, and every slot that no sequence has written holds NaN."""
     torch.manual_seed(0)
     sinks = torch.randn(layer.num_heads).add(2).to(device, layer.dtype) if layer.sinks else None
@@ -88,7 +91,8 @@ def check(layer, device, num_processors):
     cache = PagedCache(40)
     cache.layers.append(tuple(tensor.to(device) for tensor in stored))
     packed = (torch.cat(tensors).to(device) for tensors in zip(*inputs, strict=True))
-    actual = KernelBatch(cache, Step.pack(chunks), num_processors).attend(0, *packed, variant)
+    layout = Layout(chunks, split_budget)
+    actual = KernelBatch(cache, Step(layout.pack(), layout.shape), chip).attend(0, *packed, variant)
     tolerance = max(2 * torch.finfo(layer.dtype).eps, 1e-5)
     torch.testing.assert_close(actual.cpu().double(), torch.cat(expected), atol=tolerance, rtol=tolerance)
 
@@ -96,27 +100,48 @@ def check(layer, device, num_processors):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_attention_in_the_interpreter(layer):
     with interpreted():
-        check(LAYERS[layer], "cpu", num_processors=2 * LAYERS[layer].num_kv_heads)  # three splits
+        check(LAYERS[layer], "cpu", Chip(1), split_budget=4)
 
 
-@pytest.mark.hardware
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("num_processors", [1, 132])
-@pytest.mark.parametrize("layer", LAYERS | REAL_LAYERS)
-def test_attention_on_a_gpu(layer, num_processors):
-    check((LAYERS | REAL_LAYERS)[layer], "cuda", num_processors)
+@pytest.mark.parametrize("layer", [pytest.param(name, marks=ON_A_GPU) for name in LAYERS | REAL_LAYERS])
+def test_attention_on_a_gpu(layer):
+    for chip in chips(torch.device("cuda")):
+        for split_budget in (1, 66):
+            check((LAYERS | REAL_LAYERS)[layer], "cuda", chip, split_budget)
 
 
-def test_three_kernels_compile_for_ampere_and_hopper_and_serve_every_step(tmp_path):
+@pytest.mark.parametrize(
+    ("num_tokens", "num_outputs", "num_inputs", "has_bias"),
+    [(1, 64, 1024, False), (5, 211, 72, True), (16, 70, 600, True)],
+)
+def test_the_product_of_a_few_tokens(device, num_tokens, num_outputs, num_inputs, has_bias):
+    from rollserve.engine.runners.cuda.kernels.product import multiply_few
+
+    torch.manual_seed(0)
+    inputs, weight = (torch.randn(rows, num_inputs).half().to(device) for rows in (num_tokens, num_outputs))
+    bias = torch.randn(num_outputs).half().to(device) if has_bias else None
+    expected = inputs.double() @ weight.double().T + (bias if has_bias else 0)
+    for chip in chips(device):
+        torch.testing.assert_close(multiply_few(inputs, weight, bias, chip).double(), expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("model", "shared_kb"), [("80:gemma2:256", 99), ("90:llama:128", 227)])
+def test_kernels_compile_for_ampere_and_hopper_and_no_later_step_needs_another(tmp_path, model, shared_kb):
     pytest.importorskip("triton")
-    layers = ["80:bfloat16:16:8:256:all", "90:bfloat16:32:8:128"]
     output = subprocess.check_output(
-        [sys.executable, "-m", "tests.support.compile_kernels", *layers],
+        [sys.executable, "-m", "tests.support.compile_kernels", *model.split(":")],
         cwd=Path(__file__).parents[2],
         env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)},
     )
     kernels = [json.loads(line) for line in output.splitlines()]
-    for layer in layers:
-        compiled = sorted((kernel["name"], kernel["mma"]) for kernel in kernels if kernel["layer"] == layer)
-        assert compiled == [("attend", True), ("attend", True), ("merge", False)]
-    assert all(kernel["cubin_bytes"] and kernel["shared_bytes"] <= 99 << 10 for kernel in kernels)
+    products = {"_attend", "_multiply"} if model.startswith("90") else {"_attend"}
+    assert {kernel["name"] for kernel in kernels} == products | {
+        "_merge",
+        "_normalize",
+        "_rotate",
+        "_activate",
+        "_draw",
+    }
+    assert {kernel["name"] for kernel in kernels if kernel["mma"]} == products
+    assert {kernel["step"] for kernel in kernels} == {0}
+    assert all(kernel["cubin_bytes"] and kernel["shared_bytes"] <= shared_kb << 10 for kernel in kernels)

@@ -10,8 +10,9 @@ from benchmarks import gpu as benchmark
 from rollserve.engine.precision import Precision
 from rollserve.engine.runners import cuda
 from rollserve.engine.runners.cuda.attention import KernelBatch
-from rollserve.engine.runners.cuda.graphs import DecodeGraphs, batch_sizes
-from rollserve.engine.runners.cuda.step import Step
+from rollserve.engine.runners.cuda.decoder import FusedDecoder
+from rollserve.engine.runners.cuda.graphs import Graphs, batch_sizes, graph_shapes
+from rollserve.engine.runners.cuda.step import Layout
 from rollserve.engine.sequence import BLOCK_SIZE, Chunk, Sequence, blocks_for
 from rollserve.errors import OutOfMemoryError
 from rollserve.sampling import Sampling
@@ -39,7 +40,8 @@ def interpreter():
 @pytest.fixture
 def without_triton(monkeypatch):
     monkeypatch.delattr(cuda, "kernels", raising=False)
-    monkeypatch.delitem(sys.modules, f"{cuda.__name__}.kernels", raising=False)
+    for name in [name for name in sys.modules if name.startswith(f"{cuda.__name__}.kernels")]:
+        monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
 
 
@@ -61,8 +63,8 @@ def test_greedy_tokens_equal_generate(interpreter, tmp_path, family):
     gpu.num_replays = 0
     assert_exact(engine, folder, PROMPTS)
     assert engine.runner.uses_kernels
-    # Of six steps, two have a prompt to compute. Routing to experts may wait for the device, and so forgo graphs.
-    assert gpu.num_replays == 4 or family == "gpt_oss"
+    assert engine.runner.is_fused == (family != "gpt_oss")
+    assert gpu.num_replays == 7 or family == "gpt_oss"  # Routing to experts may wait for the device.
 
 
 @pytest.mark.hardware
@@ -71,24 +73,27 @@ class TestOnAGpu:
     @pytest.mark.parametrize("family", FAMILIES)
     def test_greedy_tokens_equal_generate(self, tmp_path, family):
         folder = models.save_tiny(tmp_path, family, **FAMILIES[family])
-        engine = engine_for(folder, num_gpus=1, max_prefill_tokens=24)
+        engine = engine_for(folder, num_gpus=1, max_prefill_tokens=24, kv_cache_mb=64)
         assert_exact(engine, folder, PROMPTS * 7, Sampling(max_new_tokens=40))
         assert engine.runner.uses_kernels
         assert engine.runner.uses_graphs or family == "gpt_oss"
 
     @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-    def test_a_full_batch_stays_within_gpu_memory_utilization(self, dtype):
+    def test_a_full_batch_stays_within_gpu_memory_utilization(self, tmp_path, dtype):
+        with torch.device("cuda"):
+            benchmark.random_model("smollm-135m", torch.bfloat16).save_pretrained(tmp_path)
         options = {"max_sequences": 256, "max_model_len": 8192, "gpu_memory_utilization": 0.5}
-        engine = engine_for(models.download(models.SMOLLM), num_gpus=1, precision=Precision(weights=dtype), **options)
-        sampling = Sampling(max_new_tokens=32, temperature=1.0, top_p=0.9)
+        engine = engine_for(tmp_path, num_gpus=1, precision=Precision(weights=dtype), **options)
+        sampling = Sampling(max_new_tokens=32, temperature=1.0, top_p=0.9, logprobs=True)
         results = run(engine, [([index + 10] * 500, sampling) for index in range(256)])
         free, total = torch.cuda.mem_get_info()
         assert engine.runner.uses_graphs
+        assert engine.runner.is_fused
         assert {deltas[-1].finish for deltas in results} == {"length"}
         assert free >= total / 2
 
 
-def test_device_and_host_sampling_share_a_batch_and_equal_the_cpu(without_triton, tiny):
+def test_device_and_host_sampling_share_a_batch_and_equal_the_cpu(device, tiny):
     sampled = Sampling(max_new_tokens=12, temperature=1.5, top_p=0.9, seed=3, logprobs=True)
     requests = [
         (PROMPTS[0], sampled),
@@ -97,8 +102,11 @@ def test_device_and_host_sampling_share_a_batch_and_equal_the_cpu(without_triton
         (PROMPTS[2], replace(sampled, num_top_logprobs=2)),
         (PROMPTS[1], replace(sampled, min_new_tokens=5, stop_token_ids=frozenset(range(100)))),
         (PROMPTS[0], replace(sampled, num_resumed=6)),
+        (PROMPTS[2], replace(sampled, typical_p=0.5)),
     ]
-    engines = (engine_on(StandInGpu(), tiny, max_prefill_tokens=8), engine_for(tiny, runner="torch", num_threads=1))
+    options = {"num_gpus": 1, "max_prefill_tokens": 8, "max_sequences": 8, "kv_cache_mb": 1}
+    on_device = engine_for(tiny, **options) if device.type == "cuda" else engine_on(StandInGpu(), tiny, **options)
+    engines = (on_device, engine_for(tiny, runner="torch", num_threads=1))
     actual, expected = (run(engine, requests, steps_between=2) for engine in engines)
     assert tokens(actual) == tokens(expected)
     actual, expected = (
@@ -156,9 +164,19 @@ def test_a_model_that_a_graph_cannot_hold_decodes_without(interpreter, tiny, cap
         model.get_input_embeddings().register_forward_hook(hook)
 
     engine = engine_on(StandInGpu(), tiny, prepare=prepare, kv_cache_mb=0.1, max_sequences=1)
-    assert "Decoding without CUDA graphs" in caplog.text
+    assert "Serving without CUDA graphs" in caplog.text
     assert reason in caplog.text
     assert engine.runner.uses_kernels
+    assert_exact(engine, tiny)
+
+
+def test_fused_kernels_that_give_other_logits_are_left_out(interpreter, tiny, monkeypatch, caplog):
+    compute = FusedDecoder.__call__
+    monkeypatch.setattr(FusedDecoder, "__call__", lambda *args: compute(*args) * 1.05)
+    engine = engine_on(StandInGpu(), tiny, kv_cache_mb=0.1, max_sequences=1, max_prefill_tokens=31)
+    assert "do not give the model's own logits" in caplog.text
+    assert not engine.runner.is_fused
+    assert engine.runner.uses_graphs
     assert_exact(engine, tiny)
 
 
@@ -167,24 +185,31 @@ def test_graphs_pad_into_the_spare_block_and_keep_nothing_of_the_last_step():
 
     def forward(step):
         written.index_fill_(0, step.slots, True)
-        last_blocks = step.tables[step.decode_spans[:, 3] + step.positions // BLOCK_SIZE]
-        return torch.stack([step.token_ids, step.positions, last_blocks], dim=1)[step.logit_rows]
+        spans = torch.cat([step.prefills, step.splits]).view(-1, 6)
+        first_blocks = (step.tables[spans[:, 3]] * (spans[:, 2] > 0)).sum().expand(len(step.slots))
+        return torch.stack([step.token_ids, step.positions, first_blocks], dim=1)[step.logit_rows]
 
-    cpu = torch.device("cpu")
-    graphs = DecodeGraphs(forward, StandInGpu().recorder(), device=cpu, max_sequences=11, max_length=50, spare_block=99)
-    for lengths in ([50] * 11, [3, 49, 17], [1], [16, 17, 32, 33, 2], [20] * 9):
-        tables = [list(range(4 * row, 4 * row + blocks_for(length))) for row, length in enumerate(lengths)]
-        chunks = [
-            Chunk(Sequence(row, [row + 5] * length, 1, 0, block_table=tables[row]), length - 1, length, 1)
-            for row, length in enumerate(lengths)
-        ]
+    def layout_of(spans):
+        tables = [list(range(4 * row, 4 * row + blocks_for(end))) for row, (_, end) in enumerate(spans)]
+        sequences = [Sequence(row, [row + 5] * 50, 1, 0, block_table=table) for row, table in enumerate(tables)]
+        slots = {4 * row * BLOCK_SIZE + position for row, span in enumerate(spans) for position in range(*span)}
+        return Layout([Chunk(each, *span, 1) for each, span in zip(sequences, spans, strict=True)], 2), slots
+
+    shapes, cpu = graph_shapes(max_sequences=11, max_prefill_tokens=40, split_budget=2), torch.device("cpu")
+    graphs = Graphs(forward, StandInGpu().recorder(), shapes, device=cpu, max_length=50, spare_block=99)
+    decodes = [
+        [(end - 1, end) for end in ends] for ends in ([50] * 11, [3, 49, 17], [1], [16, 17, 32, 33, 2], [20] * 9)
+    ]
+    for spans in (*decodes, [(48, 50)] * 8 + [(49, 50)] * 3, [(0, 50), (3, 4)], [(0, 2)], decodes[1]):
+        layout, slots = layout_of(spans)
         written.zero_()
-        assert graphs.can_run(chunks)
-        assert graphs.run(chunks).tolist() == [[row + 5, n - 1, tables[row][-1]] for row, n in enumerate(lengths)]
-        assert set(written.nonzero().flatten().tolist()) - {99 * BLOCK_SIZE} == set(Step.pack(chunks).slots.tolist())
-    sequence = chunks[0].sequence
-    for other in ([chunks[0]] * 12, [Chunk(sequence, 0, 2, 1)], [Chunk(sequence, 0, 1, 0)]):
-        assert not graphs.can_run(other)
+        first_blocks = sum(4 * row for row in range(len(spans)))
+        assert graphs.run(layout)[: len(spans)].tolist() == [
+            [row + 5, end - 1, first_blocks] for row, (_, end) in enumerate(spans)
+        ]
+        assert set(written.nonzero().flatten().tolist()) - {99 * BLOCK_SIZE} == slots
+    for spans in ([(0, 1)] * 12, [(0, 2)] * 9, [(0, 50), (0, 15)]):
+        assert graphs.run(layout_of(spans)[0]) is None
 
 
 def test_graph_sizes_end_at_the_largest_batch():

@@ -1,8 +1,8 @@
-"""Compiles the kernels to machine code with no GPU or driver, exactly as a step would launch them.
+"""Compiles the kernels to machine code with no GPU or driver, exactly as a model's steps would launch them.
 
-usage: python -m tests.support.compile_kernels CAPABILITY:DTYPE:HEADS:KV_HEADS:SIZE[:all] ...
+usage: python -m tests.support.compile_kernels CAPABILITY MODEL_TYPE HEAD_SIZE
 
-With `all`, the layer has a window, a cap and sinks. It prints a JSON line for each kernel that is compiled.
+It prints a JSON line for each kernel that is compiled.
 """
 
 import json
@@ -11,43 +11,48 @@ from types import SimpleNamespace
 
 import torch
 import triton
+from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
-from rollserve.engine.runners.cuda.attention import KernelBatch
-from rollserve.engine.runners.cuda.step import Step
-from rollserve.engine.runners.paged_attention import PagedCache, Variant
+from rollserve.engine.runners.cuda.decoder import FusedDecoder
+from rollserve.engine.runners.cuda.device import Chip
+from rollserve.engine.runners.cuda.sampling import DeviceSampler
+from rollserve.engine.runners.cuda.step import Layout, Step
+from rollserve.engine.runners.paged_attention import PagedCache
+from rollserve.engine.sampler import Draw
 from rollserve.engine.sequence import Chunk, Sequence
 
 # The lengths of each step's chunks. After the first, none may need another kernel.
-STEPS = [[1, 20], [1], [1] * 16, [1] * 3, [16, 1], [33, 2]]
+STEPS = [[1, 5], [1], [1] * 16, [1] * 3, [16, 1], [33, 2]]
+SIZES = {"vocab_size": 512, "hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 2}
 
 
-def compile_layer(capability, dtype, num_heads, num_kv_heads, size, has_all):
+def main(capability, model_type, head_size):
     driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        get_current_device=lambda: capability,
+        get_current_target=lambda: GPUTarget("cuda", int(capability), 32),
+        get_current_device=lambda: 0,
         get_current_stream=lambda device: None,
     )
     triton.runtime.driver.set_active(driver)
-    variant = Variant(0.1, 4096, 50.0, torch.zeros(num_heads, dtype=dtype)) if has_all else Variant(0.1)
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(kernel, *args, **kwargs):
+        compiled.setdefault(run(kernel, *args, **kwargs | {"warmup": True}), index)
+
+    triton.JITFunction.run = compile_only
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": int(head_size)}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES, **heads), dtype=torch.bfloat16)
+    decoder, sampler = FusedDecoder(model, Chip(32, capability == "90")), DeviceSampler(512, 16, model.device)
     sequence = Sequence(0, [0] * 48, 48, 47, block_table=[0, 1, 2])
-    for lengths in STEPS:
-        step = Step.pack([Chunk(sequence, 0, length, 1) for length in lengths])
-        inputs = (torch.zeros(sum(lengths), heads, size, dtype=dtype) for heads in (num_heads, *[num_kv_heads] * 2))
-        KernelBatch(PagedCache(3), step, num_processors=32).attend(0, *inputs, variant)
-
-
-def main(layers):
-    compiled, run = set(), triton.JITFunction.run
-    triton.JITFunction.run = lambda kernel, *args, **kwargs: compiled.add(run(kernel, *args, **kwargs | {"warmup": 1}))
-    for layer in layers:
-        capability, dtype, *shape = layer.removesuffix(":all").split(":")
-        compiled.clear()
-        compile_layer(int(capability), getattr(torch, dtype), *map(int, shape), layer.endswith(":all"))
-        for kernel in compiled:
-            facts = {"layer": layer, "name": kernel.name, "shared_bytes": kernel.metadata.shared}
-            print(json.dumps(facts | {"cubin_bytes": len(kernel.asm["cubin"]), "mma": "mma" in kernel.asm["ptx"]}))
+    for index, lengths in enumerate(STEPS):  # noqa: B007
+        layout = Layout([Chunk(sequence, 0, length, 1) for length in lengths], split_budget=16)
+        step = Step(layout.pack(), layout.shape)
+        sampler.draw(decoder(PagedCache(3), step, step.token_ids).float(), [Draw()] * len(lengths))
+    for kernel, index in compiled.items():
+        facts = {"step": index, "name": kernel.name, "shared_bytes": kernel.metadata.shared}
+        print(json.dumps(facts | {"cubin_bytes": len(kernel.asm["cubin"]), "mma": "mma" in kernel.asm["ptx"]}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    with torch.inference_mode():
+        main(*sys.argv[1:])

@@ -16,8 +16,8 @@ from rollserve.engine.weights.gguf.blocks import BLOCK_TYPES
 from rollserve.handlers.checkpoint.opening import open_checkpoint
 from rollserve.sampling import Sampling
 from tests.backends.tiny import VOCAB_SIZE, save_tiny_checkpoint
-from tests.engine.test_exactness import GRANITE, LLAMA3, YARN
 from tests.support import llama_cpp, models
+from tests.support.cases import GRANITE, LLAMA3, YARN
 from tests.support.engines import run, tokens
 from tests.support.loading import context_for, load_backend
 from tests.support.native import all_logits, reference_logits, runner_of

@@ -22,7 +22,7 @@ from rollserve.handlers.choice import plan_backend
 from rollserve.sampling import Sampling
 from rollserve.sources.fetch import fetch_folder
 from tests.backends.tiny import save_tiny_checkpoint
-from tests.engine.test_exactness import LLAMA3
+from tests.support.cases import LLAMA3
 from tests.support.engines import run, tokens
 from tests.support.loading import context_for, load_backend
 from tests.support.mocks import DUMMY_AWS, model_hub, web_server

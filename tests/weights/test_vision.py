@@ -12,8 +12,8 @@ from rollserve.protocol import Chat
 from rollserve.sampling import Sampling
 from rollserve.worker.text.chat import render_chat
 from tests.backends.tiny import VOCAB_SIZE, save_tiny_checkpoint
-from tests.engine.test_exactness import GEMMA3
 from tests.support import models
+from tests.support.cases import GEMMA3
 from tests.support.engines import run, tokens
 from tests.support.loading import context_for, load_backend
 

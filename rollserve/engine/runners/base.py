@@ -1,6 +1,7 @@
 """The interface of a model runner."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import ClassVar
 
 from rollserve.engine.sampler import Draw, Drawn, Floats
@@ -40,12 +41,29 @@ class Runner(ABC):
 
 
 class DeviceRunner(Runner):
-    """A runner on a device with its own memory. It chooses tokens there, so that logits need not cross to the host."""
+    """A runner on a device with its own memory, which works through a queue while the host goes on.
+
+    It chooses tokens there, so that logits need not cross to the host.
+    """
+
+    can_draw: bool
 
     @abstractmethod
     def room_for_cache(self, utilization: float, share: float) -> int:
         """Returns the cache's size in bytes: this worker's `share` of what is free up to `utilization`."""
 
     @abstractmethod
-    def forward_and_draw(self, chunks: list[Chunk], draws: list[Draw | None]) -> list[Drawn | Floats]:
-        """Returns a token for each chunk that has a draw, which must want one row of logits. Others get logits."""
+    def start(self, chunks: list[Chunk]) -> None:
+        """Queues a step. A negative token is a placeholder: an index into the last draws, counted from their end."""
+
+    @abstractmethod
+    def draw(self, rows: list[int], draws: list[Draw]) -> Callable[[], list[Drawn]]:
+        """Queues draws from these ascending rows of the last step's logits. The function returned waits for them."""
+
+    @abstractmethod
+    def read_logits(self, rows: slice) -> Floats:
+        """Waits for the last step."""
+
+    def forward(self, chunks: list[Chunk]) -> Floats:
+        self.start(chunks)
+        return self.read_logits(slice(sum(chunk.num_logits for chunk in chunks)))

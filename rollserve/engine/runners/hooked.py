@@ -116,6 +116,8 @@ class HookedModel:
             logger.warning("The torch runner cannot serve, as the trial of paged attention failed: %r", error)
             raise UnsupportedModelError(f"the model fails with paged attention: {error!r}") from error
         self.vocab_size: int = min(vocab_size, expected.shape[-1])
+        self.num_logits: int = expected.shape[-1]
+        self.num_kv_heads: int = cache.layers[0][0].shape[1]
         self.bytes_per_token = cache.bytes_per_token
 
 

@@ -34,10 +34,14 @@ class PagedCache:
             sizes[keys.device] += keys[0].nbytes + values[0].nbytes
         return sizes
 
-    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-        if layer == len(self.layers):
+    def layer(self, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns a layer's tensors, whose rows are like those of `keys` and `values`."""
+        if index == len(self.layers):
             self.layers.append((self._reserve_like(keys), self._reserve_like(values)))
-        for stored, new in zip(self.layers[layer], (keys, values), strict=True):
+        return self.layers[index]
+
+    def write(self, layer: int, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        for stored, new in zip(self.layer(layer, keys, values), (keys, values), strict=True):
             stored.index_copy_(0, slots.to(new.device), new)
 
     def read(self, layer: int, slots: Tensor) -> list[Tensor]:

@@ -9,6 +9,11 @@ import torch
 Work = Callable[[], None]
 
 
+class Chip(NamedTuple):
+    num_processors: int
+    is_hopper: bool = False  # The kernels are tuned for this generation, and have settings that are safe on others.
+
+
 class Memory(NamedTuple):
     free: int
     total: int
@@ -20,8 +25,11 @@ class Memory(NamedTuple):
 
 
 class Gpu:
-    def num_processors(self, device: torch.device) -> int:
-        return int(torch.cuda.get_device_properties(device).multi_processor_count)
+    def chip(self, device: torch.device) -> Chip:
+        properties = torch.cuda.get_device_properties(device)
+        # AMD numbers its chips differently, and the Triton of an older torch cannot overlap kernels.
+        is_hopper = properties.major == 9 and torch.version.cuda is not None and torch.__version__ >= "2.8"
+        return Chip(properties.multi_processor_count, is_hopper)
 
     def memory(self, device: torch.device) -> Memory:
         return Memory(*torch.cuda.mem_get_info(device), torch.cuda.memory_reserved(device))
@@ -37,17 +45,47 @@ class Gpu:
         """
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
+        is_warm = False
+
         def record(work: Work) -> Work:
+            nonlocal is_warm
             graph = torch.cuda.CUDAGraph()
             torch.cuda.synchronize()
             with torch.cuda.stream(stream):
-                work()  # Libraries initialize at their first call on a stream, which cannot be recorded.
+                if not is_warm:
+                    work()  # Libraries initialize at their first call on a stream, and may wait for the device then.
+                    is_warm = True
                 _run_without_waiting(work)
-                with torch.cuda.graph(graph, pool=pool, stream=stream):
+                graph.capture_begin(pool)  # torch.cuda.graph would also collect garbage, which takes longer than this.
+                try:
                     work()
+                finally:
+                    graph.capture_end()
             return graph.replay
 
         return record
+
+
+def staged(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Returns a copy in pinned memory, from which the device can fetch it while the host goes on."""
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return staged(tensor, device).to(device, non_blocking=True)
+
+
+def download(tensors: list[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+    """Starts copying to the host. The function returned waits for the copies, but not for work that is queued later."""
+    copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+    done = torch.cuda.current_stream(tensors[0].device).record_event() if tensors[0].is_cuda else None
+
+    def wait() -> list[torch.Tensor]:
+        if done:
+            done.synchronize()
+        return copies
+
+    return wait
 
 
 def _run_without_waiting(work: Work) -> None:

@@ -1,66 +1,76 @@
-"""Decodes with CUDA graphs: one launch replaces a thousand, and the model's Python is skipped."""
+"""Runs steps as CUDA graphs: one launch replaces hundreds, and the model's Python is skipped."""
 
-from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from rollserve.engine.runners.cuda.device import Work
-from rollserve.engine.runners.cuda.step import Step
+from rollserve.engine.runners.cuda.device import Work, staged
+from rollserve.engine.runners.cuda.step import SPAN_TOKENS, Layout, Shape, Step
 from rollserve.engine.sequence import Chunk, Sequence, blocks_for
 
-_MAX_SIZE = 512  # In a larger batch, the arithmetic hides the launches.
+_MAX_DECODES = 512
+_MAX_TOKENS = 1024  # In a larger step, the arithmetic hides the launches.
+_MAX_PROMPTS = 8  # Each span of padding takes a little time in every layer.
 
 
 def batch_sizes(max_sequences: int) -> list[int]:
     """Lists the sizes that get a graph. Decoding is bound by reading the weights, so a little padding is cheap."""
-    largest = min(max_sequences, _MAX_SIZE)
-    sizes = (1, 2, 4, 8, *range(16, 128, 16), *range(128, _MAX_SIZE, 32))
+    largest = min(max_sequences, _MAX_DECODES)
+    sizes = (1, 2, 4, 8, *range(16, 128, 16), *range(128, _MAX_DECODES, 32))
     return [size for size in sizes if size < largest] + [largest]
 
 
-class DecodeGraphs:
-    """A graph reads and writes fixed addresses, so all graphs share one array of inputs and one of logits.
+def graph_shapes(max_sequences: int, max_prefill_tokens: int, split_budget: int) -> list[Shape]:
+    """Lists the shapes of steps that only decode, and then of those with prompts. The first that fits is best."""
+    shapes = [Shape(size, size, 0, size + split_budget, size) for size in batch_sizes(max_sequences)]
+    for num_tokens in (16, 32, *range(64, _MAX_TOKENS + 1, 64)):
+        num_sequences = min(num_tokens, max_sequences)
+        num_prefills = min(num_sequences, _MAX_PROMPTS) + num_tokens // SPAN_TOKENS
+        shapes.append(Shape(num_tokens, num_sequences, num_prefills, num_sequences + split_budget, num_sequences))
+        if num_tokens >= max_prefill_tokens + max_sequences:
+            break
+    return shapes
 
-    A batch is padded to the next size with copies of a one-token sequence that lives in `spare_block`.
-    """
+
+class Graphs:
+    """A graph reads and writes fixed addresses, so all graphs share one array of inputs and one of logits."""
 
     def __init__(
         self,
         forward: Callable[[Step], torch.Tensor],
         record: Callable[[Work], Work],
+        shapes: list[Shape],
         *,
         device: torch.device,
-        max_sequences: int,
         max_length: int,
         spare_block: int,
     ) -> None:
-        self._padding = Chunk(Sequence(-1, [0], 1, 0, block_table=[spare_block]), 0, 1, 1)
-        self._sizes = batch_sizes(max_sequences)
-        largest = Step.pack([self._padding] * self._sizes[-1])
-        capacity = largest.offsets[-1] + self._sizes[-1] * blocks_for(max_length)
+        self._shapes, self._spare_block = shapes, spare_block
+        table = blocks_for(max_length)
+        capacity = max(sum(each.section_sizes) + (each.num_decodes + each.num_prefills) * table for each in shapes)
         self._inputs = torch.zeros(capacity, dtype=torch.int64, device=device)
-        self._logits = torch.empty_like(forward(largest.on(device)))
-        self._replays: dict[int, Work] = {}
-        for size in reversed(self._sizes):  # Smaller graphs then reuse the largest one's scratch memory.
-            step = self._load([], size).over(self._inputs)
-            self._replays[size] = record(partial(_compute, forward, step, self._logits[:size]))
+        idle = Layout([Chunk(Sequence(-1, [0], 1, 0, block_table=[spare_block]), 0, 1, 1)], split_budget=1)
+        row = forward(self._load(idle, idle.shape))[0]
+        self._logits = row.new_empty(max(shape.num_logits for shape in shapes), len(row))
+        self._replays: dict[Shape, Work] = {}
+        for shape in sorted(shapes, reverse=True):  # Smaller graphs then reuse the largest one's scratch memory.
+            logits = self._logits[: shape.num_logits]
+            self._replays[shape] = record(partial(_compute, forward, self._load(idle, shape), logits))
 
-    def can_run(self, chunks: list[Chunk]) -> bool:
-        return len(chunks) <= self._sizes[-1] and all(c.end - c.start == c.num_logits == 1 for c in chunks)
+    def run(self, layout: Layout) -> torch.Tensor | None:
+        """Returns logits that begin with the layout's and are valid until the next call, or None if no graph fits."""
+        shape = next((shape for shape in self._shapes if shape.holds(layout.shape)), None)
+        if shape is None:
+            return None
+        self._load(layout, shape)
+        self._replays[shape]()
+        return self._logits
 
-    def run(self, chunks: list[Chunk]) -> torch.Tensor:
-        """Returns the chunks' logits, which are valid until the next call."""
-        size = self._sizes[bisect_left(self._sizes, len(chunks))]
-        self._load(chunks, size)
-        self._replays[size]()
-        return self._logits[: len(chunks)]
-
-    def _load(self, chunks: list[Chunk], size: int) -> Step:
-        step = Step.pack(chunks + [self._padding] * (size - len(chunks)))
-        self._inputs[: len(step.numbers)].copy_(step.numbers)
-        return step
+    def _load(self, layout: Layout, shape: Shape) -> Step:
+        numbers = staged(layout.pack(shape, self._spare_block), self._inputs.device)
+        self._inputs[: len(numbers)].copy_(numbers, non_blocking=True)
+        return Step(self._inputs, shape)
 
 
 def _compute(forward: Callable[[Step], torch.Tensor], step: Step, logits: torch.Tensor) -> None:

@@ -1,20 +1,22 @@
 """The torch runner on CUDA. Each fast path is tried at start-up, and left out with a warning if it fails."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
-from rollserve.engine.runners.base import DeviceRunner
+from rollserve.engine.runners.base import DeviceRunner, UnsupportedModelError
+from rollserve.engine.runners.cuda import trial
 from rollserve.engine.runners.cuda.attention import KernelBatch
-from rollserve.engine.runners.cuda.device import Gpu
-from rollserve.engine.runners.cuda.graphs import DecodeGraphs
-from rollserve.engine.runners.cuda.sampling import draw_tokens
-from rollserve.engine.runners.cuda.step import Step
-from rollserve.engine.runners.cuda.trial import DisagreementError, check_kernels
+from rollserve.engine.runners.cuda.decoder import FusedDecoder
+from rollserve.engine.runners.cuda.device import Gpu, upload
+from rollserve.engine.runners.cuda.graphs import Graphs, graph_shapes
+from rollserve.engine.runners.cuda.sampling import DeviceSampler
+from rollserve.engine.runners.cuda.step import Layout, Shape, Step
 from rollserve.engine.runners.hooked import HookedModel
 from rollserve.engine.runners.paged_attention import PagedCache
 from rollserve.engine.runners.pretrained import describe
@@ -25,41 +27,58 @@ from rollserve.errors import OutOfMemoryError
 logger = logging.getLogger(__name__)
 
 _SLACK_BYTES = 256 << 20  # This covers the allocator's rounding and fragmentation.
-_COSTLIEST_DRAW = Draw(temperature=1.0, top_k=2, top_p=0.5, min_p=0.0, fraction=0.0, wants_logprob=True)
+_PROGRAMS_PER_PROCESSOR = 4  # of decode's attention. One computes while the others wait for memory.
+_COSTLIEST_DRAW = Draw(wants_logprob=True, num_top_logprobs=1)
 
 
 class CudaRunner(DeviceRunner):
     name = "torch"
     default_prefill_tokens = 2048
 
+    @torch.inference_mode()
     def __init__(
         self, model: PreTrainedModel, max_length: int, gpu: Gpu, max_sequences: int, max_prefill_tokens: int | None
     ) -> None:
         """Takes the model over, or raises UnsupportedModelError and leaves it as it was."""
-        self._model = HookedModel(model, max_length)
-        self._gpu = gpu
-        self._num_processors = gpu.num_processors(model.device)
+        hooked = self._model = HookedModel(model, max_length)
+        self._gpu, self._chip = gpu, gpu.chip(model.device)
         self._max_length = max_length
         self._max_sequences = max_sequences
         self._max_prefill_tokens = max_prefill_tokens or self.default_prefill_tokens
-        self._graphs: DecodeGraphs | None = None
-        self.uses_kernels = self._kernels_work()
-        # A graph belongs to one device, and torch's attention has other shapes at every step.
-        self.uses_graphs = self.uses_kernels and not self._model.is_split
-        self.description = f"{describe(model)}, {'Triton' if self.uses_kernels else 'torch'} attention"
-        self.vocab_size = self._model.vocab_size
-        self.bytes_per_token = self._model.bytes_per_token.total()
+        self._split_budget = -(-self._chip.num_processors * _PROGRAMS_PER_PROCESSOR // hooked.num_kv_heads)
+        self._sampler = DeviceSampler(hooked.num_logits, max_sequences, model.device)
+        self._graphs: Graphs | None = None
+        self._decoder: FusedDecoder | None = None
+        self.uses_kernels = self.can_draw = self.uses_graphs = False
+        with _optional("Serving with torch's attention and sampling on the host", "the Triton kernels"):
+            trial.check_attention(hooked, self._chip)
+            trial.check_sampler(self._sampler, hooked.num_logits, model.device)
+            self.uses_kernels = self.can_draw = True
+        if self.uses_kernels:  # torch's attention has other shapes at every step.
+            self.uses_graphs = not hooked.is_split  # A graph belongs to one device.
+            with _optional("Serving with transformers' layers", "the fused kernels"):
+                trial.check_decoder(decoder := FusedDecoder(model, self._chip), hooked)
+                self._decoder = decoder
+        kernels = "fused kernels" if self._decoder else f"{'Triton' if self.uses_kernels else 'torch'} attention"
+        self.description = f"{describe(model)}, {kernels}"
+        self.vocab_size = hooked.vocab_size
+        self.bytes_per_token = hooked.bytes_per_token.total()
+
+    @property
+    def is_fused(self) -> bool:
+        return self._decoder is not None
 
     @torch.inference_mode()
     def room_for_cache(self, utilization: float, share: float) -> int:
-        """Measures what serving needs besides the cache, by recording the graphs and running the heaviest step."""
-        sizes = self._model.bytes_per_token
+        """Measures what serving needs besides the cache, with the largest graphs and the heaviest step."""
+        sizes, shapes = self._model.bytes_per_token, self._graph_shapes()
         self._gpu.trim()
         at_rest = {device: self._gpu.memory(device).reserved for device in sizes}
         with _refusing_if_full("one step", "option.max_rolling_batch_prefill_tokens or option.max_model_len"):
-            self._prepare(num_blocks=0)
-            logits = self._logits(self._heaviest_step())
-            draw_tokens(logits[: self._max_sequences].clone(), [_COSTLIEST_DRAW] * self._max_sequences)
+            self._prepare(1, list({max(shapes), max(shapes, key=lambda shape: shape.num_logits)}))
+            self.start(self._heaviest_step())
+            if self.can_draw:
+                self.draw(list(range(self._max_sequences)), [_COSTLIEST_DRAW] * self._max_sequences)()
         num_tokens = []
         for device, bytes_per_token in sizes.items():
             memory = self._gpu.memory(device)
@@ -72,71 +91,68 @@ class CudaRunner(DeviceRunner):
     @torch.inference_mode()
     def allocate(self, num_blocks: int) -> None:
         with _refusing_if_full("the KV cache", "option.kv_cache_mb or option.gpu_memory_utilization"):
-            self._prepare(num_blocks)
+            self._prepare(num_blocks, self._graph_shapes())
         if self._graphs:
-            logger.info("decoding with CUDA graphs")
+            logger.info("running steps as CUDA graphs")
 
     @torch.inference_mode()
-    def forward(self, chunks: list[Chunk]) -> Floats:
-        return _to_host(self._logits(chunks))
-
-    @torch.inference_mode()
-    def forward_and_draw(self, chunks: list[Chunk], draws: list[Draw | None]) -> list[Drawn | Floats]:
-        logits = self._logits(chunks)
-        wanted = [draw for draw in draws if draw]
-        if len(wanted) == len(chunks):
-            return list(draw_tokens(logits, wanted))
-        pieces = list(zip(logits.split([chunk.num_logits for chunk in chunks]), draws, strict=True))
-        drawn = iter(draw_tokens(torch.cat([rows for rows, draw in pieces if draw]), wanted) if wanted else ())
-        return [next(drawn) if draw else _to_host(rows) for rows, draw in pieces]
-
-    def _logits(self, chunks: list[Chunk]) -> torch.Tensor:
-        if self._graphs and self._graphs.can_run(chunks):
-            return self._graphs.run(chunks)
+    def start(self, chunks: list[Chunk]) -> None:
+        self._logits = torch.empty(0)  # The last step's may be large.
         if not self.uses_kernels:
-            return self._model.run(self._cache, chunks)
-        logits = _run_step(self._model, self._cache, self._num_processors, Step.pack(chunks).on(self._model.device))
-        return logits[: sum(chunk.num_logits for chunk in chunks)]
+            self._logits = self._model.run(self._cache, chunks)
+            return
+        layout = Layout(chunks, self._split_budget)
+        replayed = self._graphs.run(layout) if self._graphs else None
+        self._logits = self._launch(layout) if replayed is None else replayed
 
     @torch.inference_mode()
-    def _kernels_work(self) -> bool:
-        try:
-            check_kernels(self._model, self._num_processors)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # The installed compiler and driver may raise anything.
-            logger.warning("Serving with torch's attention, which is slower, as the Triton kernels failed: %r", error)
-            return False
-        return True
+    def read_logits(self, rows: slice) -> Floats:
+        return self._logits[rows].cpu().float().numpy()  # Widening after the copy halves the transfer.
 
-    def _prepare(self, num_blocks: int) -> None:
+    @torch.inference_mode()
+    def draw(self, rows: list[int], draws: list[Draw]) -> Callable[[], list[Drawn]]:
+        is_prefix = rows[-1] == len(rows) - 1
+        logits = (
+            self._logits[: len(rows)] if is_prefix else self._logits[upload(torch.tensor(rows), self._logits.device)]
+        )
+        return self._sampler.draw(logits.to(self._model.device, torch.float32, copy=True), draws)
+
+    def _launch(self, layout: Layout) -> Tensor:
+        return self._compute(self._cache, Step(upload(layout.pack(), self._model.device), layout.shape))
+
+    def _compute(self, cache: PagedCache, step: Step) -> Tensor:
+        token_ids = self._sampler.resolve(step.token_ids)
+        if self._decoder:
+            return self._decoder(cache, step, token_ids)
+        return self._model(KernelBatch(cache, step, self._chip), token_ids, step.positions, step.logit_rows)
+
+    def _graph_shapes(self) -> list[Shape]:
+        return graph_shapes(self._max_sequences, self._max_prefill_tokens, self._split_budget)
+
+    def _prepare(self, num_blocks: int, shapes: list[Shape]) -> None:
         """Makes the cache, with a spare block beyond the scheduler's, and the graphs, which hold its address."""
-        self._graphs, self._cache = None, PagedCache(num_blocks + 1)
+        self._graphs, self._logits, self._cache = None, torch.empty(0), PagedCache(num_blocks + 1)
         self._gpu.trim()
-        probe = Sequence(-1, [1, 2, 3, 4], 4, 3, block_table=[num_blocks])
-        prefill, decode = [Chunk(probe, 0, 3, 0)], [Chunk(probe, 3, 4, 1)]
-        self._logits(prefill)  # The first write allocates the cache.
+        # Padding is stored at the start of the spare block, so the probe uses block 0, which no request has yet.
+        probe = Sequence(-1, [1, 2, 3, 4], 4, 3, block_table=[0])
+        self.start([Chunk(probe, 0, 3, 0)])  # The first write allocates the cache.
         if not self.uses_graphs:
             return
-        try:
-            graphs = DecodeGraphs(
-                partial(_run_step, self._model, self._cache, self._num_processors),
+        with _optional("Serving without CUDA graphs", "recording them"):
+            graphs = Graphs(
+                partial(self._compute, self._cache),
                 self._gpu.recorder(),
+                shapes,
                 device=self._model.device,
-                max_sequences=self._max_sequences,
                 max_length=self._max_length,
                 spare_block=num_blocks,
             )
-            self._logits(prefill)  # Padding has overwritten the probe's block.
-            if not self._model.agree(graphs.run(decode), self._logits(decode)):
-                raise DisagreementError("a replay does not give the model's logits")
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # The model's code may do things that a graph cannot record.
-            logger.warning("Decoding without CUDA graphs, which is slower, as recording them failed: %r", error)
-            self.uses_graphs = False
-        else:
+            for chunk in (Chunk(probe, 0, 3, 1), Chunk(probe, 3, 4, 1)):
+                replayed = graphs.run(layout := Layout([chunk], self._split_budget))
+                if replayed is not None and not self._model.agree(replayed[:1], self._launch(layout)):
+                    raise trial.DisagreementError("a replay does not give the model's logits")
             self._graphs = graphs
+        self.uses_graphs = self._graphs is not None
 
     def _heaviest_step(self) -> list[Chunk]:
         """Builds a full batch and a full, scored prefill budget at the window's end. All tokens share one block."""
@@ -147,12 +163,16 @@ class CudaRunner(DeviceRunner):
         return [Chunk(sequence, end - length, end, length) for length in [1] * self._max_sequences + prompts]
 
 
-def _run_step(model: HookedModel, cache: PagedCache, num_processors: int, step: Step) -> torch.Tensor:
-    return model(KernelBatch(cache, step, num_processors), step.token_ids, step.positions, step.logit_rows)
-
-
-def _to_host(logits: torch.Tensor) -> Floats:
-    return logits.cpu().float().numpy()  # Widening after the copy halves the transfer.
+@contextmanager
+def _optional(fallback: str, fast_path: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except UnsupportedModelError as reason:
+        logger.info("%s. The reason for not using %s: %s", fallback, fast_path, reason)
+    except Exception as error:  # The installed compiler and driver, and the model's own code, may raise anything.
+        logger.warning("%s, which is slower, as %s failed: %r", fallback, fast_path, error)
 
 
 @contextmanager

@@ -1,32 +1,68 @@
-"""Compares the kernels with torch's attention at start-up, on this device and for each of this model's layers."""
+"""Compares the kernels with plain code at start-up, on this device and with this model's shapes."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from rollserve.engine.runners.cuda.attention import KernelBatch
-from rollserve.engine.runners.cuda.step import Step
+from rollserve.engine.runners.cuda.device import Chip
+from rollserve.engine.runners.cuda.sampling import DeviceSampler
+from rollserve.engine.runners.cuda.step import Layout, Step
 from rollserve.engine.runners.hooked import HookedModel
 from rollserve.engine.runners.paged_attention import Batch, PagedBatch, PagedCache, Variant
+from rollserve.engine.sampler import Sampler
 from rollserve.engine.sequence import Chunk, Sequence
+from rollserve.sampling import Sampling
 
 # A model's own window and cap would have no effect on so short a trial. The compiled code is the same for any value.
 _WINDOW = 67
 _SOFTCAP = 2.0
+_SAMPLINGS = (Sampling(max_new_tokens=1), Sampling(max_new_tokens=1, temperature=2.0, top_k=9, top_p=0.8))
+
+Forward = Callable[[PagedCache, Step, Tensor], Tensor]
 
 
 class DisagreementError(Exception):
     """A fast path's result differs from the plain path's."""
 
 
-def check_kernels(model: HookedModel, num_processors: int) -> None:
-    """Raises if the results differ. This also compiles every kernel that serving needs."""
-    long = Sequence(0, [0] * 75, 75, 74, block_table=[5, 0, 3, 6, 1])
+def check_attention(model: HookedModel, chip: Chip) -> None:
+    """Raises if any layer's result differs from that of torch's attention."""
+    long = Sequence(0, [0] * 131, 131, 130, block_table=[5, 0, 3, 6, 1, 10, 8, 7, 9])
     short = Sequence(1, [0] * 21, 21, 20, block_table=[4, 2])
-    caches = PagedCache(7), PagedCache(7)
-    for chunks in ([Chunk(short, 0, 1, 0), Chunk(long, 0, 74, 0)], [Chunk(short, 1, 21, 1), Chunk(long, 74, 75, 1)]):
-        step = Step.pack(chunks).on(model.device)
-        both = _Comparison(KernelBatch(caches[0], step, num_processors), PagedBatch(caches[1], chunks, model.device))
+    caches = PagedCache(11), PagedCache(11)
+    for chunks in ([Chunk(short, 0, 1, 0), Chunk(long, 0, 130, 0)], [Chunk(short, 1, 21, 1), Chunk(long, 130, 131, 1)]):
+        step = _step(chunks, model.device)
+        both = _Comparison(KernelBatch(caches[0], step, chip), PagedBatch(caches[1], chunks, model.device))
         model(both, step.token_ids, torch.zeros_like(step.positions), step.logit_rows)
+
+
+def check_decoder(decoder: Forward, model: HookedModel) -> None:
+    """Raises if the logits differ from the model's own, in a step of many tokens or one of few."""
+    token_ids = torch.randint(model.vocab_size, (21,), generator=torch.Generator().manual_seed(0)).tolist()
+    sequence = Sequence(0, token_ids, 21, 20, block_table=[1, 0])
+    caches = PagedCache(2), PagedCache(2)
+    for chunks in ([Chunk(sequence, 0, 20, 20)], [Chunk(sequence, 20, 21, 1)]):
+        step = _step(chunks, model.device)
+        if not model.agree(decoder(caches[0], step, step.token_ids), model.run(caches[1], chunks)):
+            raise DisagreementError("they do not give the model's own logits")
+
+
+def check_sampler(sampler: DeviceSampler, num_logits: int, device: torch.device) -> None:
+    """Raises if a token differs from the host's."""
+    logits = torch.randn(1, num_logits, generator=torch.Generator().manual_seed(0))
+    for sampling in _SAMPLINGS:
+        host = Sampler(sampling, ())
+        draw = host.as_draw(position=0)
+        assert draw
+        if sampler.draw(logits.to(device), [draw])()[0].token != host.sample(logits[0].numpy(), position=0):
+            raise DisagreementError("it does not choose the host's token")
+
+
+def _step(chunks: list[Chunk], device: torch.device) -> Step:
+    layout = Layout(chunks, split_budget=2)
+    return Step(layout.pack().to(device), layout.shape)
 
 
 class _Comparison(Batch):
