@@ -71,5 +71,5 @@ $(VLLM)/.installed: pyproject.toml
 	test -x $(VLLM)/bin/python || $(PYTHON) -m venv $(VLLM)
 	$(VLLM)/bin/python -m pip install --quiet uv
 	$(VLLM)/bin/uv pip install --quiet --python $(VLLM) --requirement pyproject.toml --extra vllm 'vllm==0.36.*' \
-		vllm-bnb-plugin hypothesis pytest pytest-timeout
+		vllm-bnb-plugin hypothesis peft pytest pytest-timeout
 	touch $@

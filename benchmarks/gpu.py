@@ -11,29 +11,27 @@ import logging
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
+from benchmarks.adapters import NUM_IN_BATCH, write_adapter
+from benchmarks.random_model import SHAPES, random_model
+from rollserve.config.adapters import Adapter
 from rollserve.engine.build import build_engine
-from rollserve.engine.interface import Engine
-from rollserve.engine.plan import EngineOptions, plan_engine
+from rollserve.engine.interface import Engine, LoadedAdapter, Request
+from rollserve.engine.plan import AdapterOptions, EngineOptions, plan_engine
 from rollserve.engine.weights.files import read_weights
 from rollserve.host import usable_cpus
 from rollserve.sampling import Sampling
 
 _PREFILL_TOKENS = 2048  # a step's worth, as on a GPU by default
-_FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-SHAPES = {
-    "llama-8b": dict(zip(_FIELDS, (128_256, 4096, 14_336, 32, 32), strict=True), num_key_value_heads=8),
-    "llama-1b": dict(zip(_FIELDS, (128_256, 2048, 8192, 16, 32), strict=True), num_key_value_heads=8),
-    "smollm-135m": dict(zip(_FIELDS, (49_152, 576, 1536, 30, 9), strict=True), num_key_value_heads=3),
-    "tiny": dict(zip(_FIELDS, (512, 64, 128, 2, 4), strict=True), num_key_value_heads=2),
-}
-_SAMPLED = {"temperature": 0.8, "top_p": 0.9, "top_k": 0, "repetition_penalty": 1.1}
+_CACHES = {"compiled": "static", "eager": None}  # With a static cache, `generate` decodes with a compiled CUDA graph.
+_SAMPLED = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1}
 
 Generate = Callable[[torch.Tensor], list[float]]  # from prompts to the times by which each has had 1, 2, ... tokens
 
@@ -43,11 +41,6 @@ class Rates(NamedTuple):
 
     prefill: float
     decode: float
-
-
-def random_model(shape: str, dtype: torch.dtype) -> PreTrainedModel:
-    config = LlamaConfig(**SHAPES[shape], max_position_embeddings=131_072, eos_token_id=None)
-    return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
 def bytes_per_step(model: PreTrainedModel, num_context_tokens: int) -> int:
@@ -70,7 +63,6 @@ def read_bandwidth(device: torch.device) -> float:
 
 
 def with_transformers(model: PreTrainedModel, options: argparse.Namespace, prompts: torch.Tensor) -> list[float]:
-    """With a static cache, `generate` compiles its decode step and runs it as a CUDA graph."""
     times: list[float] = []
 
     class Clock:
@@ -80,18 +72,25 @@ def with_transformers(model: PreTrainedModel, options: argparse.Namespace, promp
         def end(self) -> None: ...
 
     ids = prompts.to(model.device)
-    settings = {"max_new_tokens": options.new_tokens, **({"do_sample": True, **_SAMPLED} if options.sample else {})}
-    cache = "static" if options.peer == "compiled" else None
-    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=Clock(), cache_implementation=cache, **settings)
+    settings = {"max_new_tokens": options.new_tokens, "cache_implementation": _CACHES[options.peer]}
+    model.generate(ids, attention_mask=torch.ones_like(ids), streamer=Clock(), **settings)
     return times[1:]  # the first call hands over the prompts
 
 
-def with_engine(engine: Engine, options: argparse.Namespace, prompts: torch.Tensor) -> list[float]:
+def with_engine(
+    engine: Engine,
+    options: argparse.Namespace,
+    prompts: torch.Tensor,
+    *,
+    settings: Mapping[str, float] = {},
+    adapters: Sequence[LoadedAdapter | None] = (None,),
+) -> list[float]:
     """The first prompts decode while the last are computed. They go on, so that every step timed has a full batch."""
     counts = [0] * len(prompts)
     num_tokens = engine.limits.max_total_tokens - options.prompt_tokens
     for rid, prompt in enumerate(prompts.tolist()):
-        engine.add(rid, prompt, Sampling(max_new_tokens=num_tokens, seed=rid, **(_SAMPLED if options.sample else {})))
+        sampling = Sampling(max_new_tokens=num_tokens, seed=rid, **settings)
+        engine.add(Request(rid, prompt, sampling, adapter=adapters[rid % len(adapters)]))
     times: list[float] = []
     while len(times) < options.new_tokens:
         for delta in engine.step():
@@ -126,8 +125,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--prompt-tokens", type=int, default=512)
     parser.add_argument("--new-tokens", type=int, default=128)
-    parser.add_argument("--sample", action="store_true", help="use top-p and a repetition penalty, instead of greedy")
-    parser.add_argument("--peer", choices=["compiled", "eager", "none"], default="compiled", help="how `generate` runs")
+    parser.add_argument("--peer", choices=[*_CACHES, "none"], default="compiled", help="how `generate` runs")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args(arguments)
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -161,24 +159,34 @@ def main(arguments: list[str] | None = None) -> None:
             runner="torch",
             num_gpus=int(on_gpu),
             num_threads=usable_cpus(),
+            adapters=AdapterOptions(),
             max_sequences=max(sizes),
             max_prefill_tokens=_PREFILL_TOKENS,
             max_model_len=options.prompt_tokens + num_prefill_steps + options.new_tokens + 1,
         )
         plan = plan_engine(config, read_weights(Path(folder), vars(config)), engine_options)
         engine = build_engine(plan)
-        ours = [measure(functools.partial(with_engine, engine, options), size, options) for size in sizes]
+        folders = [write_adapter(Path(folder), Path(folder, str(i)), i) for i in range(min(NUM_IN_BATCH, max(sizes)))]
+        adapters = [
+            engine.adapters.load(msgspec.structs.replace(Adapter.at("random", "", each), id=index))
+            for index, each in enumerate(folders, start=1)
+        ]
+    greedy, sampled, adapted = (
+        [measure(functools.partial(with_engine, engine, options, **case), size, options) for size in sizes]
+        for case in ({}, {"settings": _SAMPLED}, {"adapters": adapters})
+    )
 
     name = torch.cuda.get_device_name() if on_gpu else "CPU"
     print(f"\n{options.shape}, {engine.runner.description}. {name}, reading {bandwidth / 1e9:.0f} GB/s. Tokens/s:\n")
-    print("| Batch | Prefill, `generate` | Prefill | Decode, `generate` | Decode | Bandwidth limit | Of the limit |")
-    print("|---" * 7 + "|")
-    for size, theirs, own, limit in zip(sizes, peer, ours, limits, strict=True):
+    print("| Batch | Prefill, `generate` | Prefill | Decode, `generate` | Decode | Of the limit | Sampled | Adapters |")
+    print("|---" * 8 + "|")
+    for size, theirs, own, limit, *others in zip(sizes, peer, greedy, limits, sampled, adapted, strict=True):
         phases = [
             f"{theirs[phase]:.0f} | {rate:.0f} ({rate / theirs[phase]:.1f}x)" if theirs else f"| {rate:.0f}"
             for phase, rate in enumerate(own)
         ]
-        print(f"| {size} | {' | '.join(phases)} | {limit:.0f} | {own.decode / limit:.0%} |")
+        variants = [f"{other.decode:.0f} ({other.decode / own.decode:.2f}x)" for other in others]
+        print(f"| {size} | {' | '.join(phases)} | {own.decode / limit:.0%} | {' | '.join(variants)} |")
 
 
 if __name__ == "__main__":

@@ -8,8 +8,9 @@ import json
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import aiohttp
 
@@ -30,17 +31,22 @@ class Result:
         )
 
 
-async def measure(port: int, name: str, seed: int, *, keep_alive: bool = True) -> Result:
-    """llama.cpp's server drops its connection after a stream, so it needs `keep_alive` off."""
+async def measure(
+    port: int, name: str, seed: int, *, keep_alive: bool = True, models: Sequence[str] = ("any",)
+) -> Result:
+    """llama.cpp's server drops its connection after a stream, so it needs `keep_alive` off.
+
+    The requests name the `models` in turn.
+    """
     requests = make_requests(name, seed)
-    pending, arrivals = iter(requests), []
+    pending, arrivals = zip(requests, cycle(models)), []
     connector, timeout = aiohttp.TCPConnector(force_close=not keep_alive), aiohttp.ClientTimeout(total=900)
     async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector, timeout=timeout) as http:
-        await _stream(http, *WARM_UP)
+        await _stream(http, *WARM_UP, models[0])
 
         async def client() -> None:
-            for request in pending:
-                arrivals.append(await _stream(http, *request))
+            for request, model in pending:
+                arrivals.append(await _stream(http, *request, model))
 
         start = time.perf_counter()
         await asyncio.gather(*(client() for _ in range(WORKLOADS[name].clients)))
@@ -54,9 +60,9 @@ async def measure(port: int, name: str, seed: int, *, keep_alive: bool = True) -
     )
 
 
-async def _stream(http: aiohttp.ClientSession, prompt: str, num_tokens: int) -> list[float]:
+async def _stream(http: aiohttp.ClientSession, prompt: str, num_tokens: int, model: str) -> list[float]:
     """Seconds from sending to each piece of text. Fails unless exactly `num_tokens` were generated."""
-    body = {"model": "any", "prompt": prompt, "max_tokens": num_tokens, "temperature": 0, "ignore_eos": True}
+    body = {"model": model, "prompt": prompt, "max_tokens": num_tokens, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     start, times, generated = time.perf_counter(), [], None
     async with http.post("/v1/completions", json=body) as reply:

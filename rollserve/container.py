@@ -33,6 +33,8 @@ def defaults(environ: Mapping[str, str]) -> list[Entry]:
     return [
         Entry("inference_address", "http://0.0.0.0:8080", _SOURCE),
         Entry("model_store", environ.get("SM_MODEL_DIR") or "/opt/ml/model", _SOURCE),
+        # SageMaker registers adapters without a key, and lets no one else reach the port. In a pod, others can.
+        Entry("open_adapter_routes", str("KUBERNETES_SERVICE_HOST" not in environ).lower(), _SOURCE),
     ]
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import ClassVar
 
 
 class StartupError(Exception):
@@ -16,13 +15,19 @@ class OutOfMemoryError(StartupError):
 class RequestError(Exception):
     """One request cannot be answered. A dialect may replace the HTTP `status` with its own."""
 
-    status: ClassVar[int] = 500
+    status = 500
 
 
 class InvalidRequestError(RequestError):
     """The body asks for something malformed or impossible."""
 
     status = 400
+
+
+class UnknownAdapterError(InvalidRequestError):
+    """An inference names an adapter that is not registered."""
+
+    status = 404
 
 
 class BadRequestError(RequestError):
@@ -44,6 +49,10 @@ class RouteNotFoundError(RequestError):
 
 
 class ModelNotFoundError(RequestError):
+    status = 404
+
+
+class AdapterNotFoundError(RequestError):
     status = 404
 
 
@@ -72,6 +81,14 @@ class BodyTooLargeError(RequestError):
 
 class UnsupportedMediaTypeError(RequestError):
     status = 415
+
+
+class AdapterError(RequestError):
+    """An adapter cannot be registered or loaded. A handler's hook may choose the status."""
+
+    def __init__(self, message: str, status: int = 424) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class GenerationError(RequestError):

@@ -27,6 +27,7 @@ MAX_CHARACTERS_PER_TOKEN = 16
 SHORT_TEXT_LENGTH = 1 << 20
 MAX_LISTED_TOKENS = 1 << 18  # for /tokenize, unless the window is larger
 MAX_FIELDS = 1024  # in a request's object, or in its parameters
+MAX_NAME_LENGTH = 4096  # of a model, an adapter or a cache_salt in a request
 MAX_MESSAGES = 16384
 MAX_TOOLS = 128
 MAX_STOPS = 64

@@ -8,6 +8,8 @@ for the whole batch after each step. It answers a Ping with a Pong as soon as it
 There are two kinds of work. Generate is answered with Updates of tokens, which the front-end renders in the caller's
 dialect. Invoke is bytes in and bytes out, and is answered with Replies. Each gets exactly one terminal event.
 
+ChangeAdapter is answered with AdapterChanged. A worker is given only one such change at a time.
+
 A large body travels ahead of its Invoke or Reply, in BodyParts, so that no frame holds up the front-end for long.
 """
 
@@ -17,6 +19,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
 
+from rollserve.config.adapters import Adapter
 from rollserve.config.model import ModelConfig
 from rollserve.sampling import Sampling
 
@@ -55,6 +58,7 @@ class Placement(msgspec.Struct, frozen=True):
 class Load(_Message):
     model: ModelConfig
     placement: Placement
+    finds_adapters: bool = True  # A model's later workers are told of its adapters instead.
 
 
 class Chat(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -91,6 +95,9 @@ class Generation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     grammar: Grammar | None = None
     only_tokenize: bool = False  # report the prompt's spans, and generate nothing
     resumed: list[int] | None = None  # the tokens sent by a crashed worker, if it had reported the prompt
+    adapter: str = ""  # as the body names it
+    model: str = ""  # OpenAI's field, which may name an adapter too
+    cache_salt: str = ""
 
     @property
     def is_constrained(self) -> bool:
@@ -109,6 +116,7 @@ class Generate(_Message):
     generation: Generation
     request_id: str = ""
     index: int = 0  # among its request's sequences, whose ids are consecutive
+    adapter: Adapter | None = None  # the version that was registered when the request arrived
 
     @property
     def first_id(self) -> int:
@@ -152,6 +160,14 @@ class Cancel(_Message):
     id: int
 
 
+class ChangeAdapter(_Message):
+    """`restore` registers an adapter that some worker has checked before."""
+
+    action: Literal["register", "restore", "update", "unregister"]
+    adapter: Adapter
+    alias: str | None = None
+
+
 class Ping(_Message):
     pass
 
@@ -180,6 +196,12 @@ class Ready(_Message):
     max_prompt_tokens: int | None = None
     max_total_tokens: int | None = None
     generation_defaults: dict[str, Any] = {}
+    adapters: list[Adapter] = []  # that the worker has found, and that are not registered yet
+
+
+class AdapterChanged(_Message):
+    status: int = 200
+    message: str = ""
 
 
 class LoadFailed(_Message):
@@ -249,9 +271,9 @@ class Step(_Message):
     usage: tuple[int, float, int, int, int] | None = None  # the fields of an engine's Usage
 
 
-Request = Generate | Invoke | Cancel | Ping
+Request = Generate | Invoke | Cancel | ChangeAdapter | Ping
 ToWorker = Load | Request | BodyPart
-FromWorker = Progress | Ready | LoadFailed | Step | Pong | BodyPart
+FromWorker = Progress | Ready | LoadFailed | Step | AdapterChanged | Pong | BodyPart
 M = TypeVar("M", ToWorker, FromWorker)
 
 _encode_into = msgspec.msgpack.Encoder().encode_into

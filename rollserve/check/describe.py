@@ -1,18 +1,24 @@
-"""A plan's back-end, as findings. Nothing here decides whether the model starts."""
+"""A plan's back-end, as findings. Only an adapter's values and code can still block the start here."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 from rollserve.check.findings import Recorder
+from rollserve.config.adapters import files_of
 from rollserve.engine.interface import MemoryEstimate
-from rollserve.errors import InvalidRequestError
+from rollserve.errors import AdapterError, InvalidRequestError
 from rollserve.handlers.backend import LoadContext
 from rollserve.protocol import Chat
+from rollserve.sources.outline import is_outline
+from rollserve.worker.djl.adapter_code import formatters_of
 from rollserve.worker.plan import Plan
 
 
 def describe(plan: Plan, notes: Recorder) -> None:
     backend, settings = plan.backend, plan.context.model.settings
+    if plan.adapters:
+        _describe_adapters(plan, notes)
     if not (backend and backend.model_type):
         return
     versions = " and ".join(f"{name} {sys.modules[name].__version__}" for name in ("transformers", "torch"))
@@ -31,6 +37,27 @@ def describe(plan: Plan, notes: Recorder) -> None:
         _describe_memory(backend.memory, plan.context.num_workers, notes)
     else:
         notes.add("unchecked", "memory", "The Hub does not say how large the weights are. Check a local copy.")
+
+
+def _describe_adapters(plan: Plan, notes: Recorder) -> None:
+    """Planning has compared their shapes with the base's. Their values are read here, as they would be in loading."""
+    if not (open_adapter := plan.backend and plan.backend.open_adapter):
+        notes.add("unchecked", "adapters", f"The model's code loads its {len(plan.adapters)} adapters.")
+        return
+    from rollserve.engine.adapters.update import check_values
+
+    for adapter in plan.adapters:
+        if any(map(is_outline, files_of(Path(adapter.folder)))):
+            notes.add("unchecked", "adapters", f"The weights of {adapter.name} were not fetched. Check a local copy.")
+            continue
+        try:
+            check_values(lora := open_adapter(Path(adapter.folder)))
+            if adapter.has_code:
+                formatters_of(adapter, plan.context.model.settings)
+        except AdapterError as error:
+            notes.add("blocker", "adapters", f"The adapter {adapter.name} in {adapter.src} cannot be served. {error}")
+        else:
+            notes.add("ok", "adapters", f"{adapter.name} fits: rank {lora.rank}, in {len(lora.changes)} layers")
 
 
 def _describe_memory(memory: MemoryEstimate, num_workers: int, notes: Recorder) -> None:

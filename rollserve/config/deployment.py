@@ -48,8 +48,6 @@ class Deployment:
         """A remote model has only the settings of the environment until it has been fetched."""
         folder = spec.folder and model_root(spec.folder)
         file, notes = _model_file(folder) if folder else ([], [])
-        if folder and any(folder.glob("adapters/*/adapter_config.json")):
-            notes.append(f"{folder / 'adapters'} holds LoRA adapters, which are not supported. Merge one to serve it")
         on_cpu = any(entry.key == "load_on_devices" and entry.value == kinds.CPU for entry in (*spec.overrides, *file))
         entries = [
             *spec.overrides,

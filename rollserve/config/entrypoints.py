@@ -14,11 +14,11 @@ class Entrypoint:
 _LMCACHE = ("kv_transfer_config", "lmcache_config_file", "lmcache_auto_config", "kv_offloading_size")
 _SPECULATION = ("speculative_config", "draft_model", "draft_length", "ngram_min", "ngram_max")
 _SHARED_WITH_VLLM = (
-    *("gpu_memory_utilization", "kv_cache_mb", "kv_cache_dtype", "prefix_caching"),
+    *("gpu_memory_utilization", "kv_cache_mb", "kv_cache_dtype", "prefix_caching", "lora_dtype"),
     *_LMCACHE,
     *_SPECULATION,
 )
-_OUR_ENGINE = ("runner", "compute_dtype", *_SHARED_WITH_VLLM)
+_OUR_ENGINE = ("runner", "compute_dtype", "lora_cache_mb", *_SHARED_WITH_VLLM)
 
 ENTRYPOINTS = {
     "huggingface": Entrypoint(

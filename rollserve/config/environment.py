@@ -48,6 +48,7 @@ BUILT_IN_FALLBACKS = (
     ("QUANTIZE", "option.quantize"),
     ("TRUST_REMOTE_CODE", "option.trust_remote_code"),
     ("NUM_SHARD", "option.tensor_parallel_degree"),
+    ("LORA_ADAPTERS", "option.lora_adapters"),
     ("POOLING", "pooling"),
     ("DEFAULT_PROMPT", "default_prompt"),
     ("DEFAULT_PROMPT_NAME", "default_prompt_name"),
@@ -56,7 +57,6 @@ BUILT_IN_FALLBACKS = (
 )
 _CHANGE_ROPE = "rollserve takes RoPE's scaling from the model. Put it in config.json as rope_scaling, and unset this."
 REFUSED = {
-    "LORA_ADAPTERS": "LoRA adapters are not supported. Merge the adapter into the model, and unset this.",
     "ROPE_FACTOR": _CHANGE_ROPE,
     "ROPE_SCALING": _CHANGE_ROPE,
     "TOKENIZER_CONFIG_PATH": "the model's own file is used. To change its template, set option.chat_template.",

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rollserve.config import kinds
+from rollserve.config.adapters import LIMIT_KEYS, AdapterSettings
 from rollserve.config.compat import CONTAINERS, DEFAULT, Container
-from rollserve.config.entries import Entry
+from rollserve.config.entries import Entry, fold
 from rollserve.config.entrypoints import ENTRYPOINTS
 from rollserve.config.kinds import BOOLEAN, TEXT, choice, integer, positive
 from rollserve.config.schema import built_in, resolve, setting
@@ -51,7 +52,7 @@ _CACHE_DTYPE = kinds.Kind(
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings(SpeculationSettings, TabularSettings, TaskSettings, VendorSettings):
+class ModelSettings(AdapterSettings, SpeculationSettings, TabularSettings, TaskSettings, VendorSettings):
     compat: str = setting("compat", choice(*CONTAINERS), DEFAULT, "The container whose defaults and replies apply")
 
     # What to load
@@ -383,9 +384,7 @@ _INERT = (
     "option.device_map",
     "option.enable_venv",
     "option.low_cpu_mem_usage",
-    "option.max_loras",
     "option.max_new_tokens",
-    "option.max_lora_rank",
     "option.mpi_mode",
     "option.paged_attention",
     "option.parallel_loading",
@@ -393,11 +392,15 @@ _INERT = (
     *INERT_TASK_KEYS,
     *INERT_VENDOR_KEYS,
 )
-_REFUSED = {"option.enable_lora": "LoRA adapters are not supported. Merge the adapter into the model, and remove this."}
 
 
 def resolve_model(entries: Iterable[Entry]) -> ModelSettings:
-    settings = resolve(ModelSettings, without_zoo_urls(entries), inert=_INERT, refused=_REFUSED)
+    entries = list(without_zoo_urls(entries))
+    settings = resolve(ModelSettings, entries, inert=_INERT)
+    if not settings.has_adapters:
+        settings = resolve(ModelSettings, entries, inert=(*_INERT, *LIMIT_KEYS))
+        for key in settings.unused.keys() & map(fold, LIMIT_KEYS):
+            settings.unused[key] += " without option.enable_lora=true"
     if settings.max_workers is not None and settings.max_workers < settings.min_workers:
         raise settings.refusal("max_workers", f"expected at least minWorkers, which is {settings.min_workers}.")
     return settings

@@ -60,14 +60,15 @@ def refusal(entry: Entry, problem: str) -> StartupError:
     return StartupError(f"{entry.source}: {entry.shown}: {problem}")
 
 
-def resolve(cls: type[S], entries: Iterable[Entry], *, inert: Iterable[str], refused: Mapping[str, str]) -> S:
+def resolve(cls: type[S], entries: Iterable[Entry], *, inert: Iterable[str], refused: Mapping[str, str] = {}) -> S:
     """Of several entries for one key the first wins, and an empty one counts as absent.
 
-    `inert` keys are DJL's and have no effect here. `refused` maps each key that may only be false to the reason.
+    `inert` keys have no effect, even if they have a field. `refused` maps keys that may only be false to the reason.
     """
     keys = cls.keys()
-    fields = {fold(name): field for field, key in keys.items() for name in (key.name, *key.aliases)}
     inert_keys, reasons = set(map(fold, inert)), {fold(key): reason for key, reason in refused.items()}
+    names = ((fold(name), field) for field, key in keys.items() for name in (key.name, *key.aliases))
+    fields = {name: field for name, field in names if name not in inert_keys}
     winners: dict[str, Entry] = {}
     values, extra, notes, unused, problems = {}, [], [], {}, []
     for entry in entries:

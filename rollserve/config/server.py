@@ -58,6 +58,9 @@ class ServerSettings(Settings):
     model_url_pattern: str | None = setting(
         "model_url_pattern", kinds.PATTERN, None, "The remote locations that may be registered over HTTP"
     )
+    open_adapter_routes: bool = setting(
+        "open_adapter_routes", BOOLEAN, False, "Lets any client but a browser call `/adapters`, as SageMaker must"
+    )
     allow_handler_override: bool = setting(
         "allow_request_handler_override", BOOLEAN, False, "Lets the `handler` header pick the function to call"
     )

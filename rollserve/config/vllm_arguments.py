@@ -70,6 +70,7 @@ TUNING = tuple(
         *("disable_custom_all_reduce", "enable_expert_parallel", "all2all_backend", "enable_eplb"),
         *("download_dir", "max_parallel_loading_workers", "model_loader_extra_config", "safetensors_load_strategy"),
         *("disable_log_stats", "disable_log_requests", "use_tqdm_on_load", "language_model_only", "max_logprobs"),
+        *("fully_sharded_loras", "lora_extra_vocab_size", "long_lora_scaling_factors"),
         "seed",  # Every request has a seed of its own.
     )
 )

@@ -24,7 +24,7 @@ def parse(body: dict[str, Any], model: ModelConfig) -> Call:
     inputs, parameters = lmi.read_request(lmi.with_parameters_inside(body), defaults | {"do_sample": True})
     if isinstance(inputs, str):
         return AsyncLmiCall([inputs], parameters, model.settings)
-    return lmi.DialogCall(inputs, parameters, model.settings)
+    return lmi.ListCall(inputs, parameters, model.settings)
 
 
 class AsyncLmiCall(lmi.LmiCall):
@@ -39,7 +39,7 @@ class AsyncLmiCall(lmi.LmiCall):
         summary = super()._summary(transcript) | {"seed": self._parameters.seed}
         return summary | {"finish_reason": "stop"} if self.framing and transcript.finish != "length" else summary
 
-    def _input_details(self, transcript: Transcript) -> dict[str, object]:
+    def _input_details(self, transcript: Transcript, prompt: str | None) -> dict[str, object]:
         details: dict[str, object] = {"input_length": transcript.prompt.num_tokens} if self.framing else {"prefill": []}
         if self._parameters.decoder_input_details:
             details["prefill"] = self._tokens(token for token in transcript.prompt_tokens if token.logprob is not None)

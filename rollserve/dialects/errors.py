@@ -14,6 +14,8 @@ _LMI_TYPES: dict[type[RequestError], str] = {
     errors.InsufficientMemoryError: "WlmOutOfMemoryException",
     errors.RouteNotFoundError: "ResourceNotFoundException",
     errors.ModelNotFoundError: "ModelNotFoundException",
+    errors.AdapterNotFoundError: "ResourceNotFoundException",
+    errors.AdapterError: "AdapterException",
     errors.MethodNotAllowedError: "MethodNotAllowedException",
     errors.BodyTooLargeError: "RequestTooLargeException",
     errors.UnsupportedMediaTypeError: "UnsupportedMediaTypeException",
@@ -23,6 +25,7 @@ _LMI_TYPES: dict[type[RequestError], str] = {
 _OPENAI_CODES: dict[type[RequestError], str] = {
     errors.UnauthorizedError: "invalid_api_key",
     errors.ModelNotFoundError: "model_not_found",
+    errors.UnknownAdapterError: "model_not_found",
     errors.OverloadedError: "rate_limit_exceeded",
 }
 _MODEL_ERRORS = (errors.InvalidRequestError, errors.GenerationError)
@@ -30,6 +33,7 @@ TOOLKIT_FAULTS = (*_MODEL_ERRORS, errors.UnsupportedMediaTypeError)
 _FAILED_DEPENDENCY = 424
 _TGI_TYPES: dict[type[RequestError], tuple[int, str]] = {
     errors.InvalidRequestError: (422, "validation"),
+    errors.UnknownAdapterError: (422, "validation"),
     errors.GenerationError: (_FAILED_DEPENDENCY, "generation"),
     errors.OverloadedError: (429, "overloaded"),
     errors.UnavailableError: (503, "incomplete_generation"),

@@ -15,8 +15,6 @@ from rollserve.dialects.fan_out import FanOut
 from rollserve.dialects.transcript import Transcript
 from rollserve.errors import InvalidRequestError
 
-_LONGEST_NAME = 4096
-
 
 def parse(payload: Payload, accept: str | None, model: ModelConfig) -> Call:
     if payload.media_type in (JSON, JSON_LINES):
@@ -38,7 +36,7 @@ def read_object(payload: Payload) -> dict[str, Any]:
 
 def read_model_name(payload: Payload) -> str | None:
     name = read_object(payload).get("model")
-    return name[:_LONGEST_NAME] if isinstance(name, str) else None
+    return name[: limits.MAX_NAME_LENGTH] if isinstance(name, str) else None
 
 
 def for_body(body: dict[str, Any], model: ModelConfig) -> Call:

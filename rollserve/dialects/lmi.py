@@ -10,12 +10,14 @@ from rollserve.dialects.call import JSON_LINES, SSE, Call, Framing, json_array
 from rollserve.dialects.fan_out import check_num_sequences
 from rollserve.dialects.messages import Dialog, to_chat
 from rollserve.dialects.parameters import (
+    AdapterNames,
     Count,
     NonNegative,
     NumCandidates,
     TextParameters,
     TokenIds,
     read,
+    with_choices,
 )
 from rollserve.dialects.tgi import Text, tgi_token
 from rollserve.dialects.transcript import Transcript
@@ -42,6 +44,8 @@ class _Body(msgspec.Struct):
     inputs: str | list[Any] = ""
     parameters: dict[str, Any] = {}
     stream: bool | None = None
+    adapters: AdapterNames | None = None
+    cache_salt: Any = None
 
 
 class LmiParameters(TextParameters):
@@ -63,22 +67,25 @@ class LmiRequest(msgspec.Struct):
     inputs: Text | list[Dialog]
     parameters: LmiParameters | None = None
     stream: bool = False
+    adapters: AdapterNames | None = None
 
 
 def parse(body: dict[str, Any], model: ModelConfig) -> Call:
     inputs, parameters = read_request(body)
     if isinstance(inputs, str):
         return LmiCall([inputs], parameters, model.settings)
-    return DialogCall(inputs, parameters, model.settings)
+    return ListCall(inputs, parameters, model.settings)
 
 
-def read_request(body: dict[str, Any], defaults: Mapping[str, Any] = {}) -> tuple[str | list[Chat], LmiParameters]:
+def read_request(
+    body: dict[str, Any], defaults: Mapping[str, Any] = {}
+) -> tuple[str | list[str] | list[Chat], LmiParameters]:
     request = read(body, _Body, harmless=("model", *_MISPLACED))
     for name in _MISPLACED & body.keys():
         if body[name] is not None:
             raise InvalidRequestError(f"{name} belongs inside `parameters`, and would have no effect where it is.")
     parameters = read(
-        request.parameters,
+        with_choices(request.parameters, body),
         LmiParameters,
         path="parameters.",
         aliases=_ALIASES,
@@ -91,6 +98,12 @@ def read_request(body: dict[str, Any], defaults: Mapping[str, Any] = {}) -> tupl
     eos = parameters.eos_token_id
     parameters.stop_token_ids += eos if isinstance(eos, list) else [eos]
     if isinstance(request.inputs, str) and request.inputs:
+        return request.inputs, parameters
+    if (
+        isinstance(request.adapters, list)
+        and request.inputs
+        and all(isinstance(item, str) and item for item in request.inputs)
+    ):
         return request.inputs, parameters
     if request.inputs and all(isinstance(item, list) for item in request.inputs):
         check_num_sequences(len(request.inputs))
@@ -120,6 +133,7 @@ class LmiCall(Call):
     def __init__(self, prompts: list[str] | list[Chat], parameters: LmiParameters, settings: ModelSettings) -> None:
         p = self._parameters = parameters
         self._prompts = prompts
+        self._first_text = prompts[0] if isinstance(prompts[0], str) else None
         self._tgi = settings.tgi_compat
         self._num_candidates = max(p.best_of, p.n)
         self._has_details = bool(
@@ -149,8 +163,8 @@ class LmiCall(Call):
         )
 
     def whole(self, transcripts: list[Transcript]) -> object:
-        best, extras = self._choose(transcripts)
-        reply = {"generated_text": self._text(best), **extras}
+        best, extras = self._choose(transcripts, self._first_text)
+        reply = {"generated_text": self._text(best, self._first_text), **extras}
         return [reply] if self._tgi else reply
 
     def chunks(self, index: int, update: Update, transcript: Transcript) -> Iterable[object]:
@@ -163,32 +177,32 @@ class LmiCall(Call):
                 line["top_tokens"] = self._tokens(token.top)
         if update.finish:
             lines = lines or [{"token": self._token(Token(-1, "", 0.0, special=True))}]  # Clients expect a token.
-            lines[-1]["generated_text"] = self._text(transcript)
+            lines[-1]["generated_text"] = self._text(transcript, self._first_text)
             if self._has_details:
-                lines[-1]["details"] = self._summary(transcript) | self._input_details(transcript)
+                lines[-1]["details"] = self._summary(transcript) | self._input_details(transcript, self._first_text)
         return lines
 
-    def _choose(self, candidates: list[Transcript]) -> tuple[Transcript, dict[str, object]]:
+    def _choose(self, candidates: list[Transcript], prompt: str | None) -> tuple[Transcript, dict[str, object]]:
         """The likeliest candidate, and the `details` that go beside it."""
         best, *others = sorted(candidates, key=lambda candidate: -candidate.logprob)
         if not self._has_details:
             return best, {}
-        details = self._summary(best) | self._input_details(best) | self._token_details(best)
+        details = self._summary(best) | self._input_details(best, prompt) | self._token_details(best)
         if others:
             details["best_of_sequences"] = [
-                self._summary(other) | self._token_details(other) | {"generated_text": self._text(other)}
+                self._summary(other) | self._token_details(other) | {"generated_text": self._text(other, prompt)}
                 for other in others
             ]
         return best, {"details": details}
 
-    def _text(self, transcript: Transcript) -> str:
-        return f"{self._prompts[0]}{transcript.text}" if self._parameters.return_full_text else transcript.text
+    def _text(self, transcript: Transcript, prompt: str | None) -> str:
+        return f"{prompt}{transcript.text}" if self._parameters.return_full_text else transcript.text
 
     def _summary(self, transcript: Transcript) -> dict[str, object]:
         return {"finish_reason": transcript.finish, "generated_tokens": len(transcript.tokens)}
 
-    def _input_details(self, transcript: Transcript) -> dict[str, object]:
-        details: dict[str, object] = {"inputs": self._prompts[0]} if isinstance(self._prompts[0], str) else {}
+    def _input_details(self, transcript: Transcript, prompt: str | None) -> dict[str, object]:
+        details: dict[str, object] = {} if prompt is None else {"inputs": prompt}
         if self._parameters.decoder_input_details:
             details["prefill"] = self._tokens(transcript.prompt_tokens)
         return details
@@ -209,15 +223,22 @@ class LmiCall(Call):
         return {"id": token.id, "text": token.text, "log_prob": token.logprob, **special}
 
 
-class DialogCall(LmiCall):
-    """JumpStart's chat payload: `inputs` is a list of dialogs, and the reply has an entry for each."""
+class ListCall(LmiCall):
+    """`inputs` is a list of JumpStart's dialogs, or of texts with an adapter each. The reply has an entry for each."""
 
-    def __init__(self, dialogs: list[Chat], parameters: LmiParameters, settings: ModelSettings) -> None:
-        if parameters.return_full_text:
+    def __init__(self, inputs: list[str] | list[Chat], parameters: LmiParameters, settings: ModelSettings) -> None:
+        if parameters.return_full_text and isinstance(inputs[0], Chat):
             raise InvalidRequestError("parameters.return_full_text has no meaning for dialogs. Leave it out.")
-        super().__init__(dialogs, parameters, settings)
+        super().__init__(inputs, parameters, settings)
 
     def whole(self, transcripts: list[Transcript]) -> object:
-        size = self._num_candidates
-        chosen = (self._choose(transcripts[first : first + size]) for first in range(0, len(transcripts), size))
-        return [{"generation": {"role": "assistant", "content": best.text}, **extras} for best, extras in chosen]
+        size, entries = self._num_candidates, []
+        for index, prompt in enumerate(self._prompts):
+            candidates = transcripts[index * size : (index + 1) * size]
+            if isinstance(prompt, str):
+                best, extras = self._choose(candidates, prompt)
+                entries.append({"generated_text": self._text(best, prompt), **extras})
+            else:
+                best, extras = self._choose(candidates, None)
+                entries.append({"generation": {"role": "assistant", "content": best.text}, **extras})
+        return entries

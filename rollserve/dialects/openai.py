@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from rollserve import limits
 from rollserve.config.model import ModelConfig
 from rollserve.dialects.call import OPENAI_SSE, Call
 from rollserve.dialects.errors import openai_error
@@ -33,6 +34,10 @@ class OpenAIParameters(Parameters):
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_tokens_as_token_ids: bool = False
+
+    @property
+    def named_model(self) -> str:
+        return self.model[: limits.MAX_NAME_LENGTH]
 
 
 def sampling_defaults(model: ModelConfig) -> dict[str, Any]:

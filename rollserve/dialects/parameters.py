@@ -32,6 +32,9 @@ _Bias = Annotated[float, Meta(ge=-100, le=100)]
 _Stop = Annotated[str, Meta(max_length=limits.MAX_STOP_LENGTH)]
 Stops = _Stop | Annotated[list[_Stop], Meta(max_length=limits.MAX_STOPS)]
 
+_Name = Annotated[str, Meta(max_length=limits.MAX_NAME_LENGTH)]
+AdapterNames = _Name | list[_Name | None]
+
 _ALIASES = {"truncate_prompt_tokens": "truncate"}
 _HARMLESS = ("guided_decoding_backend", "spaces_between_special_tokens")
 
@@ -57,6 +60,13 @@ class Parameters(Formats, kw_only=True):
     add_special_tokens: bool | None = None
     truncate: Annotated[int, Meta(ge=AS_MANY_AS_FIT, le=_INT_MAX)] | None = None
     truncation_side: Literal["left", "right"] = "left"
+    adapters: AdapterNames = ""  # DJL's field: one for all the prompts, or one for each
+    adapter_id: _Name = ""  # TGI's
+    cache_salt: _Name = ""
+
+    @property
+    def named_model(self) -> str:
+        return ""
 
     def check_ends_freely(self, what: str) -> None:
         """Output that is held to a grammar must end where the grammar does, or it would not be valid."""
@@ -116,12 +126,25 @@ class Parameters(Formats, kw_only=True):
                 truncation_side=self.truncation_side,
                 echo=prompt_logprobs,
                 grammar=grammar,
+                adapter=adapter,
+                model=self.named_model,
+                cache_salt=self.cache_salt,
             )
-            for prompt, seed in zip(prompts, seeds, strict=True)
+            for prompt, seed, adapter in zip(prompts, seeds, self._adapter_names(len(prompts)), strict=True)
             for index in range(count)
         ]
         FanOut().add(generations)
         return generations
+
+    def _adapter_names(self, num_prompts: int) -> list[str]:
+        names = [name or "" for name in self.adapters] if isinstance(self.adapters, list) else [self.adapters]
+        if self.adapter_id and any(name not in ("", self.adapter_id) for name in names):
+            raise InvalidRequestError("adapters and adapter_id name different adapters. Send only one of them.")
+        if self.adapter_id or len(names) <= 1:
+            return [self.adapter_id or "".join(names)] * num_prompts
+        if len(names) != num_prompts:
+            raise InvalidRequestError(f"adapters has {len(names)} names for {num_prompts} inputs. Give one for each.")
+        return names
 
 
 class TextParameters(Parameters):
@@ -137,6 +160,11 @@ class TextParameters(Parameters):
     def implies_sampling(self) -> bool:
         values = (self.temperature, self.top_p, self.top_k, self.min_p, self.typical_p)
         return any(value is not None for value in values)
+
+
+def with_choices(parameters: dict[str, Any], body: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the parameters that stand beside `inputs`."""
+    return parameters | {name: body[name] for name in ("adapters", "cache_salt") if body.get(name)}
 
 
 def read(

@@ -11,7 +11,7 @@ from rollserve.config.model import ModelConfig
 from rollserve.config.secrets import shown_location
 from rollserve.dialects.call import SSE, Call, json_array
 from rollserve.dialects.errors import tgi_error
-from rollserve.dialects.parameters import Count, TextParameters, read
+from rollserve.dialects.parameters import Count, TextParameters, read, with_choices
 from rollserve.dialects.transcript import Transcript
 from rollserve.errors import InvalidRequestError, RequestError
 from rollserve.limits import MAX_CANDIDATES, MAX_STOPS
@@ -35,9 +35,11 @@ class TgiRequest(msgspec.Struct):
 
 def _read_request(body: dict[str, Any]) -> tuple[TgiRequest, TgiParameters]:
     """The parameters are read separately, since they have their own aliases and refusals."""
-    request = read(body, TgiRequest, harmless=("model", "parameters"))
+    request = read(body, TgiRequest, harmless=("model", "parameters", "adapters", "cache_salt"))
     given = {} if body.get("parameters") is None else convert(body["parameters"], dict[str, Any], path="parameters")
-    return request, read(given, TgiParameters, path="parameters.", aliases={"stop_sequences": "stop"})
+    return request, read(
+        with_choices(given, body), TgiParameters, path="parameters.", aliases={"stop_sequences": "stop"}
+    )
 
 
 class TgiCall(Call):

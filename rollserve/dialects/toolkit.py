@@ -9,7 +9,7 @@ from rollserve.config.model import ModelConfig
 from rollserve.dialects.call import Call
 from rollserve.dialects.fan_out import check_num_sequences
 from rollserve.dialects.messages import to_chat
-from rollserve.dialects.parameters import Count, NonNegative, NumCandidates, Parameters, TokenIds, read
+from rollserve.dialects.parameters import Count, NonNegative, NumCandidates, Parameters, TokenIds, read, with_choices
 from rollserve.dialects.transcript import Transcript
 from rollserve.errors import InvalidRequestError
 from rollserve.protocol import AS_MANY_AS_FIT, Chat, Generation
@@ -52,7 +52,7 @@ class ToolkitCall(Call):
     framing = None
 
     def __init__(self, body: dict[str, Any], model: ModelConfig) -> None:
-        given = convert(body.get("parameters") or {}, dict[str, Any], path="parameters")
+        given = with_choices(convert(body.get("parameters") or {}, dict[str, Any], path="parameters"), body)
         p = self._parameters = read(
             given,
             ToolkitParameters,

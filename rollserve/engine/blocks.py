@@ -114,5 +114,15 @@ def _block_key(sequence: Sequence, index: int) -> bytes:
     keys = sequence.block_keys
     while len(keys) <= index:
         tokens = array("I", sequence.token_ids[len(keys) * BLOCK_SIZE : (len(keys) + 1) * BLOCK_SIZE])
-        keys.append(blake2b((keys[-1] if keys else b"") + tokens.tobytes(), digest_size=32).digest())
+        keys.append(_digest((keys[-1] if keys else _root_key(sequence)) + tokens.tobytes()))
     return keys[index]
+
+
+def _root_key(sequence: Sequence) -> bytes:
+    """Covers all that must be equal, besides the tokens, for two sequences to share blocks."""
+    origin = sequence.adapter and sequence.adapter.id, sequence.cache_salt
+    return _digest(ascii(origin).encode(), person=b"root")
+
+
+def _digest(data: bytes, person: bytes = b"") -> bytes:
+    return blake2b(data, digest_size=32, person=person).digest()

@@ -14,6 +14,7 @@ from rollserve.engine.interface import Limits
 from rollserve.engine.overlapped import OverlappedEngine
 from rollserve.engine.plan import EngineOptions, EnginePlan, SpeculationPlan, require_paged
 from rollserve.engine.rolling import RollingBatchEngine
+from rollserve.engine.runner_adapters import RunnerAdapters, load_own_adapter
 from rollserve.engine.runners import pretrained
 from rollserve.engine.runners.base import DeviceRunner, Runner
 from rollserve.engine.runners.cuda.device import Gpu
@@ -46,7 +47,11 @@ def build_engine(
     drafter = _load_drafter(speculation, plan, runner, report) if speculation else None
     runners = [runner, drafter.runner] if isinstance(drafter, ModelDrafter) else [runner]
 
-    cache_bytes, bytes_per_token = _cache_bytes(runner, options), sum(each.bytes_per_token for each in runners)
+    packing = runner.prepare_for_adapters() if options.adapters or plan.own_adapter else None
+    own_adapter = load_own_adapter(packing, plan.own_adapter, options) if packing and plan.own_adapter else None
+
+    cache_bytes, adapter_bytes = sizing.share_with_adapters(options, _cache_bytes(runner, options))
+    bytes_per_token = sum(each.bytes_per_token for each in runners)
     block_bytes = bytes_per_token * BLOCK_SIZE
     window, remedy = sizing.fit_window(plan, cache_bytes, bytes_per_token)
     if remedy:
@@ -79,9 +84,16 @@ def build_engine(
         max_total_tokens=window * num_windows,
         continues_prompt=not plan.config.is_encoder_decoder,
     )
-    if isinstance(runner, DeviceRunner) and runner.can_draw:
-        return OverlappedEngine(runner, scheduler, limits)
-    return RollingBatchEngine(runner, scheduler, limits, speculator)
+    engine = (
+        OverlappedEngine(runner, scheduler, limits)
+        if isinstance(runner, DeviceRunner) and runner.can_draw
+        else RollingBatchEngine(runner, scheduler, limits, speculator)
+    )
+    engine.own_adapter = own_adapter
+    if packing and options.adapters:
+        engine.adapters = RunnerAdapters(packing, options, adapter_bytes)
+        logger.info("up to %d MB of adapters stay in memory", adapter_bytes // sizing.MB)
+    return engine
 
 
 def _load_drafter(

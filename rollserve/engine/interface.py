@@ -1,10 +1,12 @@
 """The interface between the worker and every engine."""
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
+from rollserve.config.adapters import Adapter
 from rollserve.sampling import Sampling
 
 
@@ -65,13 +67,52 @@ class Constraint(Protocol):
     def advance(self, token: int) -> None: ...
 
 
+@dataclass(frozen=True, eq=False)
+class LoadedAdapter:
+    id: int  # No other weights ever have it.
+    weights: Any  # in the engine's own form
+    num_bytes: int
+
+
+class AdapterLimits(NamedTuple):
+    max_in_batch: float = math.inf
+    max_resident: float = math.inf
+    max_bytes: float = math.inf
+
+
+class AdapterLoader(Protocol):
+    """Any thread may call check() and load(), but only the engine's calls the others. All raise AdapterError."""
+
+    limits: AdapterLimits
+
+    def check(self, adapter: Adapter) -> None: ...
+
+    def load(self, adapter: Adapter) -> LoadedAdapter: ...
+
+    def install(self, loaded: LoadedAdapter) -> None:
+        """Comes before the first request with the adapter."""
+
+    def remove(self, loaded: LoadedAdapter) -> None:
+        """Comes after the last one."""
+
+
+@dataclass(frozen=True)
+class Request:
+    rid: int
+    prompt_ids: list[int]
+    sampling: Sampling
+    constraint: Constraint | None = None
+    adapter: LoadedAdapter | None = None
+    cache_salt: str = ""  # Only requests with the same salt share a prefix.
+
+
 class Engine(Protocol):
     """Only one thread calls an engine. Each request gets exactly one finishing delta, unless it is aborted."""
 
     @property
     def limits(self) -> Limits: ...
 
-    def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
+    def add(self, request: Request) -> None:
         """Takes a request that fits `limits`. Raises InvalidRequestError for an unsupported parameter."""
 
     def abort(self, rid: int) -> None:

@@ -8,6 +8,7 @@ import torch
 import transformers
 from transformers import PretrainedConfig
 
+from rollserve.engine.adapters.lora import Lora
 from rollserve.engine.precision import EXACT, Precision
 from rollserve.engine.runners import rope
 from rollserve.engine.runners.base import UnsupportedModelError
@@ -24,6 +25,14 @@ _DEFAULT_WINDOW = 2048  # for a model that states none
 
 
 @dataclass(frozen=True, kw_only=True)
+class AdapterOptions:
+    max_rank: int | None = None
+    max_in_batch: int | None = None
+    max_resident: int | None = None
+    cache_mb: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     runner: str = "auto"
     precision: Precision = EXACT
@@ -35,6 +44,7 @@ class EngineOptions:
     kv_cache_mb: float | None = None
     prefix_caching: bool = True
     prefix_cache_mb: float = 0  # raises what finished requests' prefixes may take on a CPU, within the KV cache
+    adapters: AdapterOptions | None = None  # if requests may have them
     num_threads: int = 1
     num_gpus: int = 0
     gpu_memory_utilization: float = 0.9
@@ -54,6 +64,7 @@ class EnginePlan:
     window: int
     runner: str
     reasons: tuple[str, ...] = ()  # why each faster runner was passed over
+    own_adapter: Lora | None = None  # It applies to every request.
 
     def try_runners(self, attempt: Callable[["EnginePlan"], T]) -> tuple["EnginePlan", T]:
         """Starts with this plan's runner, and takes the next one for as long as `attempt` finds it unsupported."""

@@ -12,6 +12,7 @@ class Precision:
     weights: str = "auto"  # fp32, fp16, bf16, int8 or int4
     compute: str = "auto"  # fp32 or bf16
     cache: str = "auto"  # fp32, fp16, bf16 or int8
+    adapters: str = "auto"  # fp32, fp16 or bf16
 
     @property
     def quantizes(self) -> bool:

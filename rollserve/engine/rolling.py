@@ -4,7 +4,7 @@ import contextlib
 import time
 from dataclasses import dataclass, field, replace
 
-from rollserve.engine.interface import Constraint, Delta, Limits, Score, Usage
+from rollserve.engine.interface import AdapterLoader, Constraint, Delta, Limits, LoadedAdapter, Request, Score, Usage
 from rollserve.engine.runners.base import Runner
 from rollserve.engine.sampler import Floats, Sampler, score
 from rollserve.engine.scheduler import Scheduler
@@ -37,10 +37,13 @@ class RollingBatchEngine:
         self.runner = runner
         self.scheduler = scheduler
         self.limits = replace(limits, can_resume=True)
+        self.adapters: AdapterLoader | None = None  # if requests may have adapters
+        self.own_adapter: LoadedAdapter | None = None  # the model's own, which every request has
         self._speculator = speculator
         self._requests: dict[int, LiveRequest] = {}
 
-    def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
+    def add(self, request: Request) -> None:
+        rid, prompt_ids, sampling, constraint = request.rid, request.prompt_ids, request.sampling, request.constraint
         if sampling.prompt_logprobs and not self.limits.continues_prompt:
             raise InvalidRequestError(
                 "An encoder-decoder model gives no probabilities for its input; leave out decoder_input_details."
@@ -48,6 +51,7 @@ class RollingBatchEngine:
         num_prompt_tokens = len(prompt_ids) - sampling.num_resumed
         first_logits_position = 0 if sampling.prompt_logprobs else len(prompt_ids) - 1
         sequence = Sequence(rid, list(prompt_ids), num_prompt_tokens, first_logits_position)
+        sequence.adapter, sequence.cache_salt = request.adapter or self.own_adapter, request.cache_salt
         sampler = Sampler(sampling, prompt_ids[:num_prompt_tokens] if self.limits.continues_prompt else (), constraint)
         for token in prompt_ids[num_prompt_tokens:]:
             sampler.accept(token)
@@ -86,7 +90,11 @@ class RollingBatchEngine:
     def _schedule(self) -> list[Chunk]:
         for request in self._requests.values():
             request.sequence.is_paused = request.must_wait
-        return self.scheduler.schedule()
+        chunks = self.scheduler.schedule()
+        if self.adapters:
+            # Neighbours read their adapter together. Chunks that share blocks have the same one, and stay in order.
+            chunks.sort(key=lambda chunk: chunk.sequence.adapter.id if chunk.sequence.adapter else 0)
+        return chunks
 
     def _retire(self, deltas: list[Delta | None]) -> list[Delta]:
         """Drops the requests that these deltas finish, and returns the deltas."""

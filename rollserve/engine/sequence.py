@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from rollserve.engine.interface import LoadedAdapter
+
 BLOCK_SIZE = 16  # tokens in a KV block; the native kernels are built around this number
 
 
@@ -21,6 +23,8 @@ class Sequence:
     is_paused: bool = False  # Its next token cannot be chosen yet, so steps may leave it out.
     block_table: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)  # a digest of the tokens up to the end of each full block
+    adapter: LoadedAdapter | None = None
+    cache_salt: str = ""
 
     @property
     def num_generated(self) -> int:

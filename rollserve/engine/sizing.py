@@ -19,6 +19,8 @@ from rollserve.errors import OutOfMemoryError, StartupError
 MB = 1 << 20
 
 _CPU_CACHE_FRACTION = 0.6  # of the memory that the weights leave free
+_CPU_ADAPTER_FRACTION = 0.25  # likewise
+_GPU_ADAPTER_FRACTION = 0.1  # of what the KV cache would get
 # With one of these, layers keep keys and values of other sizes than the usual fields of a config imply.
 _UNUSUAL_ATTENTION = ("kv_lora_rank", "v_head_dim", "num_kv_shared_layers", "global_head_dim", "cross_attention_layers")
 
@@ -44,6 +46,17 @@ def cache_bytes(options: EngineOptions, free: int, place: str = "memory") -> int
             "leave. Lower it, or leave it out."
         )
     return int(options.kv_cache_mb * MB)
+
+
+def share_with_adapters(options: EngineOptions, cache_bytes: int) -> tuple[int, int]:
+    """Returns the bytes for the KV cache and for adapters. On a GPU the cache would otherwise take all that is free."""
+    if not options.adapters:
+        return cache_bytes, 0
+    asked = int((options.adapters.cache_mb or 0) * MB)
+    if not options.num_gpus:
+        return cache_bytes, asked or int(host.available_memory() * _CPU_ADAPTER_FRACTION * options.memory_share)
+    size = asked or int(cache_bytes * _GPU_ADAPTER_FRACTION)
+    return cache_bytes if options.kv_cache_mb else max(0, cache_bytes - size), size
 
 
 def windows_per_sequence(plan: EnginePlan) -> int:

@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from rollserve import limits
 from rollserve.bodies.payloads import JSON, to_json
 from rollserve.config.model import ModelConfig
 from rollserve.config.secrets import hide_secrets_in
-from rollserve.engine.interface import Engine, MemoryEstimate
+from rollserve.engine.interface import AdapterLoader, Engine, MemoryEstimate
 from rollserve.errors import InvalidRequestError, RequestError
 from rollserve.notes import Notes
 from rollserve.protocol import Invocation, Placement, Reply
@@ -32,6 +33,7 @@ class LoadContext:
     health_checks: list[Callable[[], None]] = field(default_factory=list, kw_only=True)
     # Turns a location such as option.model_id into an absolute folder, which it may fetch. A Hub id stays as it is.
     locate: Callable[[str], str] = field(default=str, kw_only=True)
+    finds_adapters: bool = field(default=True, kw_only=True)  # those of start-up
     # A worker sees the memory that others have taken. `rollserve check` sets these for workers that have not started.
     num_workers: int = 1
     reserved_bytes: int = 0
@@ -82,6 +84,7 @@ class GenerationBackend:
     config: Any = None  # the model's transformers config, for formatters
     revision: str | None = None  # the commit on the Hub
     generation_defaults: dict[str, Any] = field(default_factory=dict)  # for requests
+    adapters: AdapterLoader | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,8 @@ class BackendPlan:
     are_shapes_checked: bool = False  # whether the tensors are known to fit config.json
     memory: MemoryEstimate | None = None
     stored_bytes: int = 0  # the size of the weights, given for a vendor's library in place of `memory`
+    # If requests may have adapters, this reads the header of one, and raises AdapterError unless it fits.
+    open_adapter: Callable[[Path], Any] | None = None
 
 
 def as_bytes(body: Any) -> bytes:

@@ -7,6 +7,8 @@ import socket
 import sys
 from typing import NoReturn
 
+import msgspec
+
 from rollserve import logs
 from rollserve.config.secrets import hide_secrets_in
 from rollserve.errors import StartupError
@@ -29,13 +31,15 @@ def main() -> int:
     load = channel.wait_for_load()
     gc.disable()  # Collections would take a quarter of the time that importing torch and transformers takes.
     try:
-        context = LoadContext(load.model, load.placement, lambda text: channel.send(Progress(text)))
+        context = LoadContext(
+            load.model, load.placement, lambda text: channel.send(Progress(text)), finds_adapters=load.finds_adapters
+        )
         plan = make_plan(context, Staging())
         gc.freeze()  # The loop collects these objects once, when it starts.
         gc.enable()
         service = plan.load()
         channel.send(Progress("warming up"))
-        loop = Loop(service, channel.send, context.health_checks)
+        loop = Loop(service, channel.send, context.health_checks, plan.adapter_changes(service))
     except StartupError as error:
         channel.send(LoadFailed(hide_secrets_in(str(error)), is_out_of_memory(error)))
         return 1
@@ -45,7 +49,7 @@ def main() -> int:
         channel.send(LoadFailed(message.encode(errors="replace").decode(), is_out_of_memory(error)))
         return 1
     channel.deliver_to(loop.receive)
-    channel.send(service.ready)
+    channel.send(msgspec.structs.replace(service.ready, adapters=plan.adapters))
     loop.run()
     service.close()
     return 0

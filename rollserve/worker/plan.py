@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollserve.config.adapters import Adapter
 from rollserve.config.model import ModelConfig
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import BackendPlan, LoadContext
@@ -12,9 +13,11 @@ from rollserve.handlers.choice import check_engine, plan_backend
 from rollserve.handlers.staging import Staging, with_local_weights
 from rollserve.host import NEURON_PREFIX
 from rollserve.worker.djl import loader
+from rollserve.worker.djl.adapter_hooks import AdapterHooks
+from rollserve.worker.djl.formatters import Formatters
 from rollserve.worker.djl.tabular import plan_tabular
-from rollserve.worker.loop import Service
-from rollserve.worker.services.backends import service_for
+from rollserve.worker.loop import PrepareChange, Service
+from rollserve.worker.startup_adapters import plan_adapters
 
 
 @dataclass(frozen=True)
@@ -22,12 +25,18 @@ class Plan:
     context: LoadContext  # Its option.model_id is a local folder or a Hub id.
     code: loader.UserCode | None  # model.py, or the module that option.entryPoint names
     backend: BackendPlan | None  # None if that code loads the model itself
+    adapters: list[Adapter]  # to register at start-up
 
     def load(self) -> Service:
         if self.code:
             return loader.load_service(self.code, self.backend.load if self.backend else None, self.context)
         assert self.backend
-        return service_for(self.backend.load(), self.context.model)
+        return loader.built_in_service(self.backend.load(), Formatters(), self.context)
+
+    def adapter_changes(self, service: Service) -> PrepareChange:
+        if not (self.code and self.code.module) or self.code.role == "backend":
+            return service.prepare_change
+        return AdapterHooks(self.code.module, service, self.context, is_handler=self.code.loads_model).prepare_change
 
 
 def make_plan(context: LoadContext, staging: Staging) -> Plan:
@@ -48,11 +57,16 @@ def make_plan(context: LoadContext, staging: Staging) -> Plan:
     code = loader.find_code(context)
     if code and code.summary:
         notes.ok(code.summary)
+    backend = _plan_backend(context, code)
+    return Plan(context, code, backend, plan_adapters(context, backend))
+
+
+def _plan_backend(context: LoadContext, code: loader.UserCode | None) -> BackendPlan | None:
     if code and code.loads_model:
-        return Plan(context, code, None)
+        return None
     if code and code.role == "tabular":
-        return Plan(context, code, BackendPlan(load=plan_tabular(code.framework, code.module, context)))
-    return Plan(context, code, plan_backend(context, hooks=code.module if code and code.role == "hooks" else None))
+        return BackendPlan(load=plan_tabular(code.framework, code.module, context))
+    return plan_backend(context, hooks=code.module if code and code.role == "hooks" else None)
 
 
 def _claim_neuron_cores(devices: tuple[str, ...]) -> None:

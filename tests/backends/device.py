@@ -1,5 +1,6 @@
 """The accelerator that the doubles pretend to have: a real Llama over KV slots, and a batch that samples from it."""
 
+import copy
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,15 @@ class Llama:
         self._head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         theta = config.get("rope_parameters", config)["rope_theta"]
         self._frequencies = theta ** -(torch.arange(0, self._head_dim, 2) / self._head_dim)
+
+    def with_adapter(self, folder):
+        config, adapted = json.loads(Path(folder, "adapter_config.json").read_text()), copy.deepcopy(self)
+        scale = config["lora_alpha"] / config["r"] ** (0.5 if config["use_rslora"] else 1)
+        tensors = load_file(Path(folder, "adapter_model.safetensors"))
+        for name in (name for name in tensors if "lora_A" in name):
+            change = scale * tensors[name.replace("lora_A", "lora_B")] @ tensors[name]
+            adapted._weights[name.removeprefix("base_model.model.").replace(".lora_A", "")] += change
+        return adapted
 
     def new_slot(self, length):
         """[layer, keys or values, position, head, dim], full of what an earlier tenant might have left."""

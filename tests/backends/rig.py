@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 
+from rollserve.engine.interface import Request
 from rollserve.protocol import Placement
 from rollserve.sampling import Sampling
 from tests.support.loading import context_for, load_backend
@@ -91,9 +92,10 @@ class Driver:
         self.engine, self.results, self.live = engine, defaultdict(Result), set()
         self._last_rid = 10
 
-    def add(self, prompt, max_new_tokens=12, constraint=None, **sampling):
+    def add(self, prompt, max_new_tokens=12, constraint=None, adapter=None, cache_salt="", **sampling):
         rid = self._last_rid = self._last_rid + 1
-        self.engine.add(rid, prompt, Sampling(max_new_tokens=max_new_tokens, **sampling), constraint)
+        sampling = Sampling(max_new_tokens=max_new_tokens, **sampling)
+        self.engine.add(Request(rid, prompt, sampling, constraint, adapter, cache_salt))
         self.live.add(rid)
         return rid
 

@@ -69,7 +69,7 @@ def test_reads_as_meant(tmp_path, form):
         ),
         ("\noption.model_id=C:\\users\\me", r"2: \u must be followed by four hexadecimal digits"),
         ("minWorkers=3\nmaxWorkers=2", "2: maxWorkers=2: expected at least minWorkers"),
-        ("option.enable_lora=true", "1: option.enable_lora=true: LoRA adapters are not supported"),
+        ("option.enable_lora=maybe", "1: option.enable_lora=maybe: expected true or false"),
         ("minWorkers=1\\n\\u001b[2J", r"1: minWorkers=1\n\x1b[2J: expected"),
         (PLAIN.encode("utf-16-le"), "1: this is not text, or is UTF-16 without a byte-order mark"),
     ],

@@ -184,11 +184,12 @@ def test_tgis_limits_yield_to_the_settings_and_to_the_model(tiny, environ, expec
 def test_tgis_plain_names_are_left_to_a_users_own_code(tmp_path):
     settings = context_for(tmp_path, DTYPE="bfloat16", REVISION="v2").model.settings
     assert (settings.dtype, settings.revision) == ("bf16", "v2")
-    for name in ("LORA_ADAPTERS", "ROPE_SCALING", "ROPE_FACTOR", "TOKENIZER_CONFIG_PATH"):
+    for name in ("ROPE_SCALING", "ROPE_FACTOR", "TOKENIZER_CONFIG_PATH"):
         with pytest.raises(StartupError, match=f"^{name}: "):
             context_for(tmp_path, **{name: "x"})
     write(tmp_path, {"model.py": ""})
-    assert context_for(tmp_path, DTYPE="mine", LORA_ADAPTERS="mine").model.settings.dtype == "auto"
+    settings = context_for(tmp_path, DTYPE="mine", LORA_ADAPTERS="mine").model.settings
+    assert (settings.dtype, settings.has_adapters) == ("auto", False)
 
 
 ADAPTER = {"adapter_config.json": json.dumps({"base_model_name_or_path": "org/base"}), "adapter_model.safetensors": ""}
@@ -197,8 +198,8 @@ ADAPTER = {"adapter_config.json": json.dumps({"base_model_name_or_path": "org/ba
 @pytest.mark.parametrize(
     ("files", "has_base", "remedy"),
     [
-        (ADAPTER, False, "LoRA adapter.* Merge it into org/base"),
-        (ADAPTER, True, "LoRA adapter.* Merge it into org/base"),
+        (ADAPTER, False, "Cannot read adapter_model.safetensors.* Save the adapter again"),
+        (ADAPTER, True, "Cannot read adapter_model.safetensors.* Save the adapter again"),
         ({"model-Q4_K_M.gguf": "GGUF"}, False, "not a valid GGUF file.* Fetch the files again"),
         (
             {"model-Q4_K_M.gguf": "GGUF", "config.json": '{"model_type": "llama"}'},
@@ -220,12 +221,6 @@ def test_a_vision_model_has_its_remedy(tiny, tmp_path, model_type):
     AutoConfig.for_model(model_type, architectures=["VisionForConditionalGeneration"]).save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=r"vision model.* option\.entryPoint=vllm.* model\.py"):
         plan_backend(context_for(tmp_path))
-
-
-def test_a_folder_of_adapters_draws_a_warning(tmp_path):
-    write(tmp_path, {"config.json": "{}"} | {f"adapters/french/{name}": text for name, text in ADAPTER.items()})
-    (note,) = context_for(tmp_path).model.settings.notes
-    assert "adapters holds LoRA adapters" in note
 
 
 def test_a_tokenizer_that_is_only_a_sentencepiece_file(tmp_path):

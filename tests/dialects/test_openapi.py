@@ -13,8 +13,11 @@ def test_the_document_and_the_docs_have_every_route():
         OPERATIONS
     )
     docs = "".join(page.read_text() for page in Path(__file__).parents[2].glob("docs/*.md"))
-    docs = docs.replace("[/{version}]", "")
-    assert [route for route in OPERATIONS if f"`{route.removesuffix('/{version}')}`" not in docs] == []
+    docs = docs.replace("[/{version}]", "").replace("[/models/{model}]", "")
+    shortest = (
+        route.removesuffix("/{version}").replace("/models/{model}/adapters", "/adapters") for route in OPERATIONS
+    )
+    assert [route for route in shortest if f"`{route}`" not in docs] == []
 
 
 def test_schemathesis_finds_no_5xx(start, tmp_path):
@@ -25,4 +28,4 @@ def test_schemathesis_finds_no_5xx(start, tmp_path):
     command += ["--suppress-health-check=all", "--exclude-name-regex=^(POST /models$|PUT |DELETE )"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-5000:]
-    assert "Tested: 25" in result.stdout
+    assert "Tested: 35" in result.stdout

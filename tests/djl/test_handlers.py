@@ -85,7 +85,7 @@ def test_a_handler_that_exits_or_hangs_is_replaced_and_not_run_again(deploy):
             {"serving.properties": "option.entryPoint=djl_python.sklearn_handler"},
             r"no skops file \(\*.skops\). Add one, or load the model in an @init_handler",
         ),
-        (djl("", "option.enable_lora=true"), "option.enable_lora=true: LoRA adapters are not supported"),
+        (djl("", "option.enable_lora=maybe"), "option.enable_lora=maybe: expected true or false"),
     ],
 )
 def test_a_handler_that_cannot_load(deploy, files, message):

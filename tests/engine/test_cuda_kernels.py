@@ -134,7 +134,7 @@ def test_kernels_compile_for_ampere_and_hopper_and_no_later_step_needs_another(t
         env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)},
     )
     kernels = [json.loads(line) for line in output.splitlines()]
-    products = {"_attend", "_multiply"} if model.startswith("90") else {"_attend"}
+    products = {"_attend", "_shrink", "_expand"} | ({"_multiply"} if model.startswith("90") else set())
     assert {kernel["name"] for kernel in kernels} == products | {
         "_merge",
         "_normalize",

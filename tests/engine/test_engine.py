@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from rollserve import host
 from rollserve.engine import plan
-from rollserve.engine.interface import flat_token_ids
+from rollserve.engine.interface import Request, flat_token_ids
 from rollserve.engine.precision import Precision
 from rollserve.engine.runners import hooked, native
 from rollserve.engine.runners.base import UnsupportedModelError
@@ -52,7 +52,7 @@ def test_a_stop_token_ends_the_request_and_is_its_last(tiny):
 def test_abort_is_silent_repeatable_and_frees_blocks(tiny):
     engine = engine_for(tiny, max_sequences=2)
     for rid in (1, 2, 3):
-        engine.add(rid, PROMPT, GREEDY)
+        engine.add(Request(rid, PROMPT, GREEDY))
     engine.step()
     for rid in (1, 1, 3, 99):
         engine.abort(rid)

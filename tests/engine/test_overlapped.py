@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from rollserve.engine.blocks import BlockPool
+from rollserve.engine.interface import Request
 from rollserve.engine.overlapped import OverlappedEngine
 from rollserve.engine.runners.base import DeviceRunner
 from rollserve.engine.runners.cuda.sampling import DeviceSampler
@@ -100,7 +101,7 @@ def overlapped(engines):
 
 
 def alone(engine, prompt, sampling, constraint=None):
-    engine.add(0, prompt, sampling, constraint)
+    engine.add(Request(0, prompt, sampling, constraint))
     deltas = []
     while not (deltas and deltas[-1].finish):
         deltas += engine.step()
@@ -117,7 +118,7 @@ def test_under_preemption_aborts_and_reused_ids(engines, overlapped, seed):
             sampling = Sampling(max_new_tokens=rng.choice([1, 2, 17, 34]), seed=seed, **rng.choice(SAMPLINGS))
             request, delay = (text[: rng.choice([1, 14, 15, 31, 32])], sampling), rng.choice([None] * 4 + [0, 3])
             live[rid], outputs[rid] = alone(engines[0], *request, None if delay is None else Rising()), []
-            engine.add(rid, *request, None if delay is None else Rising(delay))
+            engine.add(Request(rid, *request, None if delay is None else Rising(delay)))
         elif rng.random() < 0.03:
             engine.abort(rid)
             del live[rid]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from rollserve.engine.interface import Request
 from rollserve.engine.plan import DraftPlan, SpeculationPlan
 from rollserve.engine.precision import Precision
 from rollserve.engine.sequence import Sequence
@@ -143,7 +144,7 @@ class Failing:
 
 def test_the_tokens_before_a_constraints_failure_are_delivered(tiny):
     engine, deltas = engine_for(tiny, drafted_by(tiny)), []
-    engine.add(1, PROMPT, Sampling(max_new_tokens=30), Failing())
+    engine.add(Request(1, PROMPT, Sampling(max_new_tokens=30), Failing()))
     while not (deltas and deltas[-1].finish):
         deltas += engine.step()
     assert tokens([deltas]) == [models.greedy(models.reference_model(tiny), PROMPT, 7)]

@@ -144,7 +144,7 @@ def with_parameters(**parameters):
         ({"inputs": 5}, "inputs: expected str | array, got int"),
         ({"inputs": [[{"content": "a"}]]}, "inputs[0][0]: object missing required field role"),
         ({"inputs": "a", "parameters": "x"}, "parameters: expected object"),
-        ({"inputs": "a", "adapters": "mine"}, "adapters is not supported"),
+        ({"inputs": "a", "adapters": "mine"}, "LoRA is not enabled. Set option.enable_lora=true"),
         ({"inputs": "a", "max_new_tokens": 5}, "max_new_tokens belongs inside `parameters`"),
         (with_parameters(top_k=0.01), "parameters.top_k: expected int, got float"),
         (with_parameters(temperature=-1), "parameters.temperature: expected float >= 0"),
@@ -202,7 +202,8 @@ def test_front_end_errors(echo):
 
 def test_an_adapter_is_refused_and_not_left_out(echo):
     reply = echo.post("/invocations", {"inputs": "a"}, {"X-Amzn-SageMaker-Adapter-Identifier": "mine"})
-    assert (reply.status, "LoRA adapters are not supported" in reply.json["error"]) == (424, True)
+    assert (reply.status, "Set option.enable_lora=true" in reply.json["error"]) == (424, True)
+    assert echo.post("/invocations?adapter=mine", {"inputs": "a"}).json == reply.json
 
 
 def test_request_ids(echo):

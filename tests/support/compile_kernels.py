@@ -46,7 +46,8 @@ def main(capability, model_type, head_size):
     sequence = Sequence(0, [0] * 48, 48, 47, block_table=[0, 1, 2])
     for index, lengths in enumerate(STEPS):  # noqa: B007
         layout = Layout([Chunk(sequence, 0, length, 1) for length in lengths], split_budget=16)
-        step = Step(layout.pack(), layout.shape)
+        shape = layout.shape._replace(num_merges=len(lengths), num_groups=len(lengths))
+        step = Step(layout.pack(shape), shape)
         sampler.draw(decoder(PagedCache(3), step, step.token_ids).float(), [Draw()] * len(lengths))
     for kernel, index in compiled.items():
         facts = {"step": index, "name": kernel.name, "shared_bytes": kernel.metadata.shared}

@@ -5,6 +5,7 @@ from collections import defaultdict
 from transformers import AutoConfig
 
 from rollserve.engine.build import build_engine
+from rollserve.engine.interface import Request
 from rollserve.engine.plan import EngineOptions, plan_engine
 from rollserve.engine.weights.files import read_weights
 
@@ -19,12 +20,12 @@ def engine_for(folder, speculation=None, **options):
 
 
 def run(engine, requests, *, steps_between=0):
-    """Adds each (prompt, sampling), some steps apart, and returns the deltas of each."""
+    """Adds each request, as the fields that follow its id, some steps apart, and returns the deltas of each."""
     pending, live, deltas, step = list(enumerate(requests)), set(), defaultdict(list), 0
     while pending or live:
         while pending and (not live or step >= pending[0][0] * steps_between):
-            rid, (prompt, sampling) = pending.pop(0)
-            engine.add(rid, prompt, sampling)
+            rid, request = pending.pop(0)
+            engine.add(Request(rid, *request))
             live.add(rid)
         for delta in engine.step():
             assert delta.rid in live

@@ -4,6 +4,8 @@ import random
 
 import torch
 
+from rollserve.engine.adapters.lora import read_lora
+from rollserve.engine.interface import LoadedAdapter
 from rollserve.engine.runners.native.runner import NativeRunner
 from rollserve.engine.sequence import Chunk, Sequence
 from rollserve.handlers.checkpoint.opening import open_checkpoint
@@ -29,3 +31,16 @@ def all_logits(runner, token_ids):
 def reference_logits(folder, token_ids, dtype="float32"):
     with torch.no_grad():
         return models.reference_model(folder, dtype)(torch.tensor([token_ids])).logits[0].numpy()
+
+
+def loaded_on(runner, adapter):
+    if not adapter:
+        return None
+    layers, pack = runner.prepare_for_adapters()
+    return LoadedAdapter(1, *pack(layers.fit(read_lora(adapter)), lambda floats: floats))
+
+
+def logits_with(runner, adapter, token_ids):
+    chunk = Chunk(sequence(token_ids), 0, len(token_ids), len(token_ids))
+    chunk.sequence.adapter = loaded_on(runner, adapter)
+    return runner.forward([chunk]).copy()

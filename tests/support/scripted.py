@@ -44,7 +44,8 @@ class ScriptedEngine:
         self.limits = Limits(len(tokenizer), WINDOW - 1, WINDOW - 1, WINDOW, can_resume=can_resume)
         self._folder, self._tokenizer, self._scripts = folder, tokenizer, {}
 
-    def add(self, rid, prompt_ids, sampling, constraint=None):
+    def add(self, request):
+        rid, prompt_ids, sampling = request.rid, request.prompt_ids, request.sampling
         prompt_ids = prompt_ids[: len(prompt_ids) - sampling.num_resumed]
         prompt = self._tokenizer.decode(prompt_ids)
         if said := re.search("SAY:(.*?):END", prompt, re.DOTALL):

@@ -11,9 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
+from rollserve.engine.adapters.config import LoraConfig
+from rollserve.engine.adapters.layers import Kind
+from rollserve.engine.adapters.lora import Change, Lora
+from rollserve.engine.interface import LoadedAdapter
 from rollserve.engine.precision import Precision
 from rollserve.engine.runners import memory, native
-from tests.support.native import all_logits, runner_of
+from rollserve.engine.runners.native.formats import Type, convert
+from rollserve.engine.sequence import Chunk
+from rollserve.engine.weights.tensor import Plain
+from tests.support.native import runner_of, sequence
 
 TOKENS = list(range(3, 10))
 MODES = (Precision(), Precision(weights="int8", cache="int8"), Precision(compute="bf16"))
@@ -65,7 +72,39 @@ def results(locations):
     from rollserve.engine.runners.native import _kernels
 
     options = [{"precision": mode, "instruction_set": name} for mode in MODES for name in _kernels.instruction_sets()]
-    return np.array([[all_logits(runner_of(location, **each), TOKENS) for each in options] for location in locations])
+    return np.array([[mixed_batch(runner_of(each, **option), each) for option in options] for each in locations])
+
+
+def mixed_batch(runner, location):
+    """The logits of the base model, and of two random adapters beside it."""
+    layers, pack = runner.prepare_for_adapters()
+    chunks = [Chunk(sequence(TOKENS, index), 0, len(TOKENS), len(TOKENS) - index) for index in range(3)]
+    for seed, chunk in enumerate(chunks[1:]):
+        lora = layers.fit(random_adapter(layers, random.Random(f"{location}{seed}")))
+        chunk.sequence.adapter = LoadedAdapter(seed, *pack(lora, lambda floats: floats))
+    return runner.forward(chunks).copy()
+
+
+def random_adapter(base, rng):
+    values, changes = np.random.default_rng(rng.getrandbits(32)), {}
+
+    def tensor(*shape, name="", chance=1.0, mean=0.0):
+        floats = convert(values.normal(mean, 0.05, shape).astype(np.float32), Type(rng.randrange(3)))
+        return Plain(name, "F32", shape, lambda: floats) if rng.random() < chance else None
+
+    for name, layer in rng.sample(sorted(base.layers.items()), len(base.layers) * 2 // 3):
+        if layer.kind == Kind.OTHER:
+            changes[name] = Change(weight=tensor(*layer.shape, mean=1))
+            continue
+        (outputs, inputs), rank, is_linear = layer.outputs_and_inputs, rng.randint(1, 40), layer.kind == Kind.LINEAR
+        changes[name] = Change(
+            a=tensor(rank, inputs, name="" if is_linear else "lora_embedding_A"),
+            b=tensor(outputs, rank),
+            magnitude=tensor(outputs, chance=0.3, mean=1),
+            lora_bias=tensor(outputs, chance=0.3 * is_linear),
+            weight=tensor(*layer.shape, chance=0.3),
+        )
+    return Lora(LoraConfig(), changes)
 
 
 def test_generated_models(tmp_path):

@@ -2,14 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+from rollserve.engine.adapters.layers import BaseLayers
+from rollserve.engine.adapters.lora import Lora
 from rollserve.engine.sampler import Draw, Drawn, Floats
 from rollserve.engine.sequence import Chunk, Sequence
+from rollserve.engine.weights.tensor import Array
 
 
 class UnsupportedModelError(Exception):
     """This runner cannot compute this model exactly; the message says why, and the next runner is tried."""
+
+
+class AdapterPacking(NamedTuple):
+    layers: BaseLayers
+    # Takes an adapter that fits those layers, and a function that rounds its matrices. Returns the runner's own form of
+    # it, and its size in bytes. Any thread may call it.
+    pack: Callable[[Lora, Callable[[Array], Array]], tuple[Any, int]]
 
 
 class Runner(ABC):
@@ -35,6 +45,10 @@ class Runner(ABC):
 
         A chunk may attend to blocks that an earlier chunk of the same call fills.
         """
+
+    def prepare_for_adapters(self) -> AdapterPacking:
+        """From now on, a chunk's sequence may have an adapter."""
+        raise NotImplementedError
 
     def release(self, sequence: Sequence) -> None:  # noqa: B027
         """Forgets whatever is kept for a sequence outside its blocks."""

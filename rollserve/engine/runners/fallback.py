@@ -1,6 +1,7 @@
 """The fallback runner: one sequence at a time on transformers' own cache, for models that take no attention hook."""
 
 import inspect
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 from transformers import PreTrainedModel
 
 from rollserve.engine.runners import rope
-from rollserve.engine.runners.base import Runner
+from rollserve.engine.runners.adapter_hooks import AdapterHooks
+from rollserve.engine.runners.base import AdapterPacking, Runner
 from rollserve.engine.runners.pretrained import describe
 from rollserve.engine.sampler import Floats
 from rollserve.engine.sequence import Chunk, Sequence
@@ -34,6 +36,7 @@ class FallbackRunner(Runner):
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._parameters), None)
         self._rope_switch = rope.switch_length(config)
         self._states: dict[int, _State] = {}
+        self._adapters: AdapterHooks | None = None
         self.description = describe(model)
         self.vocab_size = config.vocab_size
         # An upper bound: keys and values as wide as the model in every layer.
@@ -47,7 +50,15 @@ class FallbackRunner(Runner):
 
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk]) -> Floats:
-        return torch.cat([self._run(chunk) for chunk in chunks]).float().cpu().numpy()
+        logits = []
+        for chunk in chunks:
+            with self._adapters.applied([chunk]) if self._adapters else nullcontext():
+                logits.append(self._run(chunk))
+        return torch.cat(logits).float().cpu().numpy()
+
+    def prepare_for_adapters(self) -> AdapterPacking:
+        self._adapters = AdapterHooks(self._model)
+        return AdapterPacking(self._adapters.layers, self._adapters.pack)
 
     def _run(self, chunk: Chunk) -> torch.Tensor:
         state = self._states.setdefault(chunk.sequence.rid, _State())

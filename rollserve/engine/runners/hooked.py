@@ -2,12 +2,14 @@
 
 import inspect
 import logging
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, PretrainedConfig, PreTrainedModel
 
-from rollserve.engine.runners.base import Runner, UnsupportedModelError
+from rollserve.engine.runners.adapter_hooks import TRIAL_LOGITS, TRIAL_TOKENS, AdapterHooks
+from rollserve.engine.runners.base import AdapterPacking, Runner, UnsupportedModelError
 from rollserve.engine.runners.paged_attention import Batch, PagedBatch, PagedCache, paged_attention
 from rollserve.engine.runners.pretrained import describe
 from rollserve.engine.sampler import Floats
@@ -35,7 +37,11 @@ class TorchRunner(Runner):
 
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk]) -> Floats:
-        return self._model.run(self._cache, chunks).float().cpu().numpy()
+        with self._model.adapted_for(chunks):
+            return self._model.run(self._cache, chunks).float().cpu().numpy()
+
+    def prepare_for_adapters(self) -> AdapterPacking:
+        return self._model.prepare_for_adapters()
 
 
 def check_hookable(config: PretrainedConfig, model_class: type[PreTrainedModel] | None) -> None:
@@ -53,10 +59,12 @@ class HookedModel:
         config = model.config.get_text_config()
         check_hookable(model.config, type(model))
         self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
         self.is_split = len({weight.device for weight in model.parameters()}) > 1
         self._model = model
         self._selects_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._needs_window = 0 < (getattr(config, "sliding_window", None) or 0) < max_length
+        self._adapters: AdapterHooks | None = None
         self._install_hook()
 
     def __call__(self, batch: Batch, token_ids: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
@@ -82,9 +90,17 @@ class HookedModel:
         inputs = (torch.tensor(numbers, device=self.device) for numbers in (token_ids, positions, rows or [0]))
         return self(PagedBatch(cache, chunks, self.device), *inputs)[: len(rows)]
 
+    def prepare_for_adapters(self) -> AdapterPacking:
+        trial = Chunk(Sequence(0, [0] * TRIAL_TOKENS, TRIAL_TOKENS, 0, block_table=[0]), 0, TRIAL_TOKENS, TRIAL_LOGITS)
+        self._adapters = AdapterHooks(self._model, lambda: self.run(PagedCache(1), [trial]))
+        return AdapterPacking(self._adapters.layers, self._adapters.pack)
+
+    def adapted_for(self, chunks: list[Chunk]) -> AbstractContextManager[None]:
+        return self._adapters.applied(chunks) if self._adapters else nullcontext()
+
     def agree(self, actual: Tensor, expected: Tensor) -> bool:
         """Whether two sets of logits differ by no more than rounding explains."""
-        tolerance = 1e-2 if self._model.dtype == torch.float32 else 1e-1
+        tolerance = 1e-2 if self.dtype == torch.float32 else 1e-1
         return bool((_centred(actual) - _centred(expected)).norm() <= tolerance * _centred(expected).norm())
 
     def _install_hook(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,14 +24,19 @@ def reserve(num_bytes: int, *, huge_pages: bool = True) -> NDArray[np.uint8]:
 class Arena:
     """Places many tensors in a few large reservations. Each tensor starts on a cache line."""
 
-    _RESERVATION = 256 << 20
     _ALIGNMENT = 64
 
-    def __init__(self) -> None:
+    def __init__(self, reservation: int) -> None:
+        self._reservation = reservation
         self._rest = np.empty(0, np.uint8)
 
     def take(self, num_bytes: int) -> NDArray[np.uint8]:
         if num_bytes > len(self._rest):
-            self._rest = reserve(max(num_bytes, self._RESERVATION))
+            self._rest = reserve(max(num_bytes, self._reservation))
         taken, self._rest = self._rest[:num_bytes], self._rest[num_bytes + -num_bytes % self._ALIGNMENT :]
         return taken
+
+    def copy(self, array: NDArray[Any]) -> NDArray[Any]:
+        placed = self.take(array.nbytes).view(array.dtype).reshape(array.shape)
+        placed[...] = array
+        return placed

@@ -111,6 +111,16 @@ def _trace(model: Any) -> None:
         return
 
 
+def without_weights(config: PretrainedConfig, loader: Any = None, trusted_folder: Path | None = None) -> Any:
+    """The model's modules, whose tensors have shapes and no data. `loader` is a model's class, or an auto class."""
+    config, loader = widening.without_quantization(config), loader or _generating_class(config)
+    model_class = _model_class(loader, config, trusted_folder) if hasattr(loader, "_model_mapping") else loader
+    with torch.device("meta"):
+        model = model_class._from_config(config)
+    model.tie_weights()
+    return model
+
+
 def describe(model: Any) -> str:
     return f"{str(model.dtype).removeprefix('torch.')} on {model.device.type}"
 

@@ -59,14 +59,14 @@ def state_dict(
     transposed = _transposed(model_class, config) if weights.quantized else ()
     tensors = {}
     for name, tensor in (weights.tensors or {}).items():
-        data = torch.empty(tensor.shape, device="meta") if dtype is None else _to_torch(tensor.read())
+        data = torch.empty(tensor.shape, device="meta") if dtype is None else to_torch(tensor.read())
         if isinstance(tensor, Quantized):
             data = (data.T.contiguous() if name.endswith(transposed) else data).to(dtype)
         tensors[name] = data
     return tensors
 
 
-def _to_torch(array: Array) -> torch.Tensor:
+def to_torch(array: Array) -> torch.Tensor:
     is_bfloat16 = array.dtype == np.uint16
     return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(array)
 

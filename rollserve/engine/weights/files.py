@@ -3,7 +3,6 @@
 import errno
 import json
 import math
-import zipfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,14 +10,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rollserve.engine.weights import safetensors
+from rollserve.config.adapters import WEIGHT_FILES as ADAPTER_FILES
+from rollserve.engine.weights import pickled, safetensors
 from rollserve.engine.weights.quantized.layer import NotFetchedError
 from rollserve.engine.weights.quantized.methods import method_of, read_layers, reader_for, require_unquantized
-from rollserve.engine.weights.tensor import Array, LayoutError, Plain, Quantized, Tensor, UnknownLayoutError, width_of
+from rollserve.engine.weights.tensor import LayoutError, Plain, Quantized, Tensor, UnknownLayoutError, width_of
 from rollserve.errors import OutOfMemoryError, StartupError
 
 _FILE_NAMES = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers looks for them
-_FLOATS = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Weights:
     @classmethod
     def from_size(cls, files: list[str], num_bytes: int, config: Mapping[str, Any]) -> "Weights":
         """Assumes that every tensor has the dtype that config.json states, unless the checkpoint is quantized."""
-        dtype = _FLOATS.get(str(config.get("dtype") or config.get("torch_dtype")), "F32")
+        dtype = pickled.DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), "F32")
         dtype = "U8" if quantization_of(config) else dtype
         return cls(files, None, {dtype: num_bytes // width_of(dtype)} if num_bytes else None)
 
@@ -67,7 +66,7 @@ class Weights:
     def num_bytes(self, float_width: Callable[[int], float] = lambda stored: stored) -> int:
         """`float_width` maps a float's stored width to its width in memory. Other types keep their width."""
         return sum(tensor.num_bytes for tensor in self.quantized) + sum(
-            int(count * (float_width(width_of(dtype)) if dtype in _FLOATS.values() else width_of(dtype)))
+            int(count * (float_width(width_of(dtype)) if dtype in pickled.DTYPES.values() else width_of(dtype)))
             for dtype, count in (self.counts or {}).items()
         )
 
@@ -91,7 +90,7 @@ def weight_files(folder: Path, config: Mapping[str, Any], remote: Collection[str
     if quantization_of(config) and not own_name:  # AutoGPTQ names its one file after its settings.
         others = {
             name for name in (*remote, *(path.name for path in folder.iterdir())) if name.endswith(".safetensors")
-        }
+        } - set(ADAPTER_FILES)
         candidates += others if len(others) == 1 else ()
     found = next((name for name in candidates if name in remote or (folder / name).exists()), None)
     if found is None:
@@ -175,16 +174,4 @@ def unreadable(folder: Path, problem: object) -> StartupError:
 def _tensors(path: Path) -> dict[str, Plain]:
     if path.name.endswith(".safetensors"):
         return safetensors.tensors_in(path, safetensors.read_headers(path))
-    if not zipfile.is_zipfile(path):  # torch's older format has no index, so it can only be read whole.
-        return {}
-    import torch  # A script's model_fn may need the Hub's files and no torch.
-
-    def refuse() -> Array:
-        raise UnknownLayoutError(f"only transformers reads the tensors in {path.name}")
-
-    pickled = torch.load(path, map_location="meta", weights_only=True)
-    return {
-        name: Plain(name, str(each.dtype), tuple(each.shape), refuse)
-        for name, each in pickled.items()
-        if torch.is_tensor(each)
-    }
+    return pickled.list_tensors(path) if pickled.has_index(path) else {}

@@ -10,6 +10,7 @@ from typing import Self
 
 import msgspec
 
+from rollserve.config.adapters import Adapter
 from rollserve.errors import DeadlineError, RequestError, SlowClientError
 from rollserve.protocol import Generate, Generation, Invocation, Invoke, Ready, Reply, Update
 
@@ -26,6 +27,7 @@ class RequestContext:
     timeout_s: float | None
     max_unread_bytes: int
     late_status: int | None = None  # of a failure after the stream's status was sent
+    adapter_table: object = None  # keeps the files of the adapters that the request may use
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +38,7 @@ class Job:
     work: Work
     handle: "RequestHandle"
     index: int  # among its handle's jobs
+    adapter: Adapter | None = None
     queued_at: float = field(default_factory=time.monotonic)
     cancel: Callable[["Job"], None] | None = None  # set while a worker has the job
     num_crashes: int = 0  # worker crashes since this job last made progress
@@ -58,7 +61,7 @@ class Job:
         work = self.work
         if self.token_ids is not None:
             work = msgspec.structs.replace(work, resumed=self.token_ids.tolist())
-        return Generate(self.id, work, self.handle.context.request_id, self.index)
+        return Generate(self.id, work, self.handle.context.request_id, self.index, self.adapter)
 
     def can_resume_on(self, abilities: Ready) -> bool:
         """A handler's call may have had side effects, so it is never run again."""
@@ -135,6 +138,7 @@ class RequestHandle:
 
     def _give_up(self) -> None:
         self._withdraw(self)
+        self.context.adapter_table = None
         self.jobs = []  # The reference cycle would keep a large body alive until a collection.
 
 

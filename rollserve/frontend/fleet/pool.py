@@ -8,15 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from rollserve.config.adapters import Adapter
 from rollserve.config.model import ModelConfig
 from rollserve.errors import InvalidRequestError, OverloadedError, StartupError, UnavailableError
+from rollserve.frontend.fleet.adapters import Adapters
 from rollserve.frontend.fleet.jobs import Job, RequestContext, RequestHandle, Work
 from rollserve.frontend.fleet.placement import Devices
 from rollserve.frontend.fleet.queue import JobQueue
 from rollserve.frontend.fleet.stats import ModelStats
 from rollserve.frontend.fleet.supervisor import Supervisor
 from rollserve.frontend.fleet.worker import ProgressLog, Worker
-from rollserve.protocol import Invocation, Placement, Ready
+from rollserve.protocol import Invocation, Load, Placement, Ready
 
 _RESCALE_INTERVAL_S = 0.25
 _LOOKAHEAD = 64
@@ -47,6 +49,7 @@ class Pool:
         self.progress = ProgressLog(model.label)  # of the download, before any worker starts
         self.known_abilities = Ready(capacity=0)
         self.stats = ModelStats()
+        self.adapters = Adapters(lambda: [worker for worker in self._workers if worker.is_ready], self.stats)
         self._queue = JobQueue()
         self._resuming: list[Job] = []  # from crashed workers; they go before the queue
         self._retiring: set[Supervisor] = set()  # no longer in a group, but finishing their jobs
@@ -122,15 +125,31 @@ class Pool:
     def is_busy(self) -> bool:
         return any(worker.jobs for worker in self._workers_at_work)
 
-    def submit(self, works: Sequence[Work], context: RequestContext, *, is_batch: bool = False) -> RequestHandle:
+    def submit(
+        self,
+        works: Sequence[Work],
+        context: RequestContext,
+        *,
+        is_batch: bool = False,
+        adapters: Sequence[Adapter | None] = (),
+    ) -> RequestHandle:
         """Takes all of a request's work, or none. A batch's records take turns in the places of one worker's batch."""
         num_places = min(len(works), self.abilities.capacity) if is_batch else len(works)
         self._check_room(num_places)
         handle = RequestHandle(context, self._withdraw, num_places)
         handle.jobs = [Job(next(self._job_ids), work, handle, index) for index, work in enumerate(works)]
+        if self.model.settings.has_adapters:
+            self._assign(adapters, handle)
         self._queue.add(handle, handle.jobs)
         self._dispatch()
         return handle
+
+    def _assign(self, adapters: Sequence[Adapter | None], handle: RequestHandle) -> None:
+        handle.context.adapter_table = self.adapters.table
+        for job, adapter in zip(handle.jobs, adapters, strict=False):
+            job.adapter = adapter
+        for name in {adapter.name for adapter in adapters if adapter}:
+            self.stats.of_adapter(name).requests += 1
 
     def _withdraw(self, handle: RequestHandle) -> None:
         self._queue.remove(handle)
@@ -225,9 +244,13 @@ class Pool:
 
     def _add_worker(self, group: Group, tasks: asyncio.TaskGroup) -> None:
         name = f"{self.model.label}[{next(self._worker_ids)}]"
-        supervisor = Supervisor(
-            lambda: Worker(name, self.model, self._place(group.devices), self.stats, self._on_free), self.stats
-        )
+
+        def make_worker() -> Worker:
+            load = Load(self.model, self._place(group.devices), finds_adapters=not self.has_served.is_set())
+            introduce = self.adapters.introduce if self.model.settings.has_adapters else None
+            return Worker(name, load, self.stats, self._on_free, introduce)
+
+        supervisor = Supervisor(make_worker, self.stats)
         group.supervisors.append(supervisor)
         running = supervisor.run(self.model.settings.retry_threshold, is_first=not self.has_served.is_set())
         supervisor.task = tasks.create_task(running)

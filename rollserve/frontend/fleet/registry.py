@@ -126,11 +126,13 @@ class Registry:
         return pools[next(self._turns[pools[0].model.name]) % len(pools)]
 
     def find_by_any_name(self, name: str | None) -> Pool:
-        """Matches a name, name:version or Hub id. A lone model matches anything, so clients need no change."""
+        """Matches a name, name:version, Hub id or adapter. A lone model matches anything, so clients need no change."""
         if any(name == model.spec.name for model in self.models):
             return self.find(name)
         for pool in (model.pool for model in self.models):
-            if name and name in (pool.model.label, pool.model.settings.model_id):
+            if name and (
+                name in (pool.model.label, pool.model.settings.model_id) or name in pool.adapters.table.adapters
+            ):
                 return pool
         return self.find(name if self._has_several() else None)
 
@@ -160,7 +162,7 @@ class Registry:
             if remote := model.spec.remote:
                 allowed = None if model.is_from_startup else self._deployment.server.model_url_pattern
                 pool.progress.note(f"fetching {model.location}")
-                folder = await _in_thread(lambda: fetch_folder(remote, pool.progress.note, allowed=allowed))
+                folder = await in_thread(lambda: fetch_folder(remote, pool.progress.note, allowed=allowed))
                 config = self._deployment.configure(dataclasses.replace(model.spec, folder=folder, remote=None))
                 pool.configure(config, self._log_and_group(config))
             await pool.run()
@@ -182,7 +184,7 @@ def log_settings(title: str, settings: Settings, *, warn_unused: bool = True) ->
         logger.warning("%s", note)
 
 
-async def _in_thread(function: Callable[[], T]) -> T:
+async def in_thread(function: Callable[[], T]) -> T:
     """Like asyncio.to_thread, but a long download does not keep the process from exiting."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()

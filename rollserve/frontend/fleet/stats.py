@@ -8,6 +8,8 @@ from rollserve.frontend.fleet.jobs import Job
 from rollserve.protocol import Update
 
 BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+MAX_ADAPTER_LABELS = 1000
+OTHER_ADAPTERS = "(other)"  # No adapter can have this name.
 
 
 class Durations:
@@ -33,6 +35,13 @@ class RequestStats:
 
 
 @dataclass
+class AdapterStats:
+    requests: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+
+
+@dataclass
 class ModelStats:
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -46,6 +55,14 @@ class ModelStats:
     queue_wait: Durations = field(default_factory=Durations)
     time_to_first_token: Durations = field(default_factory=Durations)
     time_between_tokens: Durations = field(default_factory=Durations)
+    by_adapter: dict[str, AdapterStats] = field(default_factory=dict)
+
+    def add_adapter(self, name: str) -> None:
+        if len(self.by_adapter) < MAX_ADAPTER_LABELS:
+            self.by_adapter.setdefault(name, AdapterStats())
+
+    def of_adapter(self, name: str) -> AdapterStats:
+        return self.by_adapter.get(name) or self.by_adapter.setdefault(OTHER_ADAPTERS, AdapterStats())
 
     def record(self, job: Job, update: Update, now: float) -> None:
         count = len(update.tokens)
@@ -56,4 +73,8 @@ class ModelStats:
             self.time_to_first_token.add(now - job.handle.context.arrived_at)
         elif count:
             self.time_between_tokens.add((now - job.updated_at) / count, count)
+        if job.adapter:
+            own = self.of_adapter(job.adapter.name)
+            own.generated_tokens += count
+            own.prompt_tokens += update.prompt.num_tokens if update.prompt and not update.prompt.spans else 0
         job.updated_at = now

@@ -3,13 +3,20 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from rollserve import protocol
 from rollserve.config.entries import printable
-from rollserve.config.model import ModelConfig
 from rollserve.config.secrets import hide_secrets_in
-from rollserve.errors import GenerationError, InvalidRequestError, OutOfMemoryError, StartupError, UnavailableError
+from rollserve.errors import (
+    AdapterError,
+    GenerationError,
+    InsufficientMemoryError,
+    InvalidRequestError,
+    OutOfMemoryError,
+    StartupError,
+    UnavailableError,
+)
 from rollserve.frontend.fleet.jobs import Job
 from rollserve.frontend.fleet.process import MEMORY_ENDING, WorkerProcess
 from rollserve.frontend.fleet.stats import ModelStats
@@ -22,6 +29,7 @@ _PING_AFTER_S = 0.5  # of silence
 _PONG_WITHIN_S = 1.0
 
 OnFree = Callable[["Worker", list[Job]], None]
+Introduce = Callable[["Worker"], Awaitable[None]]
 
 
 class ProgressLog:
@@ -42,9 +50,12 @@ class ProgressLog:
 
 class Worker:
     def __init__(
-        self, name: str, model: ModelConfig, placement: protocol.Placement, stats: ModelStats, on_free: OnFree
+        self, name: str, load: protocol.Load, stats: ModelStats, on_free: OnFree, introduce: Introduce | None = None
     ) -> None:
-        """`on_free` is called, with any jobs to requeue, whenever the worker may have gained room."""
+        """`on_free` is called, with any jobs to requeue, whenever the worker may have gained room.
+
+        `introduce` runs once the worker has loaded, and before it is given any job.
+        """
         self.name = name
         self.progress = ProgressLog(name)
         self.ready_since: float | None = None
@@ -60,8 +71,12 @@ class Worker:
         self._num_in_batch: int | None = None
         self._totals = 0, 0, 0  # as the engine last reported them
         self._stats = stats
-        self._model = model
-        self._placement = placement
+        self._load, self._settings = load, load.model.settings
+        self._introduce = introduce
+        self._introducing: asyncio.Task[None] | None = None
+        self._load_failure: StartupError | None = None
+        self._change: asyncio.Future[protocol.AdapterChanged] | None = None  # under way
+        self._change_began = 0.0
         self._on_free = on_free
         self._is_ending = False
         self._cancelled: set[int] = set()  # ids that the worker has yet to confirm; a hung one never does
@@ -71,18 +86,22 @@ class Worker:
 
     async def run(self) -> str:
         """Serves until the process ends, and returns how it ended. Raises StartupError if it never got ready."""
-        self._process = await WorkerProcess.start(self.name, self._model.settings, self._placement)
-        self.pid = self._process.pid
+        self._process = await WorkerProcess.start(self.name, self._settings, self._load.placement)
+        self.pid, self._launched_at = self._process.pid, time.monotonic()
         watchdog = asyncio.create_task(self._watch())
         try:
-            self._process.send(protocol.Load(self._model, self._placement))
+            self._process.send(self._load)
             await self._listen()
         except protocol.ProtocolError as error:
             self._process.kill(f"broke the protocol ({error})")
         finally:
             self.is_ready, self.kv_fraction = False, 0.0
             watchdog.cancel()
+            if self._introducing:
+                self._introducing.cancel()
             ending = await self._close()
+        if self._load_failure:
+            raise self._load_failure
         if self.ready_since is None:
             output = f" Its last output: {self._process.last_line}" if self._process.last_line else ""
             kind = OutOfMemoryError if ending == MEMORY_ENDING else StartupError
@@ -123,6 +142,22 @@ class Worker:
         if job is self._suspect:
             self._suspect = None
 
+    async def change_adapter(self, change: protocol.ChangeAdapter) -> str:
+        """Returns the message of a handler's hook, if there is one."""
+        if self.ready_since is not None and not self.is_ready:
+            raise UnavailableError("The worker has ended. Send the request again.")
+        self._change, self._change_began = asyncio.get_running_loop().create_future(), time.monotonic()
+        self._process.send(change)
+        try:
+            reply = await self._change
+        finally:
+            self._change = None
+        if reply.status == InsufficientMemoryError.status:
+            raise InsufficientMemoryError(reply.message)
+        if reply.status >= 300:
+            raise AdapterError(reply.message, reply.status)
+        return reply.message
+
     def end_when_idle(self) -> None:
         self._is_ending = True
 
@@ -154,7 +189,9 @@ class Worker:
 
     def _give_up_jobs(self, ending: str) -> None:
         """Requeues the jobs that can resume, and fails the rest."""
-        self.died_at_work = self._owes_events
+        self.died_at_work = self._owes_events or bool(self._change and self.ready_since)
+        if self._change and not self._change.done():
+            self._change.set_exception(UnavailableError(f"The worker that was changing the adapter {ending}."))
         was_alone = len(self.jobs.keys() | self._cancelled) == 1
         jobs, capacity = list(self.jobs.values()), self.abilities.capacity
         self.jobs.clear()
@@ -182,7 +219,6 @@ class Worker:
         job.deliver(UnavailableError(message))
 
     async def _listen(self) -> None:
-        started = time.monotonic()
         async for message in self._process.messages():
             if not isinstance(message, protocol.Pong):
                 self._last_heard = time.monotonic()
@@ -198,11 +234,28 @@ class Worker:
                     self.progress.note(text)
                 case protocol.LoadFailed(reason, is_out_of_memory):
                     raise (OutOfMemoryError if is_out_of_memory else StartupError)(reason)
+                case protocol.AdapterChanged() if self._change and not self._change.done():
+                    self._change.set_result(message)
                 case protocol.Ready():
                     self.abilities = message
-                    self.is_ready, self.ready_since = True, time.monotonic()
-                    logger.info("%s: loaded in %.1f s (pid %d)", self.name, self.ready_since - started, self.pid)
-                    self._on_free(self, [])
+                    if self._introduce:
+                        self._introducing = asyncio.create_task(self._get_ready(self._introduce))
+                    else:
+                        self._become_ready()
+
+    async def _get_ready(self, introduce: Introduce) -> None:
+        try:
+            await introduce(self)
+        except StartupError as error:
+            self._load_failure = error
+            self._process.hang_up()
+        else:
+            self._become_ready()
+
+    def _become_ready(self) -> None:
+        self.is_ready, self.ready_since = True, time.monotonic()
+        logger.info("%s: loaded in %.1f s (pid %d)", self.name, self.ready_since - self._launched_at, self.pid)
+        self._on_free(self, [])
 
     def _note_usage(self, num_running: int, kv_fraction: float, preemptions: int, drafted: int, accepted: int) -> None:
         stats, (last_preemptions, last_drafted, last_accepted) = self._stats, self._totals
@@ -235,13 +288,17 @@ class Worker:
 
     async def _watch(self) -> None:
         """A worker that owes events and stays silent gets no new jobs, and in the end is killed."""
-        settings = self._model.settings
+        settings = self._settings
         while True:
             await asyncio.sleep(_WATCH_INTERVAL_S)
             silence = time.monotonic() - self._last_heard
             grace_s = _PONG_WITHIN_S if self.is_responsive else 0  # A live worker may end the request itself.
-            if self._is_ending and not self._owes_events:
+            if self._is_ending and not (self._owes_events or self._change):
                 self._process.hang_up()
+            elif self._change and self.is_ready and time.monotonic() - self._change_began > settings.predict_timeout_s:
+                self._process.kill(
+                    f"was stuck on an adapter for {settings.predict_timeout_s:g} s (option.predict_timeout)"
+                )
             elif not self.is_ready and silence > settings.loading_timeout_s:
                 self._process.kill(f"was stuck for {settings.loading_timeout_s:g} s (option.model_loading_timeout)")
             elif self._owes_events and silence > settings.predict_timeout_s + grace_s:

@@ -2,11 +2,9 @@
 
 import asyncio
 import dataclasses
-import ipaddress
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -14,21 +12,19 @@ from aiohttp import web
 from rollserve import host
 from rollserve.config import kinds
 from rollserve.config.entries import Entry
-from rollserve.config.schema import parse
 from rollserve.config.server import ServerSettings
 from rollserve.config.specs import ModelSpec, is_name, locate
 from rollserve.errors import (
     BadRequestError,
-    BodyTooLargeError,
     ForbiddenError,
     InsufficientMemoryError,
-    InvalidRequestError,
     OutOfMemoryError,
     StartupError,
 )
 from rollserve.frontend.fleet.pool import Group
 from rollserve.frontend.fleet.registry import Model, Registry
 from rollserve.frontend.http.admission import AdmissionControl
+from rollserve.frontend.http.changes import Fields, check_may_change, page_of, read_fields
 from rollserve.frontend.http.middleware import json_reply
 from rollserve.frontend.http.openapi import Route
 
@@ -39,8 +35,6 @@ _SETTING_FIELDS = {
     "max_worker": "maxWorkers",
 }
 _STATUSES = {"Healthy": "READY", "Unhealthy": "READY", "PENDING": "PENDING", "FAILED": "FAILED"}
-_PAGE_SIZE = 100
-_MAX_BODY_BYTES = 1 << 16
 
 
 class Scaling(msgspec.Struct, kw_only=True):
@@ -78,12 +72,8 @@ class Management:
             yield Route("DELETE", path, self._unregister, "Unloads a model")
 
     async def _list(self, request: web.Request) -> web.Response:
-        fields = _Fields(dict(request.query))
-        first = fields.value("next_page_token", kinds.integer(0), 0)
-        end = first + min(_PAGE_SIZE, fields.value("limit", kinds.integer(1), _PAGE_SIZE))
-        models = sorted(self._registry.models, key=lambda model: model.pool.model.label)
-        more = {"nextPageToken": str(end)} if end < len(models) else {}
-        return json_reply({**more, "models": [_summary(model) | _version(model) for model in models[first:end]]})
+        page, more = page_of(sorted(self._registry.models, key=lambda model: model.pool.model.label), request)
+        return json_reply({**more, "models": [_summary(model) | _version(model) for model in page]})
 
     async def _describe(self, request: web.Request) -> web.Response:
         models = self._named(request)
@@ -93,6 +83,7 @@ class Management:
 
     async def _register(self, request: web.Request) -> web.Response:
         fields = await self._read_change(request)
+        is_synchronous = fields.value("synchronous", kinds.BOOLEAN, True)
         try:
             model = self._registry.add(self._spec(fields))
         except StartupError as error:
@@ -105,7 +96,7 @@ class Management:
                     f"{free_mb} MB of memory are free, and required_memory_mb plus reserved_memory_mb is {needed_mb}. "
                     "Unload another model."
                 )
-            if not fields.is_synchronous:
+            if not is_synchronous:
                 return json_reply({"status": f'Model "{label}" registration scheduled.'}, 202)
             await model.loaded()
         except StartupError as error:
@@ -130,14 +121,14 @@ class Management:
         return json_reply({"status": f'Model "{request.match_info["model"]}" scaled to {fewest} to {most} workers.'})
 
     async def _unregister(self, request: web.Request) -> web.Response:
-        self._check_may_change(request)
+        check_may_change(request, self._settings)
         await asyncio.shield(asyncio.gather(*map(self._registry.remove, self._named(request))))
         return json_reply({"status": f'Model "{request.match_info["model"]}" unregistered.'})
 
     def _named(self, request: web.Request) -> list[Model]:
         return self._registry.select(request.match_info["model"], request.match_info.get("version"))
 
-    def _spec(self, fields: "_Fields") -> ModelSpec:
+    def _spec(self, fields: Fields) -> ModelSpec:
         url, name, version = (fields.given.get(key) for key in ("url", "model_name", "model_version"))
         if not url:
             raise BadRequestError("url is required: the model's folder, archive, URL or Hub id.")
@@ -153,55 +144,12 @@ class Management:
         given = [Entry(key, fields.given.get(field, ""), "the request") for field, key in _SETTING_FIELDS.items()]
         return dataclasses.replace(spec, name=name or spec.name, version=version, overrides=(*given, *spec.overrides))
 
-    async def _read_change(self, request: web.Request) -> "_Fields":
-        self._check_may_change(request)
-        with self._admission.admit(request) as admitted:
-            payload = await admitted.read()
-        if len(payload.body) > _MAX_BODY_BYTES:
-            raise BodyTooLargeError(f"The body of a change to a model may have at most {_MAX_BODY_BYTES} bytes.")
-        try:
-            body = payload.json() if payload.body.strip() else {}
-        except InvalidRequestError:
-            body = None
-        if not isinstance(body, dict):
-            raise BadRequestError('Send the fields in the query, or as a JSON object such as {"url": "/models/a"}.')
-        return _Fields({**request.query, **body})
-
-    def _check_may_change(self, request: web.Request) -> None:
-        """Loading a model runs code. If there is an API key, the middleware has checked it."""
-        # Any web page in a local browser connects from loopback too, but these headers reveal it.
-        is_browser = "Origin" in request.headers or "Sec-Fetch-Site" in request.headers
-        if not self._settings.api_key and (is_browser or not (self._settings.multi_model or _is_local(request))):
-            raise ForbiddenError(
-                "Models can be changed only from this machine, and not from a web page or through a proxy. "
-                "To manage them from elsewhere, set SERVING_API_KEY and send it."
-            )
+    async def _read_change(self, request: web.Request) -> Fields:
+        check_may_change(request, self._settings)
+        return await read_fields(request, self._admission)
 
 
-class _Fields:
-    def __init__(self, given: dict[str, Any]) -> None:
-        self.given = {name: str(value) for name, value in given.items() if value not in (None, "")}
-        if any("\0" in value for value in self.given.values()):
-            raise BadRequestError("A field has a NUL character.")
-        self.is_synchronous = self.value("synchronous", kinds.BOOLEAN, True)
-
-    def value(self, name: str, kind: kinds.Kind[Any], default: Any) -> Any:
-        try:
-            return parse(Entry(name, self.given[name], "the request"), kind) if name in self.given else default
-        except StartupError as error:
-            raise BadRequestError(str(error)) from error
-
-
-def _is_local(request: web.Request) -> bool:
-    if "Forwarded" in request.headers or "X-Forwarded-For" in request.headers:
-        return False
-    if not request.remote:  # a Unix socket
-        return True
-    address = ipaddress.ip_address(request.remote)
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-def _bounds(fields: _Fields, group: Group) -> tuple[int, int]:
+def _bounds(fields: Fields, group: Group) -> tuple[int, int]:
     """Returns the new minimum and maximum. An omitted one changes only if it conflicts with the given one."""
     fewest, most = (fields.value(name, kinds.integer(1, 1024), None) for name in ("min_worker", "max_worker"))
     if fewest and most and most < fewest:

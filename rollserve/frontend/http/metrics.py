@@ -33,6 +33,11 @@ COUNTERS = {
     "resumed": "Sequences that outlived their worker",
     "lost": "Requests or sequences that failed with their worker",
 }
+ADAPTER_COUNTERS = {  # fields of AdapterStats
+    "requests": "Requests that chose each adapter",
+    "prompt_tokens": "Tokens of prompts, by adapter",
+    "generated_tokens": "Tokens generated, by adapter",
+}
 HISTOGRAMS = {
     "queue_wait": "From entering the queue to being given to a worker",
     "time_to_first_token": "From a request's arrival to its first token",
@@ -72,6 +77,12 @@ class Metrics(Collector):
             counter = CounterMetricFamily(f"rollserve_{name}", meaning, labels=["model"])
             for label, pool in pools.items():
                 counter.add_metric([label], getattr(pool.stats, name))
+            yield counter
+        for name, meaning in ADAPTER_COUNTERS.items():
+            counter = CounterMetricFamily(f"rollserve_adapter_{name}", meaning, labels=["model", "adapter"])
+            for label, pool in pools.items():
+                for adapter, stats in pool.stats.by_adapter.items():
+                    counter.add_metric([label, adapter], getattr(stats, name))
             yield counter
         for name, meaning in HISTOGRAMS.items():
             yield _histogram(name, meaning, "model", {label: getattr(p.stats, name) for label, p in pools.items()})

@@ -4,6 +4,7 @@ import re
 
 from aiohttp import web
 
+from rollserve.config.adapters import Adapter
 from rollserve.config.entries import printable
 from rollserve.config.server import ServerSettings
 from rollserve.dialects.call import JSON_LINES
@@ -18,8 +19,10 @@ _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _SET_BY_SERVER = ("connection", "content-length", "keep-alive", "trailer", "transfer-encoding", "upgrade")
 
 
-async def relay(writer: ResponseWriter, invocation: Invocation, pool: Pool) -> web.StreamResponse:
-    with pool.submit([invocation], writer.context) as handle:
+async def relay(
+    writer: ResponseWriter, invocation: Invocation, pool: Pool, adapter: Adapter | None
+) -> web.StreamResponse:
+    with pool.submit([invocation], writer.context, adapters=[adapter]) as handle:
         _, reply = await handle.next()
         assert isinstance(reply, Reply)
         if not 200 <= reply.status <= 599:

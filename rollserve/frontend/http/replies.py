@@ -5,6 +5,7 @@ import asyncio
 import msgspec
 from aiohttp import web
 
+from rollserve.dialects import adapters
 from rollserve.dialects.call import Call, Framing
 from rollserve.dialects.embeddings import EmbeddingCall
 from rollserve.dialects.transcript import ReplySize, Transcript
@@ -20,6 +21,10 @@ _QUICK_VECTOR_BYTES = 1 << 17
 _EMBEDDING_ERRORS = {400: InvalidRequestError, 503: UnavailableError}
 
 
+def named_adapter(request: web.Request) -> str | None:
+    return request.headers.get(adapters.HEADER) or (request.query.get(adapters.FIELD) if request.query_string else None)
+
+
 async def answer(writer: ResponseWriter, call: Call, pool: Pool) -> web.StreamResponse:
     """If the client goes away, aiohttp cancels this coroutine, and that cancels the generation.
 
@@ -27,8 +32,9 @@ async def answer(writer: ResponseWriter, call: Call, pool: Pool) -> web.StreamRe
     """
     transcripts, framing = [Transcript() for _ in call.generations], call.framing
     size, unfinished = ReplySize(call.generations, pool.abilities.max_total_tokens), len(transcripts)
+    chosen = adapters.choose(call.generations, named_adapter(writer.request), pool.adapters.table.adapters, pool.model)
     try:
-        with pool.submit(call.generations, writer.context, is_batch=call.is_batch) as handle:
+        with pool.submit(call.generations, writer.context, is_batch=call.is_batch, adapters=chosen) as handle:
             while unfinished:
                 index, update = await handle.next()
                 assert isinstance(update, Update)

@@ -8,9 +8,10 @@ import msgspec
 from aiohttp import web
 
 from rollserve.bodies.payloads import JSON, Payload
+from rollserve.config.adapters import Adapter
 from rollserve.config.server import ServerSettings
 from rollserve.config.specs import name_for
-from rollserve.dialects import invocations, sessions, tgi
+from rollserve.dialects import adapters, invocations, sessions, tgi
 from rollserve.dialects.call import Call
 from rollserve.dialects.errors import TOOLKIT_FAULTS, lmi_error, toolkit_error
 from rollserve.dialects.table import DIALECTS, DJL, Operation
@@ -19,6 +20,7 @@ from rollserve.frontend.fleet.pool import Health, Pool
 from rollserve.frontend.fleet.registry import Registry
 from rollserve.frontend.fleet.stats import RequestStats
 from rollserve.frontend.http import console, sagemaker
+from rollserve.frontend.http.adapters import AdapterRoutes
 from rollserve.frontend.http.admission import AdmissionControl
 from rollserve.frontend.http.management import Management
 from rollserve.frontend.http.metrics import Metrics
@@ -26,7 +28,7 @@ from rollserve.frontend.http.middleware import Middleware, json_reply
 from rollserve.frontend.http.openapi import Route, describe_api
 from rollserve.frontend.http.parsers import Parsers
 from rollserve.frontend.http.relay import invocation_of, relay
-from rollserve.frontend.http.replies import answer, embed
+from rollserve.frontend.http.replies import answer, embed, named_adapter
 from rollserve.frontend.http.status import describe_status
 from rollserve.frontend.http.transform import execution_parameters
 from rollserve.frontend.http.writer import ResponseWriter
@@ -74,6 +76,7 @@ class Routes:
         yield Route("GET", "/server/metrics", metrics.reply, "The same, at DJL's path")
         yield Route("GET", "/status", self._status, "Models, workers, counts and effective settings")
         yield Route("GET", "/openapi.json", self._openapi, "This document")
+        yield from AdapterRoutes(self._registry, self._settings, self.admission).routes()
         yield from Management(self._registry, self._settings, self.admission).routes()
         yield from console.routes()
 
@@ -123,8 +126,9 @@ class Routes:
             if (kind := sessions.request_type(payload)) is not None:
                 return writer.whole(*await asyncio.to_thread(sessions.answer, kind, session_id, settings))
             sessions.check(session_id, settings)
-        if pool.abilities.invokes:
-            return await relay(writer, invocation_of(request, payload.body, self._settings), pool)
+        adapter = await self._adapter_of(request, payload, pool)
+        if pool.abilities.invokes or (adapter and adapter.has_code):
+            return await relay(writer, invocation_of(request, payload.body, self._settings), pool, adapter)
         try:
             call = await self._parsers.run(invocations.parse, payload, request.headers.get("Accept"), pool.model)
             return await answer(writer, call, pool)
@@ -145,6 +149,8 @@ class Routes:
                 )
             if operation.task or pool.abilities.generates:
                 sessions.check(request.headers.get(SESSION_HEADER), pool.model.settings)
+                if name := named_adapter(request):
+                    adapters.find(name, pool.adapters.table.adapters, pool.model)
                 call = await self._parsers.run(operation.read, payload, pool.model)
                 return await (answer(writer, call, pool) if isinstance(call, Call) else embed(writer, call, pool))
             if pool.model.has_user_code and request.path.startswith("/v1/"):  # In DJL it is an alias of /invocations.
@@ -154,10 +160,14 @@ class Routes:
             )
 
     async def _list_models(self, request: web.Request) -> web.Response:
-        return json_reply({"object": "list", "data": [_model_card(model.pool) for model in self._registry.models]})
+        cards = [card for model in self._registry.models for card in _model_cards(model.pool).values()]
+        return json_reply({"object": "list", "data": cards})
 
     async def _get_model(self, request: web.Request) -> web.Response:
-        return json_reply(_model_card(self._registry.find_by_any_name(request.match_info["model"])))
+        pool = self._registry.find_by_any_name(name := request.match_info["model"])
+        if pool.model.settings.has_adapters and name not in adapters.base_names(pool.model):
+            return json_reply(_model_cards(pool)[adapters.find(name, pool.adapters.table.adapters, pool.model).name])
+        return json_reply(_model_cards(pool)[pool.model.label])
 
     async def _info(self, request: web.Request) -> web.Response:
         pool = self._named_pool(request) or self._registry.find(None)
@@ -173,12 +183,21 @@ class Routes:
         return json_reply(describe_status(self._registry, self._settings))
 
     def _named_pool(self, request: web.Request) -> Pool | None:
-        if "X-Amzn-SageMaker-Adapter-Identifier" in request.headers:  # The base model must not answer instead.
-            raise InvalidRequestError("LoRA adapters are not supported. Merge the adapter into the model.")
         name = request.match_info.get("model") or _routing_value(request, "model_name")
         if not name:
             return None
         return self._registry.find(name, request.match_info.get("version") or _routing_value(request, "model_version"))
+
+    async def _adapter_of(self, request: web.Request, payload: Payload, pool: Pool) -> Adapter | None:
+        """The adapter of a whole request. The body is parsed for this only if a worker may have to read it."""
+        model, table = pool.model, pool.adapters.table
+        if model.settings.has_adapters:
+            name = named_adapter(request)
+            if not name and (table.has_code or pool.abilities.invokes):
+                name = await self._parsers.run(adapters.named_in_body, payload)
+        else:  # A handler may have its own use for the query.
+            name = request.headers.get(adapters.HEADER) if model.has_user_code else named_adapter(request)
+        return adapters.find(name, table.adapters, model) if name else None
 
     async def _pool_for_body(self, payload: Payload) -> Pool:
         """A lone model serves whatever the body names, so then the body is not parsed twice."""
@@ -202,5 +221,8 @@ def _routing_value(request: web.Request, name: str) -> str | None:
     return value or (custom_attributes(attributes).get(name) if attributes else None) or None
 
 
-def _model_card(pool: Pool) -> object:
-    return {"id": pool.model.label, "object": "model", "created": int(pool.created_at), "owned_by": "rollserve"}
+def _model_cards(pool: Pool) -> dict[str, object]:
+    label = pool.model.label
+    card = {"id": label, "object": "model", "created": int(pool.created_at), "owned_by": "rollserve"}
+    registered = pool.adapters.table.adapters.items()
+    return {label: card} | {name: card | {"id": name, "root": each.src, "parent": label} for name, each in registered}

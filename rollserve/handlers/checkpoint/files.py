@@ -4,7 +4,6 @@ import json
 import logging
 from dataclasses import replace
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +16,8 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from rollserve.charsets import to_text
 from rollserve.config.model import ModelConfig
-from rollserve.engine.interface import Engine
+from rollserve.engine.adapters.layers import BaseLayers
+from rollserve.engine.interface import AdapterLoader, Engine
 from rollserve.engine.plan import EnginePlan
 from rollserve.engine.runners import pretrained
 from rollserve.engine.runners.widening import library_problem
@@ -34,7 +34,6 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_ADAPTER = "adapter_config.json"
 _QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # of older AutoGPTQ and AutoAWQ
 _IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
@@ -47,14 +46,17 @@ class Checkpoint:
     def __init__(self, context: LoadContext, source: ModelSource, folder: Path) -> None:
         self._model, self._on_gpu = context.model, bool(context.placement.gpus)
         self.source, self.folder, self.name = source, folder, source.name
+        self.adapter_refusal: StartupError | None = None  # why only transformers can apply the folder's adapter
+
+    @property
+    def hub_commit(self) -> str | None:
+        """Set if another machine can fetch the very same model by its name."""
+        return self.source.commit
 
     @cached_property
     def raw_config(self) -> dict[str, Any]:
         """config.json as written, which may be of a type that transformers does not know."""
-        has_config = (self.folder / "config.json").is_file()
-        if (self.folder / _ADAPTER).is_file() and not (has_config and find_spec("peft")):
-            raise self._adapter_refusal()  # With peft, transformers applies it to a pipeline's model.
-        if not has_config:
+        if not (self.folder / "config.json").is_file():
             raise StartupError(
                 f"{self.name} has no config.json, so it is not a Hugging Face checkpoint. "
                 "Set option.model_id (or HF_MODEL_ID) to a Hub id, or to the folder that holds the weights."
@@ -119,6 +121,10 @@ class Checkpoint:
             self.check_quantization()
         return self.weights
 
+    def fetch_folder(self) -> Path:
+        """The whole checkpoint, for a library that reads the files itself."""
+        return self.source.fetch_weights()
+
     def fetched(self, plan: EnginePlan) -> EnginePlan:
         """The plan for `decoder`, with weights that can be read."""
         self.fetch_weights()
@@ -148,7 +154,8 @@ class Checkpoint:
     def check_text(self) -> None:
         """Loads all that generation needs besides the weights."""
         _ = self.eos_token_ids
-        self._refuse_adapter()
+        if self.adapter_refusal:
+            raise self.adapter_refusal
         if self.generation.unsupported:
             raise StartupError(
                 f"The generation config of {self.name} sets {', '.join(self.generation.unsupported)}, which a rolling "
@@ -211,21 +218,34 @@ class Checkpoint:
                 "Check its config.json and generation_config.json, which must be UTF-8 without a byte-order mark."
             ) from error
 
-    def served_by(self, engine: Engine) -> GenerationBackend:
-        return GenerationBackend(
-            engine, self.tokenizer, self.eos_token_ids, self.config, self.source.commit, self.generation.values
-        )
+    def served_by(self, engine: Engine, adapters: AdapterLoader | None = None) -> GenerationBackend:
+        defaults, commit = self.generation.values, self.source.commit
+        return GenerationBackend(engine, self.tokenizer, self.eos_token_ids, self.config, commit, defaults, adapters)
 
-    def _refuse_adapter(self) -> None:
-        if (self.folder / _ADAPTER).is_file():
-            raise self._adapter_refusal()
+    def decoder_layers(self) -> BaseLayers:
+        return self._outline(self.decoder[0])
 
-    def _adapter_refusal(self) -> StartupError:
-        base = read_json(self.folder / _ADAPTER, dict).get("base_model_name_or_path") or "its base model"
-        return StartupError(
-            f"{self.name} holds a LoRA adapter ({_ADAPTER}), and adapters are not supported. Merge it into {base} with "
-            "peft's merge_and_unload(), and serve the folder that save_pretrained() then writes."
-        )
+    def _outline(self, config: PretrainedConfig, auto_class: Any = None) -> BaseLayers:
+        from rollserve.engine.adapters.modules import layers_of  # The native runner is spared this slow import.
+
+        trusted = self.folder if self._model.settings.trust_remote_code else None
+        named = getattr(transformers, (config.architectures or [""])[0], None)
+        try:
+            has_own_code = trusted and getattr(config, "auto_map", None)
+            return layers_of(
+                pretrained.without_weights(config, auto_class or (None if has_own_code else named), trusted)
+            )
+        except Exception as error:
+            raise StartupError(
+                f"transformers cannot build {self.name}, so no adapter can be checked against it: {error}"
+            ) from error
+
+
+def fingerprint(folder: Path) -> str:
+    """Makes a cache key that changes with the checkpoint, without reading the weights."""
+    suffixes = (".safetensors", ".bin", ".json")
+    files = sorted(file for file in folder.iterdir() if file.suffix in suffixes and file.is_file())
+    return repr([(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
 
 
 def read_json(path: Path, kind: type[T]) -> T:

@@ -69,6 +69,3 @@ class GgufCheckpoint(Checkpoint):
     def _own_tokenizer(self) -> Any:
         with explained(self.name):
             return build_tokenizer(self._contents.metadata)
-
-    def _refuse_adapter(self) -> None:
-        """Other files in the folder are not part of this model."""

@@ -175,7 +175,10 @@ class ModelSource:
             )
         except Exception:
             raise cause from None
-        if not any(any(folder.glob(name)) for name in ("config.json", "modules.json", "*.gguf", "*/*.gguf")):
+        if not any(
+            any(folder.glob(name))
+            for name in ("config.json", "adapter_config.json", "modules.json", "*.gguf", "*/*.gguf")
+        ):
             raise cause
         logger.warning("the Hub did not answer (%s); using the cached copy of %s", type(cause).__name__, self.name)
         return folder

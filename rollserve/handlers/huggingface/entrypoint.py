@@ -21,9 +21,11 @@ from rollserve.engine.sizing import estimate_memory, free_memory
 from rollserve.engine.weights.files import explained, unreadable
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import Backend, BackendPlan, LoadContext, PipelineBackend
+from rollserve.handlers.checkpoint.adapted import AdaptedCheckpoint, refusing
 from rollserve.handlers.checkpoint.files import Checkpoint, read_json
 from rollserve.handlers.checkpoint.onnx import choose_onnx_file, refuse_jvm_formats
 from rollserve.handlers.checkpoint.tasks import CLASSIFICATION, EMBEDDING, GENERATION, RERANKING, choose_task, outline
+from rollserve.handlers.huggingface.adapters import adapter_options, adapter_rules, is_better_unmerged
 from rollserve.handlers.huggingface.precision import (
     PRECISION_FIELDS,
     plan_bitsandbytes,
@@ -114,14 +116,18 @@ def _plan_generation(task: str, model: Checkpoint, context: LoadContext) -> Back
     model.check_text()
     context.notes.begin("weights")
     model.check_quantization()
-    engine = plan_generation(model, _engine_options(context), context)
+    options, weights, own_adapter = _engine_options(context), model, None
+    if isinstance(model, AdaptedCheckpoint) and is_better_unmerged(model, options):
+        weights, own_adapter = model.base, model.lora
+    engine = replace(plan_generation(weights, options, context), own_adapter=own_adapter)
     context.notes.begin("weights")
-    are_shapes_checked = engine.weights.tensors is not None if engine.runner == "native" else model.check_tensors()
+    are_shapes_checked = engine.weights.tensors is not None if engine.runner == "native" else weights.check_tensors()
     memory = _estimate(engine, context)
     speculation = plan_speculation(model, engine, memory, context)
 
     def load() -> Backend:
-        return model.served_by(build_engine(model.fetched(engine), context.report, speculation))
+        built = build_engine(weights.fetched(engine), context.report, speculation)
+        return model.served_by(built, built.adapters)
 
     return BackendPlan(
         load=lambda: _load(model, load),
@@ -131,6 +137,7 @@ def _plan_generation(task: str, model: Checkpoint, context: LoadContext) -> Back
         reasons=engine.reasons,
         are_shapes_checked=are_shapes_checked,
         memory=memory,
+        open_adapter=adapter_rules(weights, engine).open if options.adapters else None,
     )
 
 
@@ -193,6 +200,7 @@ def _engine_options(context: LoadContext) -> EngineOptions:
         kv_cache_mb=settings.kv_cache_mb,
         prefix_caching=settings.prefix_caching,
         prefix_cache_mb=lmcache.prefix_cache_mb(context.model, on_gpu=bool(placement.gpus)),
+        adapters=adapter_options(settings),
         num_threads=placement.num_threads,
         num_gpus=len(placement.gpus),
         gpu_memory_utilization=settings.gpu_memory_utilization,
@@ -202,7 +210,7 @@ def _engine_options(context: LoadContext) -> EngineOptions:
 
 def _load(model: Checkpoint, load: Callable[[], Backend]) -> Backend:
     try:
-        with explained(model.name):
+        with explained(model.name), refusing(model.name):
             return load()
     except (OSError, SafetensorError) as error:
         raise unreadable(model.folder, error) from error

@@ -25,7 +25,12 @@ _NARROW_CACHES = ("int8", "fp8", "int4", "nvfp4", "turboquant")
 
 
 def precision_of(settings: ModelSettings) -> Precision:
-    return Precision(weights=weight_width(settings), compute=settings.compute_dtype, cache=_cache_type(settings))
+    return Precision(
+        weights=weight_width(settings),
+        compute=settings.compute_dtype,
+        cache=_cache_type(settings),
+        adapters=settings.lora_dtype,
+    )
 
 
 def weight_width(settings: ModelSettings) -> str:

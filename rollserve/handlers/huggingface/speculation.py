@@ -91,7 +91,9 @@ def _check_vocabulary(draft: Checkpoint, model: Checkpoint) -> None:
 def _plan_draft(draft: Checkpoint, engine: EnginePlan) -> EnginePlan:
     """A draft need not be exact, so it is quantized where the native runner can compute it."""
     draft.check_quantization()
-    options = replace(engine.options, runner="auto", precision=EXACT, bitsandbytes_bits=0, max_model_len=None)
+    options = replace(
+        engine.options, runner="auto", precision=EXACT, bitsandbytes_bits=0, max_model_len=None, adapters=None
+    )
     with contextlib.suppress(StartupError):
         return plan_engine(*draft.decoder, replace(options, precision=Precision(weights="int8")))
     plan = plan_engine(*draft.decoder, options)

@@ -11,8 +11,8 @@ import torch
 from transformers import PretrainedConfig
 
 from rollserve.handlers.backend import LoadContext
+from rollserve.handlers.checkpoint.files import fingerprint
 from rollserve.handlers.vendor.library import Library
-from rollserve.handlers.vendor.model import fingerprint
 from rollserve.sources.cache import cached
 
 REMEDY = (

@@ -55,7 +55,7 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
     )
 
     def load() -> GenerationBackend:
-        compiled = loader(model.source.fetch_weights(), model.config, shape, context)
+        compiled = loader(model.fetch_folder(), model.config, shape, context)
         sizes = f"{shape.num_slots} slots, buckets of {', '.join(map(str, shape.buckets))} tokens"
         logger.info("%s on %d Neuron cores, in %s: %s", loader.library.label, num_cores, shape.dtype, sizes)
         return model.served_by(SlotEngine(compiled, shape, limits, settings.max_prefill_tokens))

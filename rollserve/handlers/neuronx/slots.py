@@ -3,7 +3,7 @@
 import torch
 
 from rollserve.engine.blocks import BlockPool
-from rollserve.engine.interface import Constraint, Limits
+from rollserve.engine.interface import Limits, Request
 from rollserve.engine.rolling import RollingBatchEngine
 from rollserve.engine.runners.base import Runner
 from rollserve.engine.sampler import Floats
@@ -12,7 +12,6 @@ from rollserve.engine.sequence import Chunk, Sequence, blocks_for
 from rollserve.errors import InvalidRequestError
 from rollserve.handlers.neuronx.compiled import CompiledModel, Row, Shape
 from rollserve.handlers.vendor.requests import refuse_unsupported
-from rollserve.sampling import Sampling
 
 
 class SlotRunner(Runner):
@@ -65,10 +64,12 @@ class SlotEngine(RollingBatchEngine):
         super().__init__(runner, scheduler, limits)
         self._model = model
 
-    def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
-        refuse_unsupported("neuronx", sampling, None, "prompt_logprobs")  # A prefill gives only its last logits.
-        if len(prompt_ids) == 1 and not self._model.takes_lone_token:
+    def add(self, request: Request) -> None:
+        refuse_unsupported(
+            "neuronx", request.sampling, None, "prompt_logprobs"
+        )  # A prefill gives only its last logits.
+        if len(request.prompt_ids) == 1 and not self._model.takes_lone_token:
             raise InvalidRequestError(
                 f"{self._model.library.distribution} gives wrong text for a prompt of one token. Send a longer prompt."
             )
-        super().add(rid, prompt_ids, sampling, constraint)
+        super().add(request)

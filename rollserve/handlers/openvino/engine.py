@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rollserve.engine.interface import Constraint, Delta, Limits, Score
+from rollserve.engine.interface import Delta, Limits, Request, Score
 from rollserve.errors import InvalidRequestError
 from rollserve.handlers.vendor.requests import choice_keywords, is_greedy, min_new_tokens, refuse_unsupported
 from rollserve.sampling import Sampling
@@ -31,11 +31,11 @@ class OpenVinoEngine:
         self._requests: dict[int, _Request] = {}
         self._ids = itertools.count()  # The pipeline keeps a cancelled request's id until its next step.
 
-    def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
-        refuse_unsupported("openvino", sampling, constraint, *_UNSUPPORTED, *_MISAPPLIED)
-        ids = self._runtime.Tensor(np.array([prompt_ids], np.int64))
-        handle = self._pipeline.add_request(next(self._ids), ids, self._config(sampling))
-        self._requests[rid] = _Request(handle, sampling)
+    def add(self, request: Request) -> None:
+        refuse_unsupported("openvino", request.sampling, request.constraint, *_UNSUPPORTED, *_MISAPPLIED)
+        ids = self._runtime.Tensor(np.array([request.prompt_ids], np.int64))
+        handle = self._pipeline.add_request(next(self._ids), ids, self._config(request.sampling))
+        self._requests[request.rid] = _Request(handle, request.sampling)
 
     def abort(self, rid: int) -> None:
         if request := self._requests.pop(rid, None):

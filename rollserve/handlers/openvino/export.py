@@ -13,9 +13,8 @@ from xml.etree import ElementTree
 from rollserve.config.model import ModelSettings
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext
-from rollserve.handlers.checkpoint.files import Checkpoint
+from rollserve.handlers.checkpoint.files import Checkpoint, fingerprint
 from rollserve.handlers.vendor.library import extra_remedy
-from rollserve.handlers.vendor.model import fingerprint
 from rollserve.sources.cache import cached
 
 logger = logging.getLogger(__name__)
@@ -51,7 +50,7 @@ def check(model: Checkpoint, settings: ModelSettings) -> None:
 def exported(model: Checkpoint, context: LoadContext) -> Path:
     """Returns the cached export, which the first start makes."""
     settings = context.model.settings
-    checkpoint, weight_format = model.source.fetch_weights(), _weight_format(model, settings)
+    checkpoint, weight_format = model.fetch_folder(), _weight_format(model, settings)
     arguments = [*_EXPORT, "--model", str(checkpoint), "--library", "transformers", "--weight-format", weight_format]
     arguments += ["--disable-convert-tokenizer", *(["--trust-remote-code"] if settings.trust_remote_code else [])]
     if weight_format == "int4":  # The exporter otherwise needs widths that are multiples of 128.

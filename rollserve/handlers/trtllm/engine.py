@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from rollserve.engine.interface import Constraint, Delta, Limits, Score, flat_token_ids
+from rollserve.engine.interface import Delta, Limits, Request, Score, flat_token_ids
 from rollserve.errors import InvalidRequestError
 from rollserve.handlers.vendor.requests import choice_keywords, is_greedy, min_new_tokens, refuse_unsupported
 from rollserve.sampling import Sampling
@@ -60,11 +60,13 @@ class TrtllmEngine:
         self._thread = threading.Thread(target=self._run_loop, name="trtllm", daemon=True)
         self._thread.start()
 
-    def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
-        refuse_unsupported("trtllm", sampling, constraint, *_UNSUPPORTED)
-        params = self._params(sampling)
-        request = self._live[rid] = _Request(rid, sampling)
-        self._loop.call_soon_threadsafe(self._submit, request, list(prompt_ids), params)
+    def add(self, request: Request) -> None:
+        refuse_unsupported("trtllm", request.sampling, request.constraint, *_UNSUPPORTED)
+        params = self._params(request.sampling)
+        options = {"lora_request": request.adapter and request.adapter.weights, "cache_salt": request.cache_salt}
+        given = {name: value for name, value in options.items() if value}
+        live = self._live[request.rid] = _Request(request.rid, request.sampling)
+        self._loop.call_soon_threadsafe(self._submit, live, list(request.prompt_ids), params, given)
 
     def abort(self, rid: int) -> None:
         if request := self._live.pop(rid, None):
@@ -138,10 +140,12 @@ class TrtllmEngine:
         with self._runner:
             self._runner.run(self._closing.wait())
 
-    def _submit(self, request: _Request, prompt_ids: list[int], params: Any) -> None:
+    def _submit(self, request: _Request, prompt_ids: list[int], params: Any, options: dict[str, Any]) -> None:
         """A stream can be iterated over asynchronously only if it was made under a running loop."""
         try:
-            request.stream = self._llm.generate_async({"prompt_token_ids": prompt_ids}, params, streaming=True)
+            request.stream = self._llm.generate_async(
+                {"prompt_token_ids": prompt_ids}, params, streaming=True, **options
+            )
         except Exception as error:
             self._fail(request, error, is_request_error=isinstance(error, self._request_error | ValueError))
         else:

@@ -9,6 +9,7 @@ from rollserve.errors import StartupError
 from rollserve.handlers.backend import BackendPlan, GenerationBackend, LoadContext
 from rollserve.handlers.checkpoint.files import Checkpoint
 from rollserve.handlers.checkpoint.quantization import describes
+from rollserve.handlers.trtllm.adapters import TrtllmAdapters, adapter_rules, config_keywords
 from rollserve.handlers.trtllm.engine import TrtllmEngine
 from rollserve.handlers.trtllm.prebuilt import Prebuilt
 from rollserve.handlers.vendor.library import Library, extra_remedy
@@ -24,6 +25,8 @@ _TRTLLM = Library("tensorrt-llm", "tensorrt_llm", "LLM", _REMEDY)
 _FOR_ENGINES = dataclasses.replace(_TRTLLM, module="tensorrt_llm._tensorrt_engine")
 _CONFIGS = dataclasses.replace(_TRTLLM, module="tensorrt_llm.llmapi", probe="KvCacheConfig")
 _ERRORS = dataclasses.replace(_TRTLLM, module="tensorrt_llm.executor.utils", probe="RequestError")
+_LORA_CONFIGS = dataclasses.replace(_TRTLLM, module="tensorrt_llm.lora_helper", probe="LoraConfig")
+_LORA_REQUESTS = dataclasses.replace(_TRTLLM, module="tensorrt_llm.executor.request", probe="LoRARequest")
 _DEFAULT_STEP_TOKENS = 8192
 
 
@@ -59,6 +62,14 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
         # The default sampler accepts the penalties and the seed, and ignores them.
         keywords |= {"dtype": dtype_name(settings), "sampler_type": "TRTLLMSampler"}
     check_decoder(model, settings, "trtllm")
+    rules = None
+    if settings.has_adapters:
+        if prebuilt:
+            raise settings.refusal(
+                settings.adapters_field, "a prebuilt engine takes no adapters. Serve its checkpoint."
+            )
+        rules = adapter_rules(model, settings)
+        keywords["lora_config"] = _LORA_CONFIGS.load().LoraConfig(**config_keywords(settings))
 
     limits = limits_for(model.config, settings)
     if not keywords["enable_chunked_prefill"]:  # A prompt must then fit one step.
@@ -67,7 +78,7 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
     keywords["max_seq_len"] = limits.max_total_tokens
 
     def load() -> GenerationBackend:
-        folder = prebuilt.folder if prebuilt else model.source.fetch_weights()
+        folder = prebuilt.folder if prebuilt else model.fetch_folder()
         context.report("starting TensorRT-LLM")
         llm = (_FOR_ENGINES if prebuilt else _TRTLLM).load().LLM(str(folder), **keywords)
         logger.info("%s, on %s", _TRTLLM.label, "a prebuilt engine" if prebuilt else "its PyTorch back-end")
@@ -80,9 +91,10 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
             stall_timeout_s=settings.predict_timeout_s,
         )
         context.health_checks.append(engine.check_health)
-        return model.served_by(engine)
+        adapters = TrtllmAdapters(_LORA_REQUESTS.load().LoRARequest, rules, settings) if rules else None
+        return model.served_by(engine, adapters)
 
-    return vendor_plan(model, load)
+    return vendor_plan(model, load, rules)
 
 
 def _cache_keywords(settings: ModelSettings, memory_share: float) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rollserve.engine.interface import Constraint, Delta, Limits, Score
+from rollserve.engine.interface import Delta, Limits, Request, Score
 from rollserve.errors import InvalidRequestError
 from rollserve.handlers.vendor.requests import choice_keywords, min_new_tokens, refuse_unsupported
 from rollserve.sampling import Sampling
@@ -18,11 +18,15 @@ class VllmEngine:
         self._live: dict[int, Sampling] = {}
         self._fatal: Exception | None = None
 
-    def add(self, rid: int, prompt_ids: list[int], sampling: Sampling, constraint: Constraint | None = None) -> None:
-        refuse_unsupported("vllm", sampling, constraint, "typical_p", "no_repeat_ngram_size")
-        prompt = {"type": "token", "prompt_token_ids": list(prompt_ids)}
+    def add(self, request: Request) -> None:
+        rid, sampling = request.rid, request.sampling
+        refuse_unsupported("vllm", sampling, request.constraint, "typical_p", "no_repeat_ngram_size")
+        prompt = {"type": "token", "prompt_token_ids": list(request.prompt_ids)}
+        if request.cache_salt:
+            prompt["cache_salt"] = request.cache_salt
+        adapter = request.adapter and request.adapter.weights
         try:
-            self._engine.add_request(str(rid), prompt, self._params(sampling))
+            self._engine.add_request(str(rid), prompt, self._params(sampling), lora_request=adapter)
         except (self._validation_error, ValueError) as error:
             raise InvalidRequestError(f"vLLM refuses this request: {error}") from error
         except Exception as error:  # The core has died, and only a failing step() gets the worker replaced.

@@ -9,6 +9,7 @@ from rollserve.errors import StartupError
 from rollserve.handlers.backend import BackendPlan, GenerationBackend, LoadContext
 from rollserve.handlers.checkpoint.files import Checkpoint
 from rollserve.handlers.vendor.model import check_decoder, limits_for, stored_bytes, vendor_plan
+from rollserve.handlers.vllm.adapters import VllmAdapters, adapter_keywords, adapter_rules
 from rollserve.handlers.vllm.arguments import VLLM, engine_keywords
 from rollserve.handlers.vllm.engine import VllmEngine
 from rollserve.handlers.vllm.lmcache import lmcache_variables
@@ -26,25 +27,25 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     vllm = VLLM.load()
     check_decoder(model, settings, "vllm")
-    keywords = engine_keywords(context)
+    keywords = engine_keywords(context) | (adapter_keywords(settings) if settings.has_adapters else {})
+    rules = adapter_rules(model, settings) if settings.has_adapters else None
     os.environ.update(lmcache_variables(context, stored_bytes(model)))
     limits = limits_for(_overridden_config(model, keywords) if keywords.get("hf_overrides") else model.config, settings)
 
     def load() -> GenerationBackend:
-        source = {"model": model.name, "revision": model.source.commit}
-        if not (settings.executor == "ray" and model.source.commit):  # Ray's other machines do not have our cache.
-            source = {"model": str(model.source.fetch_weights())}
+        source = {"model": model.name, "revision": model.hub_commit}
+        if not (settings.executor == "ray" and model.hub_commit):  # Ray's other machines do not have our cache.
+            source = {"model": str(model.fetch_folder())}
         context.report("starting vLLM")
         arguments = vllm.EngineArgs(**keywords, **source, max_model_len=limits.max_total_tokens)
-        engine = VllmEngine(
-            vllm.LLMEngine.from_engine_args(arguments), limits, _SAMPLING.load(), _ERRORS.load().VLLMValidationError
-        )
+        library = vllm.LLMEngine.from_engine_args(arguments)
+        engine = VllmEngine(library, limits, _SAMPLING.load(), _ERRORS.load().VLLMValidationError)
         context.health_checks.append(engine.check_health)
         degrees = arguments.tensor_parallel_size, arguments.pipeline_parallel_size
         logger.info("%s, on %d x %d devices", VLLM.label, *degrees)
-        return model.served_by(engine)
+        return model.served_by(engine, VllmAdapters(library, rules, settings) if rules else None)
 
-    return vendor_plan(model, load)
+    return vendor_plan(model, load, rules)
 
 
 def _overridden_config(model: Checkpoint, keywords: dict[str, Any]) -> Any:

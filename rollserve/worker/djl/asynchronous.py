@@ -5,7 +5,7 @@ import contextlib
 import inspect
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +15,10 @@ from rollserve.engine.interface import Usage
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext, Response, is_out_of_memory
 from rollserve.logs import about
-from rollserve.protocol import EMBED, Event, Generate, Invocation, Invoke, Ready, Reply, Step
+from rollserve.protocol import EMBED, ChangeAdapter, Event, Generate, Invocation, Invoke, Ready, Reply, Step
 from rollserve.worker.djl import calls
 from rollserve.worker.djl.api.inputs import Input
-from rollserve.worker.loop import Loop, Service
+from rollserve.worker.loop import Commit, Loop, Service
 
 logger = logging.getLogger("rollserve.djl")
 
@@ -90,6 +90,13 @@ class AsyncService(Service):
     def prepare(self, request: Generate | Invoke) -> Any:
         is_for_handler = type(request) is Invoke and request.invocation.function != EMBED
         return request if is_for_handler or not self._fallback else _ForFallback(self._fallback.prepare(request))
+
+    def prepare_change(self, change: ChangeAdapter) -> Commit:
+        return self._fallback.prepare_change(change) if self._fallback else lambda: None
+
+    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """Runs it on the handler's event loop, and waits."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._events).result()
 
     def add(self, prepared: Invoke | _ForFallback) -> list[Event]:
         if isinstance(prepared, _ForFallback):

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from rollserve.bodies.payloads import JSON, JSON_LINES, Payload, to_json
-from rollserve.dialects import invocations, lmi
+from rollserve.dialects import adapters, invocations, lmi
 from rollserve.dialects.call import OPENAI_SSE, Call
 from rollserve.dialects.fan_out import FanOut
 from rollserve.dialects.transcript import ReplySize
@@ -19,13 +19,26 @@ from rollserve.engine.interface import Usage
 from rollserve.errors import InvalidRequestError
 from rollserve.handlers.backend import Backend, GenerationBackend, Handle, LoadContext, Response, as_bytes
 from rollserve.logs import about
-from rollserve.protocol import EMBED, Event, Failure, Generate, Generation, Invocation, Invoke, Reply, Token, Update
+from rollserve.protocol import (
+    EMBED,
+    ChangeAdapter,
+    Event,
+    Failure,
+    Generate,
+    Generation,
+    Invocation,
+    Invoke,
+    Reply,
+    Token,
+    Update,
+)
 from rollserve.worker.djl import calls
+from rollserve.worker.djl.adapter_code import formatters_of
 from rollserve.worker.djl.api.inputs import Input
 from rollserve.worker.djl.api.request_io import RequestInput, TextGenerationOutput, TextInput
 from rollserve.worker.djl.formatters import Formatters, InputFormatter, OutputFormatter
 from rollserve.worker.djl.writers import DialectWriter, Record, RecordsWriter, TokenWriter, Writer
-from rollserve.worker.loop import Loop, Service
+from rollserve.worker.loop import Commit, Loop, Service
 from rollserve.worker.services.backends import handle_for
 from rollserve.worker.services.batching import BatchService
 
@@ -97,10 +110,12 @@ class FormattedGeneration(Service):
         from rollserve.worker.services.generation import GenerationService  # Plain handlers skip this import.
 
         self._inner = GenerationService(backend, context.model.settings)
-        self.ready = msgspec.structs.replace(self._inner.ready, invokes=True)
+        self.ready = msgspec.structs.replace(self._inner.ready, invokes=bool(formatters))
         self._formatters = formatters
         self._model = replace(context.model, generation_defaults=self.ready.generation_defaults)
         self._keywords = _keywords(context, backend.tokenizer, backend.config, is_rolling=True)
+        self._keywords["adapter_registry"] = self.adapters = self._inner.adapters
+        self._adapters_formatters: dict[str, Formatters] = {}
         self._lowest_id = 0
         self._requests: dict[int, _Request] = {}
         self._owners: dict[int, tuple[_Request, int]] = {}  # generation id -> (request, index in the call)
@@ -110,6 +125,21 @@ class FormattedGeneration(Service):
 
     def prepare(self, request: Generate | Invoke) -> Any:
         return request if isinstance(request, Invoke) else self._inner.prepare(request)
+
+    def prepare_change(self, change: ChangeAdapter) -> Commit:
+        adapter, is_new = change.adapter, change.action in ("register", "restore")
+        commit_weights = self._inner.prepare_change(change)
+        own = formatters_of(adapter, self._model.settings) if is_new and adapter.has_code else None
+
+        def commit() -> None:
+            commit_weights()
+            if own:
+                base = self._formatters
+                self._adapters_formatters[adapter.name] = Formatters(own.input or base.input, own.output or base.output)
+            elif change.action != "update":
+                self._adapters_formatters.pop(adapter.name, None)
+
+        return commit
 
     def add(self, prepared: Any) -> list[Event]:
         if isinstance(prepared, Invoke):
@@ -122,7 +152,11 @@ class FormattedGeneration(Service):
 
     def add_input(self, rid: int, request: Input) -> list[Event]:
         try:
-            generations, writer = self._parse(rid, request)
+            named = self._named_adapter(request)
+            generations, writer = self._parse(
+                rid, request, self._adapters_formatters.get(named or "", self._formatters)
+            )
+            chosen = adapters.choose(generations, named, self.adapters, self._model)
             size = ReplySize(generations, self.ready.max_total_tokens)
         except InvalidRequestError as error:
             return [Failure(rid, str(error), is_invalid=True)]
@@ -132,10 +166,11 @@ class FormattedGeneration(Service):
         self._lowest_id -= len(generations)
         request_id = request.get_property("requestId") or ""
         events: list[Event] = []
-        for index, generation in enumerate(generations):
+        for index, (generation, adapter) in enumerate(zip(generations, chosen, strict=True)):
             owner.generation_ids.append(generation_id := self._lowest_id + index)
             self._owners[generation_id] = owner, index
-            events += self._inner.add(self._inner.prepare(Generate(generation_id, generation, request_id, index)))
+            generate = Generate(generation_id, generation, request_id, index, adapter)
+            events += self._inner.add(self._inner.prepare(generate))
         return self._translate(events)
 
     def cancel(self, rid: int) -> list[Event]:
@@ -158,16 +193,23 @@ class FormattedGeneration(Service):
     def close(self) -> None:
         self._inner.close()
 
-    def _parse(self, rid: int, request: Input) -> tuple[list[Generation], Writer]:
-        if not self._formatters:
+    def _named_adapter(self, request: Input) -> str | None:
+        """The adapter of the whole request. An input formatter need not pass the body's `adapters` on."""
+        if not self._model.settings.has_adapters:
+            return None
+        field = request.get_as_string(adapters.FIELD) if request.contains_key(adapters.FIELD) else None
+        return request.get_property(adapters.HEADER) or field or adapters.named_in_body(calls.payload_of(request))
+
+    def _parse(self, rid: int, request: Input, formatters: Formatters) -> tuple[list[Generation], Writer]:
+        if not formatters:
             call = invocations.parse(calls.payload_of(request), request.get_property("Accept"), self._model)
             return call.generations, DialectWriter(call)
-        if not (records := _records(request, self._formatters.input)):
-            return self._parse_record(rid, request)
+        if not (records := _records(request, formatters.input)):
+            return self._parse_record(rid, request, formatters)
         generations, writers, fan_out = [], [], FanOut()
         for line, record in records:
             try:
-                own, writer = self._parse_record(rid, record)
+                own, writer = self._parse_record(rid, record, formatters)
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"Line {line}: {error}") from error
             fan_out.add(own)
@@ -175,8 +217,8 @@ class FormattedGeneration(Service):
             writers.append(writer)
         return generations, RecordsWriter(writers)
 
-    def _parse_record(self, rid: int, request: Input) -> tuple[list[Generation], Writer]:
-        reader, formatter = self._formatters.input, self._formatters.output
+    def _parse_record(self, rid: int, request: Input, formatters: Formatters) -> tuple[list[Generation], Writer]:
+        reader, formatter = formatters.input, formatters.output
         if reader:
             body, given = reader.read(request, **self._keywords)
         else:

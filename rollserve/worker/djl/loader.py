@@ -101,9 +101,14 @@ def load_service(code: UserCode, load_backend: Callable[[], Backend] | None, con
         return AsyncService(
             _caller(module, context), context, lambda: formatted_service(load_backend(), code.formatters, context)
         )
-    if not code.formatters:  # The front-end then parses requests, so it can resume them after a crash.
-        return service_for(load_backend(), context.model)
-    return formatted_service(load_backend(), code.formatters, context)
+    return built_in_service(load_backend(), code.formatters, context)
+
+
+def built_in_service(backend: Backend, formatters: Formatters, context: LoadContext) -> Service:
+    """Without formatters, which an adapter may bring too, the front-end parses requests and can resume them."""
+    if formatters or context.model.settings.has_adapters:
+        return formatted_service(backend, formatters, context)
+    return service_for(backend, context.model)
 
 
 def import_handler(context: LoadContext) -> ModuleType:
@@ -142,7 +147,7 @@ def _custom_service(module: ModuleType, context: LoadContext) -> Service:
         return AsyncService(call, context)
     context.report("loading in the handler's warm-up call")
     calls.check_warm_up(call(calls.input_with(calls.warm_up_properties(context))))
-    is_rolling = wrapped.worker_state.is_rolling or (settings.allows_rolling_batch and _encodes_steps(module))
+    is_rolling = wrapped.worker_state.rolling_batch or (settings.allows_rolling_batch and _encodes_steps(module))
     kind = "rolling-batch handler" if is_rolling else "handler"
     logger.info("%s %s from %s", kind, settings.handler, module.__file__)
     return RollingService(call, context) if is_rolling else BatchService(PlainHandler(call, context).handle, settings)

@@ -28,7 +28,7 @@ class WorkerState:
 
     context: LoadContext | None = None
     module: ModuleType | None = None
-    is_rolling: bool = False  # A service has loaded a rolling batch, so `handle` is called at each step.
+    rolling_batch: FormattedGeneration | None = None  # If a service has loaded one, `handle` is called at each step.
 
 
 worker_state = WorkerState()
@@ -59,7 +59,7 @@ class WrappedEntrypoint:
             self.tokenizer, self.model_config = backend.tokenizer, backend.config
             self.rolling_batch = FormattedGeneration(backend, formatters, context)
             self.rolling_batch.start()
-            worker_state.is_rolling = True
+            worker_state.rolling_batch = self.rolling_batch
         else:
             self.hf_pipeline = getattr(backend, "pipeline", None)
             self.model, self.tokenizer = (getattr(self.hf_pipeline, name, None) for name in ("model", "tokenizer"))

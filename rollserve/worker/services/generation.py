@@ -11,13 +11,25 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from rollserve.config.model import ModelSettings
-from rollserve.engine.interface import Delta, Metered, Usage
-from rollserve.errors import InvalidRequestError, StartupError
+from rollserve.engine.interface import Delta, LoadedAdapter, Metered, Request, Usage
+from rollserve.errors import InvalidRequestError, RequestError, StartupError
 from rollserve.handlers.backend import GenerationBackend
 from rollserve.logs import about
-from rollserve.protocol import Chat, Event, Failure, Generate, Generation, Invoke, PromptReport, Ready, Update
+from rollserve.protocol import (
+    ChangeAdapter,
+    Chat,
+    Event,
+    Failure,
+    Generate,
+    Generation,
+    Invoke,
+    PromptReport,
+    Ready,
+    Update,
+)
 from rollserve.sampling import Sampling
-from rollserve.worker.loop import Loop, Service
+from rollserve.worker.loop import Commit, Loop, Service
+from rollserve.worker.services.adapters import AdapterCache
 from rollserve.worker.text.chat import render_chat
 from rollserve.worker.text.grammars import CompiledGrammar, Grammars, Matcher
 from rollserve.worker.text.output import Output
@@ -71,6 +83,9 @@ class GenerationService(Service):
         self._shared: WeakValueDictionary[tuple[int, bytes], Future[_Prompt | list[Span]]] = WeakValueDictionary()
         self._preparing: dict[int, Prepared] = {}
         self._running: dict[int, tuple[Prepared, Output]] = {}  # requests in the engine
+        self._adapters = AdapterCache(backend.adapters) if backend.adapters else None
+        self._without_adapter: dict[int, tuple[Prepared, _Prompt]] = {}  # requests that wait for theirs
+        self.adapters = self._adapters.registered if self._adapters else {}
 
     def start(self, loop: Loop | None) -> None:
         """Serves one request, so that a worker reports ready only after it has produced text."""
@@ -97,6 +112,9 @@ class GenerationService(Service):
             self._shared[key] = prompt
         return Prepared(request, prompt)
 
+    def prepare_change(self, change: ChangeAdapter) -> Commit:
+        return self._adapters.prepare(change) if self._adapters else super().prepare_change(change)
+
     def add(self, prepared: Prepared) -> list[Event]:
         request = prepared.request
         if not prepared.prompt.done():
@@ -108,24 +126,28 @@ class GenerationService(Service):
             return [_failure(request, "Preparing the prompt", error)]
         if isinstance(prompt := prepared.prompt.result(), list):
             return [Update(request.id, prompt=PromptReport(len(prompt), spans=prompt), finish="length")]
-        try:
-            self._running[request.id] = prepared, self._start(request, prompt)
-        except BaseException as error:
-            return [_failure(request, "Starting the request", error)]
-        return []
+        if not request.adapter:
+            return self._start(prepared, prompt, None)
+        assert self._adapters
+        self._without_adapter[request.id] = prepared, prompt
+        self._adapters.enqueue(request.id, request.adapter)
+        return self._admit()
 
     def cancel(self, rid: int) -> list[Event]:
         self._engine.abort(rid)
+        if self._adapters:
+            self._adapters.release(rid)
         if waiting := self._preparing.pop(rid, None):
             waiting.prompt.cancel()
-        return [Update(rid, finish="abort")] if waiting or self._running.pop(rid, None) else []
+        is_known = waiting or self._without_adapter.pop(rid, None) or self._running.pop(rid, None)
+        return [Update(rid, finish="abort")] if is_known else []
 
     def poll_timeout_s(self) -> float | None:
-        return 0 if self._running else _PREPARE_POLL_S if self._preparing else None
+        return 0 if self._running else _PREPARE_POLL_S if self._preparing or self._without_adapter else None
 
     def step(self) -> list[Event]:
         preparing, self._preparing = self._preparing, {}
-        events = [event for prepared in preparing.values() for event in self.add(prepared)]
+        events = [event for prepared in preparing.values() for event in self.add(prepared)] + self._admit()
         for delta in self._engine.step() if self._running else ():
             if delta.rid in self._running and (event := self._event(delta)):
                 events.append(event)
@@ -138,6 +160,8 @@ class GenerationService(Service):
 
     def close(self) -> None:
         self._preparer.close()
+        if self._adapters:
+            self._adapters.close()
         self._engine.close()
 
     def _read(self, generation: Generation) -> _Prompt | list[Span]:
@@ -150,7 +174,26 @@ class GenerationService(Service):
         prompt_ids = self._prompts.token_ids(prompt, generation)
         return _Prompt(prompt_ids, self._grammars.compile(grammar) if grammar else None, make_parser)
 
-    def _start(self, request: Generate, prompt: _Prompt) -> Output:
+    def _admit(self) -> list[Event]:
+        events: list[Event] = []
+        for rid, outcome in self._adapters.admit() if self._adapters else ():
+            prepared, prompt = self._without_adapter.pop(rid)
+            if isinstance(outcome, LoadedAdapter):
+                events += self._start(prepared, prompt, outcome)
+            else:
+                events.append(_adapter_failure(prepared.request, outcome))
+        return events
+
+    def _start(self, prepared: Prepared, prompt: _Prompt, adapter: LoadedAdapter | None) -> list[Event]:
+        request = prepared.request
+        try:
+            self._running[request.id] = prepared, self._add_to_engine(request, prompt, adapter)
+        except BaseException as error:
+            self.cancel(request.id)
+            return [_failure(request, "Starting the request", error)]
+        return []
+
+    def _add_to_engine(self, request: Generate, prompt: _Prompt, adapter: LoadedAdapter | None) -> Output:
         generation, continues = request.generation, self._engine.limits.continues_prompt
         sampling = self._prompts.sampling(generation, len(prompt.token_ids))
         token_ids, sampling = self._prompts.resumed(prompt.token_ids, sampling, generation.resumed)
@@ -159,7 +202,8 @@ class GenerationService(Service):
             request.id, generation, prompt.token_ids, self._vocabulary, continues_prompt=continues, parser=parser
         )
         submit = partial(self._preparer.submit, request.first_id)
-        self._engine.add(request.id, token_ids, sampling, Matcher(prompt.grammar, submit) if prompt.grammar else None)
+        constraint = Matcher(prompt.grammar, submit) if prompt.grammar else None
+        self._engine.add(Request(request.id, token_ids, sampling, constraint, adapter, generation.cache_salt))
         return output
 
     def _event(self, delta: Delta) -> Update | Failure | None:
@@ -182,3 +226,11 @@ def _failure(request: Generate, activity: str, error: BaseException) -> Failure:
     with about(request.request_id):
         logger.error("%s failed", activity, exc_info=error)
     return Failure(request.id, f"{activity} failed: {type(error).__name__}: {error}")
+
+
+def _adapter_failure(request: Generate, error: BaseException) -> Failure:
+    assert request.adapter
+    activity = f"Loading the adapter {request.adapter.name}"
+    if isinstance(error, RequestError):
+        return Failure(request.id, f"{activity} failed. {error}")
+    return _failure(request, activity, error)

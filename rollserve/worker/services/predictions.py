@@ -182,6 +182,8 @@ def _query(record: Any, line: int | None, top_level: tuple[str, ...]) -> _Query:
     where = f"Line {line}: " if line else ""
     if not isinstance(given, dict):
         raise InvalidRequestError(f"{where}parameters must be an object.")
+    if "inputs" in fields and fields.get("adapters"):
+        raise InvalidRequestError(f"{where}adapters needs text generation in a rolling batch, and option.enable_lora.")
     given = {name: fields.pop(name) for name in top_level if name in fields} | given
     inputs = fields.get("inputs", fields)
     if isinstance(inputs, dict) and "query" in inputs and isinstance(inputs.get("texts"), list):

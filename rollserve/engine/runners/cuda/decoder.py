@@ -1,6 +1,7 @@
 """Computes Llama and its relatives with fused kernels: ten for a layer, where transformers launches about forty."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from transformers import PreTrainedModel
 
 from rollserve.engine.runners.architecture import Architecture, LayerShape, describe
 from rollserve.engine.runners.base import UnsupportedModelError
+from rollserve.engine.runners.cuda.adapters import Targets
 from rollserve.engine.runners.cuda.device import Chip
 from rollserve.engine.runners.cuda.step import Step
 from rollserve.engine.runners.paged_attention import PagedCache, Variant
@@ -17,6 +19,7 @@ from rollserve.engine.runners.paged_attention import PagedCache, Variant
 class _Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None
+    targets: Targets
 
 
 class _Mlp(NamedTuple):
@@ -46,15 +49,25 @@ class FusedDecoder:
         _check_plain(model)
         self._chip = chip
         self._embedding = model.get_input_embeddings().weight
-        self._layers = [_layer(*pair, a) for pair in zip(model.model.layers, a.layers, strict=True)]
+        linears: list[nn.Module] = []
+        self._layers = [_layer(*pair, a, linears) for pair in zip(model.model.layers, a.layers, strict=True)]
+        names = {module: name for name, module in model.named_modules()}
+        self.adaptable = [names[module] for module in linears]  # the layers of an adapter's directory
         self._final_norm = _norm(model.model.norm, a) * a.logit_scale
-        self._head = _join(model.get_output_embeddings())
+        self._head = model.get_output_embeddings().weight.data.contiguous()
         self._frequencies = torch.tensor(a.frequencies, device=model.device)[:, None, :]  # [table, 1, pair]
         self._rotary_scales = torch.tensor(a.rotary_scales, device=model.device)[:, None, None, None]
 
     def __call__(self, cache: PagedCache, step: Step, token_ids: Tensor) -> Tensor:
         """Returns the logits at the step's `logit_rows`."""
         from rollserve.engine.runners.cuda import kernels
+
+        def project(inputs: Tensor, linear: _Linear) -> Tensor:
+            shrunk = kernels.shrink(inputs, linear.targets, step, chip) if step.shape.num_groups else None
+            output = kernels.multiply(inputs, linear.weight, linear.bias, chip)
+            if shrunk is not None:
+                kernels.expand(output, shrunk, linear.targets, step, chip)
+            return output
 
         a, chip = self._architecture, self._chip
         angles = step.positions[:, None] * self._frequencies
@@ -68,19 +81,18 @@ class FusedDecoder:
                 cache.layer(index, kv_heads, kv_heads),
                 None if layer.rotary < 0 else rotaries[layer.rotary],
             )
-            projected = kernels.multiply(hidden, *layer.qkv, chip)
+            projected = project(hidden, layer.qkv)
             queries = kernels.rotate(projected, stored, step.slots, rotary, layer.head_norms, a, chip)
             kernels.attend(attended, queries, *stored, step, layer.variant, chip)
-            branch, scale = kernels.multiply(attended.flatten(1), *layer.attention_output, chip), a.residual_scale
+            branch, scale = project(attended.flatten(1), layer.attention_output), a.residual_scale
             hidden = kernels.normalize(residual, branch, scale, layer.middle_norms, a, chip)
             if isinstance(layer.mlp, _Mlp):
-                inner = kernels.activate(kernels.multiply(hidden, *layer.mlp.gate_and_up, chip), a, chip)
-                branch = kernels.multiply(inner, *layer.mlp.down, chip)
+                branch = project(kernels.activate(project(hidden, layer.mlp.gate_and_up), a, chip), layer.mlp.down)
             else:
                 branch = _route(layer.mlp, hidden)
             branch_norm = layer.post_mlp_norm
         hidden = kernels.normalize(residual, branch, scale, (branch_norm, self._final_norm), a, chip)
-        logits = kernels.multiply(hidden.index_select(0, step.logit_rows), *self._head, chip)
+        logits = kernels.multiply(hidden.index_select(0, step.logit_rows), self._head, None, chip)
         return logits.div_(a.logit_cap).tanh_().mul_(a.logit_cap) if a.logit_cap else logits
 
 
@@ -100,8 +112,8 @@ def _check_plain(model: PreTrainedModel) -> None:
         raise UnsupportedModelError("the model has hooks")
 
 
-def _layer(module: Any, shape: LayerShape, a: Architecture) -> _Layer:
-    family, attention = a.family, module.self_attn
+def _layer(module: Any, shape: LayerShape, a: Architecture, linears: list[nn.Module]) -> _Layer:
+    family, attention, join = a.family, module.self_attn, partial(_join, linears)
 
     def norm(name: str | None) -> Tensor | None:
         return _norm(module.get_submodule(name), a) if name else None
@@ -111,14 +123,14 @@ def _layer(module: Any, shape: LayerShape, a: Architecture) -> _Layer:
         mlp = getattr(module, family.experts.mlp.name, None) or module.mlp  # transformers 5 renames Mixtral's.
     else:
         gate, up, down = map(module.get_submodule(family.mlp.name).get_submodule, family.mlp[1:4])
-        mlp = _Mlp(_join(gate) if gate is up else _join(gate, up), _join(down))
+        mlp = _Mlp(join(gate) if gate is up else join(gate, up), join(down))
     return _Layer(
         variant=Variant(a.attention_scale, shape.window, a.attention_cap or None),
         rotary=shape.rotary,
         attention_norm=norm(family.norms.attention),
-        qkv=_join(*(attention.get_submodule(f"{name}_proj") for name in (["qkv"] if family.fused_qkv else "qkv"))),
+        qkv=join(*(attention.get_submodule(f"{name}_proj") for name in (["qkv"] if family.fused_qkv else "qkv"))),
         head_norms=(norm("self_attn.q_norm"), norm("self_attn.k_norm")) if family.head_norms else (None, None),
-        attention_output=_join(attention.o_proj),
+        attention_output=join(attention.o_proj),
         middle_norms=(norm(family.norms.post_attention), norm(family.norms.mlp)),
         mlp=mlp,
         post_mlp_norm=norm(family.norms.post_mlp),
@@ -130,8 +142,11 @@ def _norm(module: Any, a: Architecture) -> Tensor:
     return gains
 
 
-def _join(*layers: Any) -> _Linear:
-    """Stacks layers that have the same input. Each then keeps a view of the stack, so no weight is held twice."""
+def _join(linears: list[nn.Module], *layers: Any) -> _Linear:
+    """Stacks layers that have the same input, and adds them to `linears`.
+
+    Each layer then keeps a view of the stack, so no weight is held twice.
+    """
 
     def stack(parameters: list[nn.Parameter]) -> Tensor:
         parts = [each.data for each in parameters]
@@ -141,4 +156,6 @@ def _join(*layers: Any) -> _Linear:
         return whole
 
     bias = None if layers[0].bias is None else stack([layer.bias for layer in layers])
-    return _Linear(stack([layer.weight for layer in layers]), bias)
+    targets = Targets(len(linears), tuple(len(layer.weight) for layer in layers))
+    linears += layers
+    return _Linear(stack([layer.weight for layer in layers]), bias, targets)

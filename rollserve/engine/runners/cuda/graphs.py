@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from rollserve.engine.runners.cuda.adapters import GROUP_TOKENS
 from rollserve.engine.runners.cuda.device import Work, staged
 from rollserve.engine.runners.cuda.step import SPAN_TOKENS, Layout, Shape, Step
 from rollserve.engine.sequence import Chunk, Sequence, blocks_for
@@ -12,6 +13,7 @@ from rollserve.engine.sequence import Chunk, Sequence, blocks_for
 _MAX_DECODES = 512
 _MAX_TOKENS = 1024  # In a larger step, the arithmetic hides the launches.
 _MAX_PROMPTS = 8  # Each span of padding takes a little time in every layer.
+_MAX_ADAPTERS = 64  # So does each group.
 
 
 def batch_sizes(max_sequences: int) -> list[int]:
@@ -23,14 +25,27 @@ def batch_sizes(max_sequences: int) -> list[int]:
 
 def graph_shapes(max_sequences: int, max_prefill_tokens: int, split_budget: int) -> list[Shape]:
     """Lists the shapes of steps that only decode, and then of those with prompts. The first that fits is best."""
-    shapes = [Shape(size, size, 0, size + split_budget, size) for size in batch_sizes(max_sequences)]
+
+    def shape(num_tokens: int, num_prefills: int) -> Shape:
+        count = min(num_tokens, max_sequences)
+        return Shape(num_tokens, count, num_prefills, count + split_budget, min(count, split_budget // 2))
+
+    shapes = [shape(size, 0) for size in batch_sizes(max_sequences)]
     for num_tokens in (16, 32, *range(64, _MAX_TOKENS + 1, 64)):
-        num_sequences = min(num_tokens, max_sequences)
-        num_prefills = min(num_sequences, _MAX_PROMPTS) + num_tokens // SPAN_TOKENS
-        shapes.append(Shape(num_tokens, num_sequences, num_prefills, num_sequences + split_budget, num_sequences))
+        shapes.append(shape(num_tokens, min(max_sequences, _MAX_PROMPTS) + num_tokens // SPAN_TOKENS))
         if num_tokens >= max_prefill_tokens + max_sequences:
             break
     return shapes
+
+
+def with_adapters(shapes: list[Shape]) -> list[Shape]:
+    """Follows each shape with one that also has the adapters' kernels, which other steps are spared."""
+
+    def adapted(shape: Shape) -> Shape:
+        num_groups = min(shape.num_logits, _MAX_ADAPTERS) + shape.num_tokens // GROUP_TOKENS
+        return shape._replace(num_groups=min(num_groups, shape.num_tokens))
+
+    return [each for shape in shapes for each in (shape, adapted(shape))]
 
 
 class Graphs:
@@ -48,7 +63,7 @@ class Graphs:
     ) -> None:
         self._shapes, self._spare_block = shapes, spare_block
         table = blocks_for(max_length)
-        capacity = max(sum(each.section_sizes) + (each.num_decodes + each.num_prefills) * table for each in shapes)
+        capacity = max(sum(each.section_sizes) + (each.num_splits + each.num_prefills) * table for each in shapes)
         self._inputs = torch.zeros(capacity, dtype=torch.int64, device=device)
         idle = Layout([Chunk(Sequence(-1, [0], 1, 0, block_table=[spare_block]), 0, 1, 1)], split_budget=1)
         row = forward(self._load(idle, idle.shape))[0]

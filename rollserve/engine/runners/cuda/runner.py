@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rollserve.engine.runners.base import DeviceRunner, UnsupportedModelError
+from rollserve.engine.adapters.lora import Lora
+from rollserve.engine.runners.adapter_hooks import HookedAdapter
+from rollserve.engine.runners.base import AdapterPacking, DeviceRunner, UnsupportedModelError
 from rollserve.engine.runners.cuda import trial
+from rollserve.engine.runners.cuda.adapters import FusedAdapter, fuse
 from rollserve.engine.runners.cuda.attention import KernelBatch
 from rollserve.engine.runners.cuda.decoder import FusedDecoder
 from rollserve.engine.runners.cuda.device import Gpu, upload
-from rollserve.engine.runners.cuda.graphs import Graphs, graph_shapes
+from rollserve.engine.runners.cuda.graphs import Graphs, graph_shapes, with_adapters
 from rollserve.engine.runners.cuda.sampling import DeviceSampler
 from rollserve.engine.runners.cuda.step import Layout, Shape, Step
 from rollserve.engine.runners.hooked import HookedModel
@@ -22,6 +25,7 @@ from rollserve.engine.runners.paged_attention import PagedCache
 from rollserve.engine.runners.pretrained import describe
 from rollserve.engine.sampler import Draw, Drawn, Floats
 from rollserve.engine.sequence import Chunk, Sequence, blocks_for
+from rollserve.engine.weights.tensor import Array
 from rollserve.errors import OutOfMemoryError
 
 logger = logging.getLogger(__name__)
@@ -49,7 +53,7 @@ class CudaRunner(DeviceRunner):
         self._sampler = DeviceSampler(hooked.num_logits, max_sequences, model.device)
         self._graphs: Graphs | None = None
         self._decoder: FusedDecoder | None = None
-        self.uses_kernels = self.can_draw = self.uses_graphs = False
+        self.uses_kernels = self.can_draw = self.uses_graphs = self.fuses_adapters = self._takes_adapters = False
         with _optional("Serving with torch's attention and sampling on the host", "the Triton kernels"):
             trial.check_attention(hooked, self._chip)
             trial.check_sampler(self._sampler, hooked.num_logits, model.device)
@@ -76,6 +80,10 @@ class CudaRunner(DeviceRunner):
         at_rest = {device: self._gpu.memory(device).reserved for device in sizes}
         with _refusing_if_full("one step", "option.max_rolling_batch_prefill_tokens or option.max_model_len"):
             self._prepare(1, list({max(shapes), max(shapes, key=lambda shape: shape.num_logits)}))
+            if (
+                self._takes_adapters and self._decoder
+            ):  # Some adapters need transformers' layers, which use more memory.
+                self._run_hooked(self._heaviest_step())
             self.start(self._heaviest_step())
             if self.can_draw:
                 self.draw(list(range(self._max_sequences)), [_COSTLIEST_DRAW] * self._max_sequences)()
@@ -98,12 +106,13 @@ class CudaRunner(DeviceRunner):
     @torch.inference_mode()
     def start(self, chunks: list[Chunk]) -> None:
         self._logits = torch.empty(0)  # The last step's may be large.
-        if not self.uses_kernels:
-            self._logits = self._model.run(self._cache, chunks)
+        adapters = (chunk.sequence.adapter.weights for chunk in chunks if chunk.sequence.adapter)
+        if not self.uses_kernels or not all(isinstance(adapter, FusedAdapter) for adapter in adapters):
+            self._logits = self._run_hooked(chunks)
             return
         layout = Layout(chunks, self._split_budget)
         replayed = self._graphs.run(layout) if self._graphs else None
-        self._logits = self._launch(layout) if replayed is None else replayed
+        self._logits = self._compute(self._cache, self._upload(layout)) if replayed is None else replayed
 
     @torch.inference_mode()
     def read_logits(self, rows: slice) -> Floats:
@@ -117,17 +126,39 @@ class CudaRunner(DeviceRunner):
         )
         return self._sampler.draw(logits.to(self._model.device, torch.float32, copy=True), draws)
 
-    def _launch(self, layout: Layout) -> Tensor:
-        return self._compute(self._cache, Step(upload(layout.pack(), self._model.device), layout.shape))
+    @torch.inference_mode()
+    def prepare_for_adapters(self) -> AdapterPacking:
+        hooked, self._takes_adapters = self._model.prepare_for_adapters(), True
+        if (decoder := self._decoder) is None:
+            return hooked
+        with _optional("Applying adapters in transformers' layers", "the adapters' kernels"):
+            trial.check_adapters(decoder, self._model, hooked.layers)
+            self.fuses_adapters = True
 
-    def _compute(self, cache: PagedCache, step: Step) -> Tensor:
+        def pack(lora: Lora, narrow: Callable[[Array], Array]) -> tuple[HookedAdapter, int]:
+            adapter, num_bytes = hooked.pack(lora, narrow)
+            return fuse(adapter, decoder.adaptable, self._model.device), num_bytes
+
+        return hooked._replace(pack=pack) if self.fuses_adapters else hooked
+
+    def _upload(self, layout: Layout) -> Step:
+        return Step(upload(layout.pack(), self._model.device), layout.shape)
+
+    def _compute(self, cache: PagedCache, step: Step, *, may_fuse: bool = True) -> Tensor:
         token_ids = self._sampler.resolve(step.token_ids)
-        if self._decoder:
+        if self._decoder and may_fuse:
             return self._decoder(cache, step, token_ids)
         return self._model(KernelBatch(cache, step, self._chip), token_ids, step.positions, step.logit_rows)
 
+    def _run_hooked(self, chunks: list[Chunk]) -> Tensor:
+        with self._model.adapted_for(chunks):
+            if not self.uses_kernels:
+                return self._model.run(self._cache, chunks)
+            return self._compute(self._cache, self._upload(Layout(chunks, self._split_budget)), may_fuse=False)
+
     def _graph_shapes(self) -> list[Shape]:
-        return graph_shapes(self._max_sequences, self._max_prefill_tokens, self._split_budget)
+        shapes = graph_shapes(self._max_sequences, self._max_prefill_tokens, self._split_budget)
+        return with_adapters(shapes) if self.fuses_adapters else shapes
 
     def _prepare(self, num_blocks: int, shapes: list[Shape]) -> None:
         """Makes the cache, with a spare block beyond the scheduler's, and the graphs, which hold its address."""
@@ -149,7 +180,9 @@ class CudaRunner(DeviceRunner):
             )
             for chunk in (Chunk(probe, 0, 3, 1), Chunk(probe, 3, 4, 1)):
                 replayed = graphs.run(layout := Layout([chunk], self._split_budget))
-                if replayed is not None and not self._model.agree(replayed[:1], self._launch(layout)):
+                if replayed is not None and not self._model.agree(
+                    replayed[:1], self._compute(self._cache, self._upload(layout))
+                ):
                     raise trial.DisagreementError("a replay does not give the model's logits")
             self._graphs = graphs
         self.uses_graphs = self._graphs is not None

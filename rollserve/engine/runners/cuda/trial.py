@@ -1,11 +1,14 @@
 """Compares the kernels with plain code at start-up, on this device and with this model's shapes."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
+from rollserve.engine.adapters.layers import BaseLayers
+from rollserve.engine.interface import LoadedAdapter
+from rollserve.engine.runners.adapter_hooks import HookedAdapter, LayerUpdate
+from rollserve.engine.runners.cuda.adapters import fuse
 from rollserve.engine.runners.cuda.attention import KernelBatch
+from rollserve.engine.runners.cuda.decoder import FusedDecoder
 from rollserve.engine.runners.cuda.device import Chip
 from rollserve.engine.runners.cuda.sampling import DeviceSampler
 from rollserve.engine.runners.cuda.step import Layout, Step
@@ -18,9 +21,9 @@ from rollserve.sampling import Sampling
 # A model's own window and cap would have no effect on so short a trial. The compiled code is the same for any value.
 _WINDOW = 67
 _SOFTCAP = 2.0
+_RANK = 4
+_NUM_ADAPTED = 7  # the linear layers of a block
 _SAMPLINGS = (Sampling(max_new_tokens=1), Sampling(max_new_tokens=1, temperature=2.0, top_k=9, top_p=0.8))
-
-Forward = Callable[[PagedCache, Step, Tensor], Tensor]
 
 
 class DisagreementError(Exception):
@@ -38,15 +41,27 @@ def check_attention(model: HookedModel, chip: Chip) -> None:
         model(both, step.token_ids, torch.zeros_like(step.positions), step.logit_rows)
 
 
-def check_decoder(decoder: Forward, model: HookedModel) -> None:
+def check_decoder(decoder: FusedDecoder, model: HookedModel, adapter: LoadedAdapter | None = None) -> None:
     """Raises if the logits differ from the model's own, in a step of many tokens or one of few."""
     token_ids = torch.randint(model.vocab_size, (21,), generator=torch.Generator().manual_seed(0)).tolist()
-    sequence = Sequence(0, token_ids, 21, 20, block_table=[1, 0])
+    sequence = Sequence(0, token_ids, 21, 20, block_table=[1, 0], adapter=adapter)
     caches = PagedCache(2), PagedCache(2)
     for chunks in ([Chunk(sequence, 0, 20, 20)], [Chunk(sequence, 20, 21, 1)]):
         step = _step(chunks, model.device)
-        if not model.agree(decoder(caches[0], step, step.token_ids), model.run(caches[1], chunks)):
+        with model.adapted_for(chunks):
+            expected = model.run(caches[1], chunks)
+        if not model.agree(decoder(caches[0], step, step.token_ids), expected):
             raise DisagreementError("they do not give the model's own logits")
+
+
+def check_adapters(decoder: FusedDecoder, model: HookedModel, base: BaseLayers) -> None:
+    """Checks the decoder with a random adapter on the last layers, where rounding has no room to grow."""
+    generator, updates = torch.Generator().manual_seed(0), {}
+    for name in decoder.adaptable[-_NUM_ADAPTED:]:
+        layer = base.layers[name]
+        b, a = (torch.randn(_RANK, size, generator=generator).to(model.device, model.dtype) for size in layer.shape)
+        updates[name] = LayerUpdate(layer=layer, a=a / a.shape[1] ** 0.5, b=b / _RANK)
+    check_decoder(decoder, model, LoadedAdapter(0, fuse(HookedAdapter(updates), decoder.adaptable, model.device), 0))
 
 
 def check_sampler(sampler: DeviceSampler, num_logits: int, device: torch.device) -> None:

@@ -2,6 +2,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollserve.engine.runners.architecture import Architecture
+from rollserve.engine.runners.native.adapters import PackedAdapter
 from rollserve.engine.runners.native.arithmetic import Arithmetic
 from rollserve.engine.runners.native.packing import Matrix
 from rollserve.engine.runners.native.weights import PackedWeights
@@ -31,6 +32,10 @@ class Decoder:
         block_tables: NDArray[np.int32],
         cache: NDArray[np.uint8],
         logits: NDArray[np.float32],
+        adapters: tuple[Adapter | None, ...] = (),
         /,
     ) -> None:
-        """Runs one step without the GIL. Each row of `chunks` is a Chunk of csrc/decoder.h."""
+        """Runs one step without the GIL. Each row of `chunks` is a Chunk of csrc/decoder.h, and may have an adapter."""
+
+class Adapter:
+    def __new__(cls, decoder: Decoder, packed: PackedAdapter, /) -> Adapter: ...

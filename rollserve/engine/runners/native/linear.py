@@ -1,6 +1,7 @@
 """A checkpoint's linear layer, opened for packing."""
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from rollserve.engine.runners.native.formats import GROUP
 from rollserve.engine.weights.tensor import Array, Codes, Factor, Floats, Quantized, Tensor, as_floats
@@ -11,9 +12,21 @@ def fits_kernels(weight: Quantized) -> bool:
     return weight.group % GROUP == 0 or weight.group >= weight.shape[1]
 
 
+class Source(NamedTuple):
+    """Which rows of which of the model's layers."""
+
+    name: str
+    rows: slice
+
+    @property
+    def size(self) -> int:
+        return int(self.rows.stop - self.rows.start)
+
+
 class Linear:
-    def __init__(self, weight: Tensor, bias: Floats | None = None) -> None:
+    def __init__(self, weight: Tensor, bias: Floats | None = None, source: Source | None = None) -> None:
         self.shape, self.dtype, self.bias = weight.shape, weight.dtype, bias
+        self.source = source or Source(weight.name, slice(0, weight.shape[0]))
         self._read = weight.open()
         self._widens = isinstance(weight, Quantized) and not fits_kernels(weight)
         self.sample = self.read(slice(0, 1))  # All rows have the same layout.

@@ -13,7 +13,7 @@ from rollserve.engine.runners.memory import Arena
 from rollserve.engine.runners.native import formats
 from rollserve.engine.runners.native.arithmetic import Arithmetic, Role
 from rollserve.engine.runners.native.formats import GROUP, STRIP, Type, WeightFormat
-from rollserve.engine.runners.native.linear import Linear
+from rollserve.engine.runners.native.linear import Linear, Source
 from rollserve.engine.weights import tensor
 from rollserve.engine.weights.tensor import Array, Codes, Floats
 
@@ -46,18 +46,20 @@ class Matrix:
     scale: Factor | None = None
     offset: Factor | None = None
     order: NDArray[np.int32] | None = None
+    sources: tuple[Source, ...] = ()
+    is_gate: bool = False
 
     @property
     def width(self) -> int:
-        return _round_up(self.num_inputs, 2 * GROUP)
+        return round_up(self.num_inputs, 2 * GROUP)
 
 
 class Packer:
-    def __init__(self, arithmetic: Arithmetic, num_threads: int) -> None:
+    def __init__(self, arithmetic: Arithmetic, num_threads: int, reservation: int = 256 << 20) -> None:
         self._arithmetic = arithmetic
         self._threads = ThreadPoolExecutor(num_threads)
         # The kernels fetch past a matrix's end, so the next matrix's weights and scales should follow its own.
-        self._strips, self._factors = Arena(), Arena()
+        self._strips, self._factors = Arena(reservation), Arena(reservation)
         self._order = np.empty(0, np.int32)
 
     def __enter__(self) -> Self:
@@ -69,16 +71,18 @@ class Packer:
     def pack(self, *parts: Linear, role: Role = Role.LAYER) -> Matrix:
         """Two parts, of one layout, are a gate and what it multiplies. Each strip then holds half a strip of either."""
         (part_rows, num_inputs), run, sample = parts[0].shape, STRIP // len(parts), parts[0].sample
-        num_strips, width = -(-part_rows // run), _round_up(num_inputs, 2 * GROUP)
+        num_strips, width = -(-part_rows // run), round_up(num_inputs, 2 * GROUP)
         weight_format, activations = self._arithmetic.format_for(parts[0], role)
         biases = [part.bias[:, None] for part in parts if part.bias is not None]
         matrix = Matrix(
             weight_format,
-            len(parts) * _round_up(part_rows, STRIP // 2) if role == Role.GATE else part_rows,
+            len(parts) * round_up(part_rows, STRIP // 2) if role == Role.GATE else part_rows,
             num_inputs,
             self._strips.take(num_strips * STRIP * width * weight_format.bits // 8).reshape(num_strips, -1),
             activations,
-            _interleave(biases, 1) if biases else None,
+            interleave(biases, 1) if biases else None,
+            sources=tuple(part.source for part in parts),
+            is_gate=role == Role.GATE,
         )
         write: Callable[..., None] = _write_floats
         if isinstance(sample, Codes):
@@ -124,25 +128,25 @@ class Packer:
     def _quantize(self, parts: list[Array], target: Matrix, strips: slice) -> None:
         from rollserve.engine.runners.native import _kernels  # It may not have been built.
 
-        slab = _interleave(parts, target.width)
+        slab = interleave(parts, target.width)
         floats = Matrix(formats.BY_TYPE[Type.of(slab)], len(slab), slab.shape[1], np.empty(slab.nbytes, np.uint8))
         _transpose(_as_lanes(slab), floats.strips)
         _kernels.quantize(floats, target, strips.start, self._arithmetic.instruction_set)
 
 
 def _write_floats(parts: list[Array], matrix: Matrix, strips: slice) -> None:
-    slab = _interleave([formats.convert(part, matrix.format.type) for part in parts], matrix.width)
+    slab = interleave([formats.convert(part, matrix.format.type) for part in parts], matrix.width)
     _transpose(_as_lanes(slab), matrix.strips[strips])
 
 
 def _write_codes(parts: list[Codes], matrix: Matrix, strips: slice) -> None:
-    codes = np.ascontiguousarray(_interleave([part.codes for part in parts], matrix.width))
+    codes = np.ascontiguousarray(interleave([part.codes for part in parts], matrix.width))
     _transpose(codes if matrix.format.type == Type.FLOAT8 else _as_slices(codes, parts[0].bits), matrix.strips[strips])
 
     def write(rows: list[Array], span: int, target: Array, shift: int) -> None:
         repeats = max(1, span >> shift)
         spread = [each.repeat(repeats, axis=1)[:, : target.shape[1]] if repeats > 1 else each for each in rows]
-        _transpose(_interleave(spread, target.shape[1]), target[strips])
+        _transpose(interleave(spread, target.shape[1]), target[strips])
 
     scales, offsets = [_scale_of(part, matrix) for part in parts], [part.offset for part in parts if part.offset]
     for sources, factor in ((scales, matrix.scale), (offsets, matrix.offset)):
@@ -192,10 +196,10 @@ def _transpose(rows: Array, target: Array) -> None:
     target.view(rows.dtype).reshape(transposed.shape)[:] = transposed
 
 
-def _interleave(parts: list[Array], width: int) -> Array:
+def interleave(parts: list[Array], width: int) -> Array:
     """Interleaves the parts' rows, and pads them with zeros to whole strips of this width."""
     run = STRIP // len(parts)
-    padded = [_pad(part, _round_up(len(part), run), width).reshape(-1, run, width) for part in parts]
+    padded = [_pad(part, round_up(len(part), run), width).reshape(-1, run, width) for part in parts]
     return (np.concatenate(padded, axis=1) if len(parts) > 1 else padded[0]).reshape(-1, width)
 
 
@@ -205,5 +209,5 @@ def _pad(rows: Array, length: int, width: int) -> Array:
     return np.pad(rows, ((0, length - len(rows)), (0, width - rows.shape[1])))
 
 
-def _round_up(number: int, multiple: int) -> int:
+def round_up(number: int, multiple: int) -> int:
     return number + -number % multiple

@@ -1,5 +1,6 @@
 """The runner that drives the C decoder."""
 
+import functools
 import importlib.util
 from collections.abc import Callable
 
@@ -7,16 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PretrainedConfig
 
+from rollserve.engine.adapters.lora import Lora
 from rollserve.engine.precision import EXACT, Precision
 from rollserve.engine.runners.architecture import Architecture, describe
-from rollserve.engine.runners.base import Runner, UnsupportedModelError
+from rollserve.engine.runners.base import AdapterPacking, Runner, UnsupportedModelError
 from rollserve.engine.runners.memory import reserve
+from rollserve.engine.runners.native.adapters import AdapterPacker
 from rollserve.engine.runners.native.arithmetic import Arithmetic
 from rollserve.engine.runners.native.formats import Type
 from rollserve.engine.runners.native.packing import Packer
 from rollserve.engine.runners.native.weights import WeightLoader, check_tensors
 from rollserve.engine.sequence import BLOCK_SIZE, Chunk
 from rollserve.engine.weights.files import Weights
+from rollserve.engine.weights.tensor import Array
 
 
 def check_native(config: PretrainedConfig, weights: Weights) -> Architecture:
@@ -55,6 +59,7 @@ class NativeRunner(Runner):
         with Packer(arithmetic, num_threads) as packer:
             weights = WeightLoader(stored, architecture, packer).load(report)
         self._decoder = _kernels.Decoder(architecture, weights, arithmetic, num_threads)
+        self._adapter_packer = functools.partial(AdapterPacker, architecture, stored, weights, arithmetic)
         matrices = [matrix for layer in weights.layers for matrix in layer.matrices]
         activations = {matrix.activations for matrix in matrices}
         self.description = arithmetic.describe({matrix.format for matrix in matrices}, activations)
@@ -71,6 +76,17 @@ class NativeRunner(Runner):
     def allocate(self, num_blocks: int) -> None:
         self._cache = reserve(num_blocks * BLOCK_SIZE * self.bytes_per_token)
 
+    def prepare_for_adapters(self) -> AdapterPacking:
+        from rollserve.engine.runners.native import _kernels
+
+        packer = self._adapter_packer()
+
+        def pack(lora: Lora, narrow: Callable[[Array], Array]) -> tuple[object, int]:
+            packed = packer.pack(lora, narrow)
+            return _kernels.Adapter(self._decoder, packed), packed.num_bytes
+
+        return AdapterPacking(packer.layers, pack)
+
     def forward(self, chunks: list[Chunk]) -> NDArray[np.float32]:
         descriptors: list[int] = []
         token_ids: list[int] = []
@@ -84,5 +100,6 @@ class NativeRunner(Runner):
         if num_logits > len(self._logits):
             self._logits = np.empty((num_logits, self.vocab_size), np.float32)
         inputs = np.array(descriptors, np.int32), np.array(token_ids, np.int32), np.array(block_tables, np.int32)
-        self._decoder.forward(*inputs, self._cache, self._logits)
+        adapters = tuple(chunk.sequence.adapter.weights if chunk.sequence.adapter else None for chunk in chunks)
+        self._decoder.forward(*inputs, self._cache, self._logits, adapters if any(adapters) else ())
         return self._logits[:num_logits]

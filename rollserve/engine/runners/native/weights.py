@@ -1,8 +1,8 @@
 """Reads a checkpoint's tensors into the kernels' layouts."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 
@@ -10,13 +10,14 @@ from rollserve.engine.runners.architecture import Architecture, LayerShape
 from rollserve.engine.runners.base import UnsupportedModelError
 from rollserve.engine.runners.families import Mlp
 from rollserve.engine.runners.native.arithmetic import Role
-from rollserve.engine.runners.native.linear import Linear
+from rollserve.engine.runners.native.linear import Linear, Source
 from rollserve.engine.runners.native.packing import Matrix, Packer
 from rollserve.engine.weights.files import Weights
-from rollserve.engine.weights.tensor import FLOAT_TYPES, Floats, Plain, Quantized, rows_of, to_float32
+from rollserve.engine.weights.tensor import FLOAT_TYPES, Array, Floats, Plain, Quantized, rows_of, to_float32
 
-_EMBEDDING = "model.embed_tokens"
-_HEAD = "lm_head"
+EMBEDDING = "model.embed_tokens"
+HEAD = "lm_head"
+FINAL_NORM = "model.norm"
 
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 
@@ -53,13 +54,20 @@ class PackedWeights:
     layers: list[Layer]
     final_norm: Floats
     head: Matrix
+    norms: dict[str, Floats]  # all of them, by name
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        """All but the embedding."""
+        routers = [layer.router for layer in self.layers if layer.router]
+        return [*(matrix for layer in self.layers for matrix in layer.matrices), *routers, self.head]
 
 
 def check_tensors(architecture: Architecture, weights: Weights) -> None:
     """The checkpoint must hold exactly what the kernels use. An extra tensor means an unsupported feature."""
     tensors, used = weights.tensors or {}, set(weights.spare_biases)
-    for name, shape in _expected_shapes(architecture):
-        if name == f"{_HEAD}.weight" and architecture.tied and name not in tensors:
+    for name, shape in expected_shapes(architecture):
+        if name == f"{HEAD}.weight" and architecture.tied and name not in tensors:
             continue
         if (tensor := tensors.get(name)) is None:
             raise UnsupportedModelError(f"the checkpoint has no {name}")
@@ -70,11 +78,11 @@ def check_tensors(architecture: Architecture, weights: Weights) -> None:
         raise UnsupportedModelError(f"it has no use for {min(unused)}")
 
 
-def _expected_shapes(a: Architecture) -> Shapes:
-    yield from ((f"{name}.weight", (a.vocab_size, a.hidden_size)) for name in (_EMBEDDING, _HEAD))
+def expected_shapes(a: Architecture) -> Shapes:
+    yield from ((f"{name}.weight", (a.vocab_size, a.hidden_size)) for name in (EMBEDDING, HEAD))
     for index, layer in enumerate(a.layers):
         yield from ((f"model.layers.{index}.{name}", shape) for name, shape in _layer_shapes(a, layer))
-    yield "model.norm.weight", (a.hidden_size,)
+    yield f"{FINAL_NORM}.weight", (a.hidden_size,)
 
 
 def _layer_shapes(a: Architecture, layer: LayerShape) -> Shapes:
@@ -117,9 +125,10 @@ class WeightLoader:
 
     def __init__(self, weights: Weights, architecture: Architecture, packer: Packer) -> None:
         stored = weights.tensors or {}
-        self._tensors = {name: stored[name] for name, _ in _expected_shapes(architecture) if name in stored}
+        self._tensors = {name: stored[name] for name, _ in expected_shapes(architecture) if name in stored}
         self._architecture = architecture
         self._pack = packer.pack
+        self._norms: dict[str, Floats] = {}
 
     def load(self, report: Callable[[str], None]) -> PackedWeights:
         a = self._architecture
@@ -128,18 +137,18 @@ class WeightLoader:
         for index, shape in enumerate(a.layers):
             report(f"loading layer {index + 1} of {len(a.layers)}")
             layers.append(self._layer(f"model.layers.{index}", shape))
-        return PackedWeights(embedding, layers, self._norm("model.norm") * np.float32(a.logit_scale), head)
+        return PackedWeights(embedding, layers, self._norm(FINAL_NORM), head, self._norms)
 
     def _embedding_and_head(self) -> tuple[Matrix, Matrix]:
-        embedding = self._pack(self._linear(_EMBEDDING), role=Role.VOCABULARY)
+        embedding = self._pack(self._linear(EMBEDDING), role=Role.VOCABULARY)
         if embedding.order is not None:
             raise UnsupportedModelError("it lacks embeddings whose columns are reordered")
-        head = self._tensors.get(f"{_HEAD}.weight")
+        head = self._tensors.get(f"{HEAD}.weight")
         if not self._architecture.tied or isinstance(head, Quantized):  # A head may have been quantized alone.
-            return embedding, self._pack(self._linear(_HEAD), role=Role.VOCABULARY)
-        if head and not np.array_equal(head.read(), self._tensors[f"{_EMBEDDING}.weight"].read()):
+            return embedding, self._pack(self._linear(HEAD), role=Role.VOCABULARY)
+        if head and not np.array_equal(head.read(), self._tensors[f"{EMBEDDING}.weight"].read()):
             raise UnsupportedModelError("the config ties two embeddings that differ in the checkpoint")
-        return embedding, embedding
+        return embedding, replace(embedding, sources=(embedding.sources[0]._replace(name=HEAD),))
 
     def _layer(self, prefix: str, shape: LayerShape) -> Layer:
         a, pack = self._architecture, self._pack
@@ -193,16 +202,23 @@ class WeightLoader:
             return list(map(self._linear, names))
         whole, bias = self._tensors[f"{names[0]}.weight"], self._bias(names[0])
         return [
-            Linear(rows_of(whole, start, stop), None if bias is None else bias[start:stop])
-            for start, stop in pairwise([0, *accumulate(sizes)])
+            Linear(rows_of(whole, rows.start, rows.stop), None if bias is None else bias[rows], Source(names[0], rows))
+            for rows in starmap(slice, pairwise([0, *accumulate(sizes)]))
         ]
 
     def _linear(self, name: str) -> Linear:
-        return Linear(self._tensors[f"{name}.weight"], self._bias(name))
+        weight = self._tensors[f"{name}.weight"]
+        return Linear(weight, self._bias(name), Source(name, slice(0, weight.shape[0])))
 
     def _bias(self, name: str) -> Floats | None:
         bias = self._tensors.get(f"{name}.bias")
         return to_float32(bias.read()) if bias else None
 
     def _norm(self, name: str) -> Floats:
-        return to_float32(self._tensors[f"{name}.weight"].read()) + np.float32(self._architecture.family.norm_offset)
+        self._norms[name] = packed_norm(self._architecture, name, self._tensors[f"{name}.weight"].read())
+        return self._norms[name]
+
+
+def packed_norm(architecture: Architecture, name: str, weight: Array) -> Floats:
+    scale = architecture.logit_scale if name == FINAL_NORM else 1
+    return (to_float32(weight) + np.float32(architecture.family.norm_offset)) * np.float32(scale)

@@ -17,7 +17,7 @@ _RANK = [sys.executable, "-Sc", "import time; time.sleep(600)", "-m", "mpi4py.fu
 _KEYWORDS = {
     *("skip_tokenizer_init", "trust_remote_code", "tensor_parallel_size", "pipeline_parallel_size", "dtype"),
     *("max_batch_size", "max_seq_len", "max_num_tokens", "enable_chunked_prefill", "gather_generation_logits"),
-    *("kv_cache_config", "scheduler_config"),
+    *("kv_cache_config", "scheduler_config", "lora_config"),
 }
 _TOKENS_PER_RESPONSE = (1, 0, 3, 1, 2)
 
@@ -101,7 +101,7 @@ class LLM:
             raise ValueError(f"LLM got invalid argument: {unknown}")
         self.keywords, self.running, self.is_shut_down = keywords, [], False
         self.fault = lambda request: None  # may raise RequestError, or anything else for the whole executor
-        self._model = self._load(model)
+        self._model, self._with_adapters = self._load(model), {}
         self._arrivals = queue.SimpleQueue()
         # As under MPI, the ranks are in sessions of their own. The time limit is for a test that fails.
         self.ranks = [
@@ -111,7 +111,7 @@ class LLM:
         threading.Thread(target=self._execute, daemon=True).start()
         LLM.instances.append(self)
 
-    def generate_async(self, inputs, sampling_params=None, *, streaming=False):
+    def generate_async(self, inputs, sampling_params=None, *, streaming=False, lora_request=None, cache_salt=None):
         params, prompt = sampling_params, inputs["prompt_token_ids"]
         assert streaming
         if self.is_shut_down:
@@ -120,7 +120,7 @@ class LLM:
             raise ValueError("tokenizer is required to reset end_id if it is None")
         if not self.keywords.get("enable_chunked_prefill") and len(prompt) > self.keywords.get("max_num_tokens", 8192):
             raise RequestError("The prompt length should not exceed max_num_tokens")
-        request = RequestOutput(params, Decoding(self._model, prompt, self._sampling(params)))
+        request = RequestOutput(params, Decoding(self._adapted(lora_request), prompt, self._sampling(params)))
         self._arrivals.put(request)
         return request
 
@@ -133,6 +133,15 @@ class LLM:
 
     def _load(self, folder):
         return Llama(folder)
+
+    def _adapted(self, request):
+        if request is None:
+            return self._model
+        if not self.keywords["lora_config"].lora_target_modules:
+            raise RequestError("Trap: the layers must be named when no adapter is given at start-up")
+        if request.lora_int_id not in self._with_adapters:  # Trap: a known id is never read again.
+            self._with_adapters[request.lora_int_id] = self._model.with_adapter(request.lora_path)
+        return self._with_adapters[request.lora_int_id]
 
     def _samples_in_full(self):
         return self.keywords.get("sampler_type") == "TRTLLMSampler"

@@ -60,7 +60,8 @@ def attend(
         partials = output.new_empty(num_spans, num_heads, value_size, dtype=torch.float32)
         log_sums = partials.new_empty(num_spans, num_heads)
         _attend[1, num_kv_heads, num_spans](output, partials, log_sums, step.splits, **common, **tiles._asdict())
-        _merge[num_heads, step.shape.num_decodes](output, partials, log_sums, step.decodes, MAX_SPLITS, **shared)
+        if num_merges := step.shape.num_merges:
+            _merge[num_heads, num_merges](output, partials, log_sums, step.merges, MAX_SPLITS, **shared)
 
 
 def _prefill_tiles(group: int, head_bytes: int, chip: Chip) -> _Tiles:
@@ -185,23 +186,23 @@ def _attend(
     tl.store(output + rows[:, None] * VALUE_SIZE + value_lanes, result, is_value & (num_splits == 1))
 
 
-@triton.jit(do_not_specialize=["decodes"])
+@triton.jit(do_not_specialize=["merges"])
 def _merge(
     output: tl.tensor,
     partials: tl.tensor,
     log_sums: tl.tensor,
-    decodes: tl.tensor,  # [decode, field of Decode]
+    merges: tl.tensor,  # [merge, field of Merge]
     MAX_SPLITS: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     VALUE_LANES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Averages the splits of a decoded token, each by its share of the softmax. The grid is (head, decode)."""
-    head, num_heads, fields = tl.program_id(0), tl.num_programs(0), decodes + 3 * tl.program_id(1)
+    """Averages the splits of a decoded token, each by its share of the softmax. The grid is (head, merge)."""
+    head, num_heads, fields = tl.program_id(0), tl.num_programs(0), merges + 3 * tl.program_id(1)
     row, first_split, num_splits = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
     start_next(OVERLAP)
     await_inputs(OVERLAP)
-    if num_splits <= 1:
+    if num_splits == 0:
         return
     splits, lanes = tl.arange(0, MAX_SPLITS), tl.arange(0, VALUE_LANES)
     is_split, is_lane = splits < num_splits, lanes < VALUE_SIZE

@@ -54,24 +54,39 @@ bool read_float(Fields fields, const char *name, float *value) {
     return !PyErr_Occurred();
 }
 
+static bool pin_buffer(Fields field, const void **data, size_t *bytes) {
+    PyObject *view = pin(field, PyMemoryView_FromObject(field.object));
+    Py_buffer buffer;
+    if (!view || PyObject_GetBuffer(view, &buffer, PyBUF_SIMPLE) < 0) return false;
+    *data = buffer.buf, *bytes = buffer.len;
+    PyBuffer_Release(&buffer);
+    return true;
+}
+
+bool read_any_buffer(Fields fields, const char *name, const void **data, size_t *bytes) {
+    Fields field;
+    return read_fields(fields, name, &field) && pin_buffer(field, data, bytes);
+}
+
 /* The address of a contiguous buffer of exactly `bytes` bytes. It is NULL for None, and after an error. */
 static const void *optional_buffer(Fields fields, const char *name, size_t bytes) {
     Fields field;
-    if (!read_fields(fields, name, &field) || field.object == Py_None) return NULL;
-    PyObject *view = pin(fields, PyMemoryView_FromObject(field.object));
-    Py_buffer buffer;
-    if (!view || PyObject_GetBuffer(view, &buffer, PyBUF_SIMPLE) < 0) return NULL;
-    const void *data = (size_t)buffer.len == bytes ? buffer.buf : NULL;
-    if (!data)
-        PyErr_Format(PyExc_ValueError, "the native kernels need %zu bytes of %s, not %zd", bytes, name, buffer.len);
-    PyBuffer_Release(&buffer);
-    return data;
+    const void *data;
+    size_t size;
+    if (!read_fields(fields, name, &field) || field.object == Py_None || !pin_buffer(field, &data, &size)) return NULL;
+    if (size == bytes) return data;
+    PyErr_Format(PyExc_ValueError, "the native kernels need %zu bytes of %s, not %zu", bytes, name, size);
+    return NULL;
 }
 
 static const void *buffer(Fields fields, const char *name, size_t bytes) {
     const void *data = optional_buffer(fields, name, bytes);
     if (!data && !PyErr_Occurred()) require(false, name);
     return data;
+}
+
+bool read_bytes(Fields fields, const char *name, size_t count, const char **bytes) {
+    return (*bytes = buffer(fields, name, count));
 }
 
 bool read_floats(Fields fields, const char *name, size_t count, const float **floats) {

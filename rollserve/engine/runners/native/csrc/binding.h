@@ -23,6 +23,9 @@ bool read_flag(Fields fields, const char *name, bool *value);
 /* The type may be any up to `last`. */
 bool read_type(Fields fields, const char *name, Type last, Type *value);
 bool read_float(Fields fields, const char *name, float *value);
+bool read_bytes(Fields fields, const char *name, size_t count, const char **bytes);
+/* A contiguous buffer of whatever size. */
+bool read_any_buffer(Fields fields, const char *name, const void **data, size_t *bytes);
 bool read_floats(Fields fields, const char *name, size_t count, const float **floats);
 /* None gives NULL. */
 bool read_optional_floats(Fields fields, const char *name, size_t count, const float **floats);

@@ -7,7 +7,7 @@ enum { ROW_SLACK = 16 }; /* keeps rows off each other's cache sets */
 static void embed_row(const Step *step, int row) {
     const Decoder *d = step->decoder;
     float *hidden = row_of(step->hidden, row), *rotation = row_of(step->rotation, row);
-    d->kernels->read_row(&d->embedding, step->batch->token_ids[row], hidden);
+    embed_token(d, step->adapters[row], step->batch->token_ids[row], hidden);
     for (int i = 0; i < d->embedding.num_inputs; i++)
         hidden[i] = i < d->hidden_size ? hidden[i] * d->embedding_scale : 0;
     const int half = d->num_frequencies;
@@ -43,8 +43,8 @@ static void place_row(const Step *step, int row) {
     const Layer *layer = &d->layers[step->layer];
     const int dim = d->head_dim, half = d->num_frequencies;
     float *heads = row_of(step->qkv, row);
-    normalize_heads(d, heads, d->num_heads, layer->query_norm);
-    normalize_heads(d, heads + d->num_heads * dim, d->num_kv_heads, layer->key_norm);
+    normalize_heads(d, heads, d->num_heads, norm_for(step, row, layer->query_norm));
+    normalize_heads(d, heads + d->num_heads * dim, d->num_kv_heads, norm_for(step, row, layer->key_norm));
     for (int h = 0; layer->rotary >= 0 && h < d->num_heads + d->num_kv_heads; h++)
         rotate(heads + h * dim, row_of(step->rotation, row) + layer->rotary * 2 * half, half);
     const Token token = step->tokens[row];
@@ -119,25 +119,28 @@ static void index_batch(Step *step) {
             *queries = (Queries){row, MIN(capacity, end - row), chunk->first_position - token, table, NULL};
             add_to_group(step, queries, prefix, capacity);
         }
-        for (int t = 0; t < chunk->num_tokens; t++) step->tokens[token++] = (Token){chunk, chunk->first_position + t};
+        for (int t = 0; t < chunk->num_tokens; t++, token++) {
+            step->tokens[token] = (Token){chunk, chunk->first_position + t};
+            step->adapters[token] = batch->adapters ? batch->adapters[c] : NULL;
+        }
     }
 }
 
 /* Moves the rows whose logits are wanted to the front. */
-static void keep_logit_rows(const Step *step, Rows rows) {
+static void keep_logit_rows(const Step *step, void *rows, size_t row_bytes) {
     for (int c = 0, kept = 0, end = 0; c < step->batch->num_chunks; c++) {
-        const Chunk *chunk = &step->batch->chunks[c];
-        end += chunk->num_tokens;
-        size_t bytes = chunk->num_logits * rows.stride * sizeof(float);
-        memmove(row_of(rows, kept), row_of(rows, end - chunk->num_logits), bytes);
-        kept += chunk->num_logits;
+        const int count = step->batch->chunks[c].num_logits;
+        end += step->batch->chunks[c].num_tokens;
+        memmove((char *)rows + kept * row_bytes, (char *)rows + (end - count) * row_bytes, count * row_bytes);
+        kept += count;
     }
 }
 
 static void add_branch_row(const Step *step, int row) {
     const Decoder *d = step->decoder;
     float *branch = row_of(step->branch, row), *hidden = row_of(step->hidden, row);
-    if (step->branch_norm) d->kernels->rms_norm(branch, step->branch_norm, branch, d->hidden_size, d->epsilon);
+    const float *norm = norm_for(step, row, step->branch_norm);
+    if (norm) d->kernels->rms_norm(branch, norm, branch, d->hidden_size, d->epsilon);
     for (int i = 0; i < d->hidden_size; i++) hidden[i] += branch[i] * d->residual_scale;
 }
 
@@ -167,8 +170,9 @@ static void run_layer(Step *step) {
     for_each_row(step, place_row);
     pool_run(d->pool, attention_task, step, step->num_groups * d->num_kv_heads);
     if (is_last) { /* Rows without logits are done once their KV is cached. */
-        keep_logit_rows(step, step->hidden);
-        keep_logit_rows(step, step->attended);
+        keep_logit_rows(step, step->hidden.data, step->hidden.stride * sizeof(float));
+        keep_logit_rows(step, step->attended.data, step->attended.stride * sizeof(float));
+        keep_logit_rows(step, step->adapters, sizeof(Adapter *));
         step->num_rows = step->batch->num_logits;
     }
     Branch branch = begin_branch(step, layer->post_attention_norm);
@@ -213,6 +217,7 @@ static Routing take_routing(Arena *arena, const Decoder *d, size_t num_tokens) {
     routing.choices = take(arena, n * sizeof(Choice));
     routing.tokens = take(arena, n * sizeof(int));
     routing.experts = take(arena, n * sizeof(int));
+    routing.adapters = take(arena, n * sizeof(Adapter *));
     routing.ends = take(arena, d->num_experts * sizeof(int));
     routing.scores = take_rows(arena, num_tokens, d->num_experts);
     routing.input = take_rows(arena, n, d->hidden_size);
@@ -221,15 +226,19 @@ static Routing take_routing(Arena *arena, const Decoder *d, size_t num_tokens) {
     return routing;
 }
 
-/* Lays working memory for `n` tokens out from `base`, and returns its size. */
-static size_t lay_out(Step *step, void *base, size_t n) {
+/* Lays the working memory out, and returns its size. */
+static size_t lay_out(Step *step, Workspace workspace) {
     const Decoder *d = step->decoder;
+    const size_t n = workspace.num_rows, most_runs = n * MAX(3, d->experts_per_token);
     const size_t queries = (size_t)d->num_heads * d->head_dim, most_rows = n * MAX(1, d->experts_per_token);
     const size_t widest = padded_inputs(MAX(MAX((size_t)d->hidden_size, queries),
                                             (size_t)MAX(d->intermediate_size, d->expert_size)));
     const size_t most_queries = n * CEIL_DIV(d->num_heads / d->num_kv_heads, MAX_TILE_ROWS);
-    Arena arena = {(uintptr_t)base, 0};
+    Arena arena = {(uintptr_t)workspace.memory, 0};
     step->tokens = take(&arena, n * sizeof(Token));
+    step->adapters = take(&arena, n * sizeof(Adapter *));
+    step->runs = take(&arena, most_runs * sizeof(Run));
+    step->shrunk = take(&arena, most_runs * SPLITS * workspace.most_shrunk * sizeof(float));
     step->queries = take(&arena, most_queries * sizeof(Queries));
     step->groups = take(&arena, most_queries * sizeof(QueryGroup));
     step->jobs = take(&arena, MAX(3, d->num_experts) * sizeof(Job));
@@ -250,15 +259,18 @@ static size_t lay_out(Step *step, void *base, size_t n) {
 bool decoder_forward(Decoder *decoder, const Batch *batch) {
     Step step = {.decoder = decoder, .batch = batch};
     Workspace *workspace = &decoder->workspace;
-    if (batch->num_tokens > workspace->num_rows) {
-        const size_t bytes = lay_out(&step, NULL, batch->num_tokens);
-        void *memory = aligned_alloc(LINE, bytes);
-        if (!memory) return false;
+    Workspace needed = {NULL, MAX(workspace->num_rows, batch->num_tokens), workspace->most_shrunk};
+    for (int c = 0; batch->adapters && c < batch->num_chunks; c++)
+        if (batch->adapters[c]) needed.most_shrunk = MAX(needed.most_shrunk, batch->adapters[c]->most_shrunk);
+    if (needed.num_rows > workspace->num_rows || needed.most_shrunk > workspace->most_shrunk) {
+        const size_t bytes = lay_out(&step, needed);
+        if (!(needed.memory = aligned_alloc(LINE, bytes))) return false;
+        memset(needed.memory, 0, bytes);
         free(workspace->memory);
-        *workspace = (Workspace){memset(memory, 0, bytes), batch->num_tokens};
+        *workspace = needed;
     }
     pool_wake(decoder->pool);
-    lay_out(&step, workspace->memory, workspace->num_rows);
+    lay_out(&step, *workspace);
     run(&step);
     pool_rest(decoder->pool);
     return true;

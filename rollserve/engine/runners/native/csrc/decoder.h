@@ -18,10 +18,32 @@ typedef struct {
     int rotary; /* which of the decoder's tables of frequencies applies; -1 for none */
 } Layer;
 
+/* A token's embedding becomes gain * (its row + shrunk[token] times expand). */
+typedef struct {
+    int rank;
+    const float *shrunk, *expand; /* [vocabulary][rank] and [rank][hidden] */
+    const float *gain;            /* or NULL */
+    Matrix replacement;           /* as in Change */
+} EmbeddingChange;
+
+typedef struct {
+    const void *base;
+    const float *replacement;
+} NormChange;
+
+typedef struct {
+    EmbeddingChange embedding;
+    Change *changes;
+    const Change **by_slot; /* for each of the decoder's matrices, its change or NULL */
+    int most_shrunk;        /* of any change */
+    NormChange *norms;
+    int num_norms;
+} Adapter;
+
 /* The working memory of the largest step so far. */
 typedef struct {
     void *memory;
-    int num_rows;
+    int num_rows, most_shrunk;
 } Workspace;
 
 typedef struct {
@@ -38,6 +60,8 @@ typedef struct {
     const float *final_norm;
     Matrix embedding, head; /* the same memory when tied */
     Layer *layers;
+    Matrix **matrices; /* all but the embedding, by slot */
+    int num_matrices;
     Type cache_type;
     bool attends_in_bfloat16;
     Workspace workspace;
@@ -53,6 +77,7 @@ typedef struct {
 
 typedef struct {
     const Chunk *chunks;
+    const Adapter *const *adapters; /* for each chunk, its adapter or NULL; or NULL */
     const int32_t *token_ids, *block_tables;
     int num_chunks, num_tokens, num_logits;
     char *cache;   /* [block][layer][KV head] */

@@ -3,12 +3,13 @@
 #include "codes.h"
 #include "product_float.h"
 #include "product_integer.h"
+#include "low_rank.h"
 #include "product.h"
 #include "attention.h"
 #include "cache.h"
 #include "quantizer.h"
 #include "rowwise.h"
 
-#define KERNELS(name)                                                                                     \
-    {name, is_supported, has_bfloat16, multiply, read_row, quantize_strip, attend, write_cache, quantize, \
-     round_to_pairs, rms_norm}
+#define KERNELS(name)                                                                                   \
+    {name, is_supported, has_bfloat16, multiply, shrink, read_row, quantize_strip, attend, write_cache, \
+     quantize, round_to_pairs, rms_norm}

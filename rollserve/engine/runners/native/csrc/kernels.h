@@ -4,7 +4,7 @@
  * bit for bit, alone or in any batch, however its prompt was cut into chunks, and on any number of threads. */
 #pragma once
 
-#include "matrix.h"
+#include "change.h"
 
 enum {
     BLOCK = 16,             /* tokens in a KV block, which is a whole number of vectors on any processor */
@@ -44,6 +44,10 @@ typedef struct {
     size_t output_stride;
     Epilogue epilogue;
     float cap; /* Unless it is 0, each sum x becomes cap * tanh(x / cap). */
+    const Run *runs; /* the rows that an adapter changes, in order */
+    int num_runs;
+    const float *floats; /* the input before it was reordered or narrowed, for weights that an adapter replaces */
+    size_t float_stride;
 } Product;
 
 /* The part of a product that one thread computes at a time. */
@@ -97,6 +101,8 @@ typedef struct {
     bool (*is_supported)(void);
     bool (*has_bfloat16)(void); /* Without it, neither activations nor attention may be in BFLOAT16. */
     void (*multiply)(const Product *product, Part part);
+    /* `input` begins at row 0. The weights at `next` are fetched meanwhile. */
+    void (*shrink)(const Run *run, int split, const float *input, size_t input_stride, const char *next);
     void (*read_row)(const Matrix *matrix, int output, float *weights);
     void (*quantize_strip)(const Matrix *source, const Matrix *target, int strip);
     void (*attend)(const Attention *attention, const Queries *list); /* of at most MAX_QUERY_ROWS in all */

@@ -19,8 +19,9 @@ static void prepare_row(const Step *step, int row) {
     const Decoder *d = step->decoder;
     const Linear *linear = &step->linear;
     const Matrix *matrix = linear->matrices.first + (step->row_matrices ? step->row_matrices[row] : 0);
-    float *input = row_of(linear->norm ? step->normed : linear->input, row);
-    if (linear->norm) d->kernels->rms_norm(row_of(linear->input, row), linear->norm, input, d->hidden_size, d->epsilon);
+    const float *norm = linear->norm ? norm_for(step, row, linear->norm) : NULL;
+    float *input = row_of(float_input(step), row);
+    if (norm) d->kernels->rms_norm(row_of(linear->input, row), norm, input, d->hidden_size, d->epsilon);
     if (matrix->order) {
         float *reordered = row_of(step->reordered, row);
         for (int i = 0; i < matrix->num_inputs; i++) reordered[i] = input[matrix->order[i]];
@@ -34,7 +35,7 @@ static void prepare_row(const Step *step, int row) {
 /* Where prepare_row() leaves the floats for this matrix. */
 static Rows prepared_rows(const Step *step, const Matrix *matrix) {
     if (matrix->activations == BFLOAT16) return step->pairs;
-    return matrix->order ? step->reordered : step->linear.norm ? step->normed : step->linear.input;
+    return matrix->order ? step->reordered : float_input(step);
 }
 
 static bool share_input(const Matrix *a, const Matrix *b) {
@@ -85,17 +86,25 @@ static void product_task(const void *context, int task) {
 
 static void begin_jobs(Step *step, Linear linear, const int *row_matrices) {
     step->linear = linear, step->row_matrices = row_matrices;
-    step->num_jobs = step->num_tasks = 0;
+    step->num_jobs = step->num_tasks = step->num_runs = 0;
+    step->num_shrunk = 0;
 }
 
 static void add_job(Step *step, const Matrix *matrix, int first_row, int num_rows, Rows output) {
-    const Rows input = prepared_rows(step, matrix);
-    const Product product = {
+    const Rows input = prepared_rows(step, matrix), floats = float_input(step);
+    Product product = {
         matrix,      input.data,    input.stride,          step->quantized,  step->num_rows,
         output.data, output.stride, step->linear.epilogue, step->linear.cap,
+        .floats = floats.data, .float_stride = floats.stride,
     };
+    add_runs(step, &product, first_row, num_rows);
     step->jobs[step->num_jobs++] = (Job){product, first_row, num_rows, step->num_tasks};
     step->num_tasks += num_bands(num_rows) * num_strips(matrix);
+}
+
+static void run_jobs(Step *step) {
+    shrink_runs(step);
+    pool_run(step->decoder->pool, product_task, step, step->num_tasks);
 }
 
 /* Neighbours that want the same form of the input are computed together. */
@@ -108,7 +117,7 @@ void apply_linear(Step *step, Linear linear) {
         step->linear.matrices = (Matrices){first, (int)(m - first)};
         if (m < end) step->linear.upcoming = (Matrices){m, (int)(end - m)};
         if (linear.norm || first->order || first->activations != FLOAT32) for_each_row(step, prepare_row);
-        pool_run(step->decoder->pool, product_task, step, step->num_tasks);
+        run_jobs(step);
     }
 }
 
@@ -118,5 +127,5 @@ void apply_experts(Step *step, Linear linear) {
     for (int e = 0, first = 0; e < linear.matrices.count; first = ends[e++])
         if (ends[e] > first) add_job(step, linear.matrices.first + e, first, ends[e] - first, linear.output);
     for_each_row(step, prepare_row);
-    pool_run(step->decoder->pool, product_task, step, step->num_tasks);
+    run_jobs(step);
 }

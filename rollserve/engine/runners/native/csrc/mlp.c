@@ -20,7 +20,9 @@ static void choose_experts(const Step *step, int token) {
     for (int i = 0; i < count; i++) choices[i].weight = expf(scores[choices[i].expert] - highest) / total;
 }
 
-static void sort_by_expert(const Decoder *d, const Routing *routing, int num_choices) {
+static void sort_by_expert(const Step *step, int num_choices) {
+    const Decoder *d = step->decoder;
+    const Routing *routing = &step->routing;
     int *ends = memset(routing->ends, 0, d->num_experts * sizeof *ends);
     for (int i = 0; i < num_choices; i++) ends[routing->choices[i].expert]++;
     for (int e = 0, first = 0; e < d->num_experts; e++) {
@@ -33,6 +35,7 @@ static void sort_by_expert(const Decoder *d, const Routing *routing, int num_cho
         choice->row = ends[choice->expert]++;
         routing->tokens[choice->row] = i / d->experts_per_token;
         routing->experts[choice->row] = choice->expert;
+        routing->adapters[choice->row] = step->adapters[i / d->experts_per_token];
     }
 }
 
@@ -85,7 +88,7 @@ void apply_mlp(Step *step, Epilogue epilogue, Rows output, Matrices upcoming) {
     for_each_row(step, choose_experts);
 
     step->num_rows = num_tokens * d->experts_per_token;
-    sort_by_expert(d, routing, step->num_rows);
+    sort_by_expert(step, step->num_rows);
     for_each_row(step, gather_row);
     const Linear routed = {routing->input, .upcoming = upcoming, .epilogue = STORE, .output = routing->output};
     apply_gated(step, apply_experts, routed, routing->gated, routing->experts[0]);

@@ -89,6 +89,30 @@ static bool read_layer(Fields f, const Decoder *d, Layer *layer) {
            read_one(f, "attention_output", d, hidden, queries, &layer->attention_output) && read_mlp(f, d, layer);
 }
 
+static void give_slots(Decoder *d, Matrix *matrices, int count) {
+    for (int i = 0; matrices && i < count; i++) {
+        matrices[i].slot = d->num_matrices;
+        d->matrices[d->num_matrices++] = &matrices[i];
+    }
+}
+
+/* An adapter finds its change to a matrix by that matrix's slot. */
+static bool list_matrices(Decoder *d) {
+    const size_t most_in_a_layer = 5 + 3 * MAX(1, d->num_experts);
+    if (!(d->matrices = PyMem_Calloc(1 + d->num_layers * most_in_a_layer, sizeof(Matrix *))))
+        return PyErr_NoMemory() != NULL;
+    for (Layer *layer = d->layers; layer < d->layers + d->num_layers; layer++) {
+        give_slots(d, layer->qkv, 3);
+        give_slots(d, &layer->attention_output, 1);
+        give_slots(d, &layer->router, layer->is_routed);
+        give_slots(d, layer->gates, layer->num_mlps);
+        give_slots(d, layer->ups, layer->num_mlps);
+        give_slots(d, layer->downs, layer->num_mlps);
+    }
+    give_slots(d, &d->head, 1);
+    return true;
+}
+
 bool read_weights(Fields f, Decoder *d) {
     Fields layers;
     if (!(read_one(f, "embedding", d, d->vocab_size, d->hidden_size, &d->embedding) &&
@@ -100,7 +124,7 @@ bool read_weights(Fields f, Decoder *d) {
     if (!(d->layers = PyMem_Calloc(d->num_layers, sizeof(Layer)))) return PyErr_NoMemory() != NULL;
     for (int i = 0; i < d->num_layers; i++)
         if (!read_layer(item_of(layers, i), d, &d->layers[i])) return false;
-    return true;
+    return list_matrices(d);
 }
 
 void free_weights(Decoder *d) {
@@ -110,4 +134,5 @@ void free_weights(Decoder *d) {
         PyMem_Free(d->layers[i].downs);
     }
     PyMem_Free(d->layers);
+    PyMem_Free(d->matrices);
 }

@@ -1,4 +1,5 @@
 /* The Python module; _kernels.pyi documents it. */
+#include "adapter.h"
 #include "model.h"
 
 #include <stdlib.h>
@@ -11,6 +12,15 @@ typedef struct {
     PyObject *pinned;
     bool busy;
 } DecoderObject;
+
+typedef struct {
+    PyObject_HEAD
+    Adapter adapter;
+    const Decoder *decoder;
+    PyObject *pinned; /* with that decoder's object */
+} AdapterObject;
+
+static PyTypeObject *decoder_type, *adapter_type;
 
 /* An argument converter for an instruction set's name. */
 static int to_kernels(PyObject *name, const Kernels **found) {
@@ -54,6 +64,41 @@ static void decoder_dealloc(PyObject *object) {
     Py_DECREF(type);
 }
 
+static PyObject *adapter_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *decoder, *packed;
+    if (!PyArg_ParseTuple(args, "O!O", decoder_type, &decoder, &packed)) return NULL;
+    AdapterObject *self = (AdapterObject *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->decoder = &((DecoderObject *)decoder)->decoder;
+    self->pinned = Py_BuildValue("[O]", decoder);
+    if (!(self->pinned && read_adapter((Fields){packed, self->pinned}, self->decoder, &self->adapter))) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static void adapter_dealloc(PyObject *object) {
+    AdapterObject *self = (AdapterObject *)object;
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    free_adapter(&self->adapter);
+    Py_XDECREF(self->pinned);
+    PyObject_Free(object);
+    Py_DECREF(type);
+}
+
+/* The caller frees `*adapters`. The tuple keeps what it points to alive. */
+static bool read_adapters(const Decoder *d, PyObject *tuple, int num_chunks, const Adapter ***adapters) {
+    if (!tuple || !PyTuple_Size(tuple)) return true;
+    if (!require(PyTuple_Size(tuple) == num_chunks, "an adapter or None for each chunk")) return false;
+    if (!(*adapters = PyMem_Calloc(num_chunks, sizeof(Adapter *)))) return PyErr_NoMemory() != NULL;
+    for (int c = 0; c < num_chunks; c++) {
+        PyObject *item = PyTuple_GetItem(tuple, c);
+        if (item == Py_None) continue;
+        const AdapterObject *object = (AdapterObject *)item;
+        if (!require(Py_IS_TYPE(item, adapter_type) && object->decoder == d, "this decoder's adapters")) return false;
+        (*adapters)[c] = &object->adapter;
+    }
+    return true;
+}
+
 static bool all_below(const Py_buffer *indices, size_t limit) {
     const uint32_t *values = indices->buf;
     for (size_t i = 0; i < indices->len / sizeof *values; i++)
@@ -92,11 +137,16 @@ static bool read_batch(const Decoder *d, const Py_buffer *buffers, Batch *batch)
 static PyObject *forward(PyObject *object, PyObject *args) {
     DecoderObject *self = (DecoderObject *)object;
     Py_buffer b[NUM_BUFFERS];
-    if (!PyArg_ParseTuple(args, "y*y*y*w*w*", &b[CHUNKS], &b[TOKEN_IDS], &b[BLOCK_TABLES], &b[CACHE], &b[LOGITS]))
+    PyObject *tuple = NULL;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*w*|O!", &b[CHUNKS], &b[TOKEN_IDS], &b[BLOCK_TABLES], &b[CACHE], &b[LOGITS],
+                          &PyTuple_Type, &tuple))
         return NULL;
     Batch batch;
-    bool ok = require(!self->busy, "one caller at a time") && read_batch(&self->decoder, b, &batch);
+    const Adapter **adapters = NULL;
+    bool ok = require(!self->busy, "one caller at a time") && read_batch(&self->decoder, b, &batch) &&
+              read_adapters(&self->decoder, tuple, batch.num_chunks, &adapters);
     if (ok) {
+        batch.adapters = adapters;
         self->busy = true;
         Py_BEGIN_ALLOW_THREADS
         ok = decoder_forward(&self->decoder, &batch);
@@ -104,6 +154,7 @@ static PyObject *forward(PyObject *object, PyObject *args) {
         self->busy = false;
         if (!ok) PyErr_NoMemory();
     }
+    PyMem_Free(adapters);
     for (int i = 0; i < NUM_BUFFERS; i++) PyBuffer_Release(&b[i]);
     return ok ? Py_NewRef(Py_None) : NULL;
 }
@@ -158,6 +209,10 @@ static PyType_Slot decoder_slots[] = {
 static PyType_Spec decoder_spec = {
     "rollserve.engine.runners.native._kernels.Decoder", sizeof(DecoderObject), 0, Py_TPFLAGS_DEFAULT, decoder_slots,
 };
+static PyType_Slot adapter_slots[] = {{Py_tp_new, adapter_new}, {Py_tp_dealloc, adapter_dealloc}, {0}};
+static PyType_Spec adapter_spec = {
+    "rollserve.engine.runners.native._kernels.Adapter", sizeof(AdapterObject), 0, Py_TPFLAGS_DEFAULT, adapter_slots,
+};
 static PyMethodDef functions[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"has_bfloat16", has_bfloat16, METH_O, NULL},
@@ -167,8 +222,10 @@ static PyMethodDef functions[] = {
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_size = -1, .m_methods = functions};
 
 PyMODINIT_FUNC PyInit__kernels(void) {
-    PyObject *module = PyModule_Create(&definition), *type = PyType_FromSpec(&decoder_spec);
-    if (!module || !type || PyModule_AddObjectRef(module, "Decoder", type) < 0) Py_CLEAR(module);
-    Py_XDECREF(type);
+    PyObject *module = PyModule_Create(&definition);
+    const bool ok = module && (decoder_type = (PyTypeObject *)PyType_FromSpec(&decoder_spec)) &&
+                    (adapter_type = (PyTypeObject *)PyType_FromSpec(&adapter_spec)) &&
+                    PyModule_AddType(module, decoder_type) == 0 && PyModule_AddType(module, adapter_type) == 0;
+    if (!ok) Py_CLEAR(module);
     return module;
 }

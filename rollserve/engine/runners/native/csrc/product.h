@@ -26,15 +26,56 @@ INLINE void finish_row(const Product *product, int strip, float *sums, float *ou
     for (; i < count; i++) target[i] = epilogue == ADD ? target[i] + sums[i] : sums[i];
 }
 
+INLINE void begin_sums(const Matrix *matrix, Part part, StripRow *sums) {
+    const float *bias = matrix->bias ? matrix->bias + part.strip * STRIP : NULL;
+    for (int r = 0; r < part.num_rows; r++)
+        for (int i = 0; i < STRIP; i += LANES) store(&sums[r][i], bias ? load(bias + i) : splat(0));
+}
+
+/* The rows that a part and a run have in common. Their number may be negative. */
+INLINE Part within(Part part, const Run *run) {
+    const int first = MAX(part.first_row, run->first_row);
+    const int end = MIN(part.first_row + part.num_rows, run->first_row + run->num_rows);
+    return (Part){part.strip, first, end - first, part.next};
+}
+
+static bool needs_own_weights(const Product *product, Part part) {
+    int num_replaced = 0;
+    for (const Run *run = product->runs; run < product->runs + product->num_runs; run++)
+        if (run->change->replacement.strips) num_replaced += MAX(0, within(part, run).num_rows);
+    return num_replaced < part.num_rows;
+}
+
+static void apply_change(const Product *product, const Run *run, Part part, bool is_fetched, StripRow *sums) {
+    const Change *change = run->change;
+    if (change->replacement.strips) {
+        const Product replaced = {&change->replacement, product->floats, product->float_stride};
+        part.next = weights_at(&change->replacement, part.strip + 1, 0);
+        begin_sums(product->matrix, part, sums);
+        multiply_floats(&replaced, part, NULL, sums);
+    }
+    if (change->rank) expand(run, part, is_fetched, sums);
+    for (int r = 0; (change->gain || change->shift) && r < part.num_rows; r++)
+        for (int i = 0, output = part.strip * STRIP; i < STRIP; i += LANES, output += LANES) {
+            const vf gained = load(&sums[r][i]) * (change->gain ? load(change->gain + output) : splat(1));
+            store(&sums[r][i], change->shift ? gained + load(change->shift + output) : gained);
+        }
+}
+
 static void multiply(const Product *product, Part part) {
-    const int strip = part.strip, num_rows = part.num_rows;
     _Alignas(LINE) StripRow sums[MAX_PRODUCT_ROWS];
-    const float *bias = product->matrix->bias;
-    for (int r = 0; r < num_rows; r++)
-        for (int i = 0; i < STRIP; i += LANES) store(&sums[r][i], bias ? load(bias + strip * STRIP + i) : splat(0));
-    if (product->matrix->activations == INTEGER) multiply_integers(product, part, sums);
-    else if (has_scales(product->matrix)) multiply_widened(product, part, sums);
-    else multiply_floats(product, part, sums);
-    for (int r = 0; r < num_rows; r++)
-        finish_row(product, strip, sums[r], product->output + (part.first_row + r) * product->output_stride);
+    Unfetched unfetched = {product->runs, product->runs + product->num_runs, part.strip};
+    if (!product->num_runs || needs_own_weights(product, part)) {
+        begin_sums(product->matrix, part, sums);
+        if (product->matrix->activations == INTEGER) multiply_integers(product, part, sums);
+        else if (has_scales(product->matrix)) multiply_widened(product, part, sums);
+        else multiply_floats(product, part, &unfetched, sums);
+    }
+    for (const Run *run = product->runs; run < unfetched.end; run++) {
+        const Part rows = within(part, run);
+        if (rows.num_rows <= 0) continue;
+        apply_change(product, run, rows, run < unfetched.run, sums + rows.first_row - part.first_row);
+    }
+    for (int r = 0; r < part.num_rows; r++)
+        finish_row(product, part.strip, sums[r], product->output + (part.first_row + r) * product->output_stride);
 }

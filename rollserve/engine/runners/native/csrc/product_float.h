@@ -13,6 +13,7 @@ typedef struct {
     const char *begin, *end, *next;
     uintptr_t far;
     size_t far_step;
+    Unfetched *adapters; /* Each tile also fetches some of these. It may be NULL. */
 } Pass;
 
 INLINE void float_tile(int rows, Operand operand, const Pass *pass, const float *input, size_t stride, StripRow *out) {
@@ -25,6 +26,8 @@ INLINE void float_tile(int rows, Operand operand, const Pass *pass, const float 
         Tile sums;
         FOR_TILE(r, rows, v, vectors) sums[r][v] = load(&out[r][column + v * LANES]);
         const float *x = input;
+        uintptr_t adapter = next_to_fetch(pass->adapters, (end - pass->begin) / (STRIP * lane));
+        const size_t adapter_step = adapter ? pass->adapters->step : 0;
         for (const char *slice = pass->begin; slice < end; slice += STRIP * lane, far += far_step) {
             const char *lanes = slice + column * lane;
             if (!is_shared) prefetch_ahead(lanes, width * lane, end, next);
@@ -32,6 +35,7 @@ INLINE void float_tile(int rows, Operand operand, const Pass *pass, const float 
                 UNROLL for (size_t i = 0; i < width * lane; i += LINE) prefetch_to_l1(lanes, NEAR_BYTES + i);
             if (is_shared) prefetch_to_l2((const void *)far, 0);
             if (is_shared && 2 * width >= STRIP) prefetch_to_l2((const void *)far, LINE);
+            if (is_shared && adapter) prefetch_to_l2((const void *)adapter, 0), adapter += adapter_step;
             UNROLL for (int half = 0; half < lane_inputs(operand); half++, x++) {
                 vf weights[MAX_TILE_VECTORS];
                 UNROLL for (int v = 0; v < vectors; v++)
@@ -71,13 +75,31 @@ INLINE int depth_for(Operand operand, int num_rows) {
     return !is_read_once(num_rows) && num_rows <= few_tiles * MAX_TILE_ROWS ? SHALLOW_DEPTH : DEPTH;
 }
 
-static void multiply_floats(const Product *product, Part part, StripRow *out) {
+/* Sets the slowest pace at which a strip's tiles fetch all of its adapters' weights, since a faster one makes them
+ * wait. Returns the depth at which a tile fetches about one run's. */
+static int pace_fetching(const Product *product, Operand operand, int num_rows, Unfetched *adapters) {
+    const size_t num_tiles = CEIL_DIV(num_rows, MAX_TILE_ROWS) * STRIP / (TILE_VECTORS(MAX_TILE_ROWS) * LANES);
+    const size_t num_slices = num_tiles * product->matrix->num_inputs / lane_depth(operand);
+    size_t bytes = 0;
+    for (int i = 0; i < product->num_runs; i++) bytes += expand_strip_bytes(product->runs[i].change);
+    for (adapters->step = 8; adapters->step < LINE && adapters->step * num_slices < bytes;) adapters->step *= 2;
+    const size_t depth = bytes / product->num_runs / adapters->step * lane_depth(operand);
+    return (int)MIN(MAX(depth / SHALLOW_DEPTH, 1) * SHALLOW_DEPTH, DEPTH);
+}
+
+static void multiply_floats(const Product *product, Part part, Unfetched *adapters, StripRow *out) {
     const Matrix *matrix = product->matrix;
     const Operand operand = matrix->activations == BFLOAT16 ? PAIRS : (Operand)matrix->type;
-    const int depth = depth_for(operand, part.num_rows);
+    int depth = depth_for(operand, part.num_rows);
+    if (!product->num_runs || part.num_rows <= MAX_TILE_ROWS) adapters = NULL; /* One tile waits for memory anyway. */
+    if (adapters) {
+        const int paced = pace_fetching(product, operand, part.num_rows, adapters);
+        depth = MIN(depth, paced);
+    }
     for (int k = 0; k < matrix->num_inputs; k += depth) {
         const char *end = weights_at(matrix, part.strip, MIN(k + depth, matrix->num_inputs));
-        const Pass pass = {weights_at(matrix, part.strip, k), end, k + depth < matrix->num_inputs ? end : part.next};
+        const char *next = k + depth < matrix->num_inputs ? end : part.next;
+        const Pass pass = {weights_at(matrix, part.strip, k), end, next, .adapters = adapters};
         float_pass(operand, pass, product, part, k, out);
     }
 }

@@ -51,6 +51,7 @@ typedef struct {
 typedef struct {
     Choice *choices;          /* [token][experts_per_token] */
     int *tokens, *experts;    /* of each row */
+    const Adapter **adapters; /* likewise */
     int *ends;                /* of each expert's rows */
     Rows scores;              /* the router's, for each token */
     Rows input, gated, output;
@@ -63,6 +64,7 @@ struct Step {
     const Decoder *decoder;
     const Batch *batch;
     Token *tokens;
+    const Adapter **adapters; /* of each row, or NULL for a row without one */
     Queries *queries;
     QueryGroup *groups;
     int num_queries, num_groups;
@@ -79,9 +81,25 @@ struct Step {
     const int *row_matrices; /* which of the Linear's matrices each row meets; NULL if all rows meet them all */
     Job *jobs;
     int num_jobs, num_tasks;
+    Run *runs;
+    float *shrunk; /* of all the runs */
+    int num_runs;
+    size_t num_shrunk;
 };
 
 static inline float *row_of(Rows rows, int row) { return rows.data + row * rows.stride; }
+
+/* The input of the Linear under way, in the model's own order. */
+static inline Rows float_input(const Step *step) { return step->linear.norm ? step->normed : step->linear.input; }
+
+/* adapt.c */
+void embed_token(const Decoder *decoder, const Adapter *adapter, int token, float *hidden);
+/* Returns `norm`, or what the row's adapter has in its place. */
+const float *norm_for(const Step *step, int row, const float *norm);
+/* Gives a product the runs among these rows. */
+void add_runs(Step *step, Product *product, int first_row, int num_rows);
+/* Prepares all the runs for their products. */
+void shrink_runs(Step *step);
 
 /* linear.c */
 void for_each_row(Step *step, RowFunction function);

@@ -1,0 +1,9 @@
+/* Fills an Adapter from Python's description of it. */
+#pragma once
+
+#include "binding.h"
+#include "decoder.h"
+
+bool read_adapter(Fields fields, const Decoder *decoder, Adapter *adapter);
+/* Frees what read_adapter() allocated, even if that failed. */
+void free_adapter(Adapter *adapter);
