@@ -122,7 +122,7 @@ def test_another_kind_of_adapter_is_left_to_peft_in_a_pipeline(base, tmp_path):
         target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"], init_ia3_weights=False
     )
     get_peft_model(models.reference_model(base), config).save_pretrained(folder)
-    with pytest.raises(StartupError, match="peft_type is IA3"):
+    with pytest.raises(StartupError, match="peft_type is 'IA3'"):
         load_backend(context_for(folder))
     model = load_backend(context_for(folder, OPTION_ROLLING_BATCH="disable")).pipeline.model
     assert any("ia3" in name for name, _ in model.named_parameters())

@@ -36,7 +36,7 @@ _STARTS_THAT_KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "ortho
 
 
 class LoraConfig(msgspec.Struct, frozen=True):
-    peft_type: str = "LORA"
+    peft_type: str
     base_model_name_or_path: str | None = None
     revision: str | None = None
     task_type: str | None = None
@@ -88,7 +88,7 @@ def read_config(folder: Path) -> LoraConfig:
 
 def _check_features(raw: dict[str, Any], config: LoraConfig) -> None:
     if config.peft_type.upper() != "LORA":
-        raise AdapterError(f"Its peft_type is {config.peft_type}, and only LORA is supported. {_MERGE_IT}")
+        raise AdapterError(f"Its peft_type is {config.peft_type!r}, and only LORA is supported. {_MERGE_IT}")
     if str(config.init_lora_weights).lower() not in _STARTS_THAT_KEEP_THE_BASE:
         raise AdapterError(
             f"Its init_lora_weights is {config.init_lora_weights}, which changes the base's weights. Save it as a "
