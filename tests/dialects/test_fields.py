@@ -192,7 +192,10 @@ def test_tgis_plain_names_are_left_to_a_users_own_code(tmp_path):
     assert (settings.dtype, settings.has_adapters) == ("auto", False)
 
 
-ADAPTER = {"adapter_config.json": json.dumps({"base_model_name_or_path": "org/base"}), "adapter_model.safetensors": ""}
+ADAPTER = {
+    "adapter_config.json": json.dumps({"peft_type": "LORA", "base_model_name_or_path": "org/base"}),
+    "adapter_model.safetensors": "",
+}
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_ways_to_name_an_engine(environ, engine):
         ({"model.onnx": "junk"}, "ONNX Runtime cannot load"),
         ({"model.onnx": "", "serving.properties": "task=image-classification"}, "synset.txt, which names"),
         ({"model.onnx": "", "serving.properties": "task=fill-mask"}, "an ONNX model for fill-mask"),
-        ({"inner/adapter_config.json": "{}"}, "There is no adapter_model.safetensors"),
+        ({"inner/adapter_config.json": '{"peft_type": "LORA"}'}, "There is no adapter_model.safetensors"),
         ({"inner/model.gguf": ""}, "model.gguf is not a valid GGUF file"),
     ],
 )

@@ -104,7 +104,7 @@ def random_adapter(base, rng):
             lora_bias=tensor(outputs, chance=0.3 * is_linear),
             weight=tensor(*layer.shape, chance=0.3),
         )
-    return Lora(LoraConfig(), changes)
+    return Lora(LoraConfig("LORA"), changes)
 
 
 def test_generated_models(tmp_path):
