@@ -12,11 +12,10 @@ import pytest
 import torch
 
 from rollserve.engine.runners.cuda.attention import KernelBatch
-from rollserve.engine.runners.cuda.device import Chip
 from rollserve.engine.runners.cuda.step import Layout, Step
 from rollserve.engine.runners.paged_attention import PagedCache, Variant
 from rollserve.engine.sequence import BLOCK_SIZE, Chunk, Sequence, blocks_for
-from tests.support.gpu import ON_A_GPU, chips, interpreted
+from tests.support.gpu import ON_A_GPU, interpreted
 
 # (start, end): decodes at a first token, at a block's edge and over several splits; whole and continued prompts
 SPANS = ((0, 1), (0, 37), (16, 17), (120, 155), (199, 200), (3, 5))
@@ -70,7 +69,7 @@ def exact_attention(queries, keys, values, start, variant):
     return torch.einsum("hqk,khd->qhd", weights / (weights.sum(-1, keepdim=True) + sinks), values)
 
 
-def check(layer, device, chip, split_budget):
+def check(layer, device, split_budget):
     """Blocks are scattered, and every slot that no sequence has written holds NaN."""
     torch.manual_seed(0)
     sinks = torch.randn(layer.num_heads).add(2).to(device, layer.dtype) if layer.sinks else None
@@ -92,7 +91,7 @@ def check(layer, device, chip, split_budget):
     cache.layers.append(tuple(tensor.to(device) for tensor in stored))
     packed = (torch.cat(tensors).to(device) for tensors in zip(*inputs, strict=True))
     layout = Layout(chunks, split_budget)
-    actual = KernelBatch(cache, Step(layout.pack(), layout.shape), chip).attend(0, *packed, variant)
+    actual = KernelBatch(cache, Step(layout.pack(), layout.shape)).attend(0, *packed, variant)
     tolerance = max(2 * torch.finfo(layer.dtype).eps, 1e-5)
     torch.testing.assert_close(actual.cpu().double(), torch.cat(expected), atol=tolerance, rtol=tolerance)
 
@@ -100,33 +99,17 @@ def check(layer, device, chip, split_budget):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_attention_in_the_interpreter(layer):
     with interpreted():
-        check(LAYERS[layer], "cpu", Chip(1), split_budget=4)
+        check(LAYERS[layer], "cpu", split_budget=4)
 
 
 @pytest.mark.parametrize("layer", [pytest.param(name, marks=ON_A_GPU) for name in LAYERS | REAL_LAYERS])
 def test_attention_on_a_gpu(layer):
-    for chip in chips(torch.device("cuda")):
-        for split_budget in (1, 66):
-            check((LAYERS | REAL_LAYERS)[layer], "cuda", chip, split_budget)
+    for split_budget in (1, 66):
+        check((LAYERS | REAL_LAYERS)[layer], "cuda", split_budget)
 
 
-@pytest.mark.parametrize(
-    ("num_tokens", "num_outputs", "num_inputs", "has_bias"),
-    [(1, 64, 1024, False), (5, 211, 72, True), (16, 70, 600, True)],
-)
-def test_the_product_of_a_few_tokens(device, num_tokens, num_outputs, num_inputs, has_bias):
-    from rollserve.engine.runners.cuda.kernels.product import multiply_few
-
-    torch.manual_seed(0)
-    inputs, weight = (torch.randn(rows, num_inputs).half().to(device) for rows in (num_tokens, num_outputs))
-    bias = torch.randn(num_outputs).half().to(device) if has_bias else None
-    expected = inputs.double() @ weight.double().T + (bias if has_bias else 0)
-    for chip in chips(device):
-        torch.testing.assert_close(multiply_few(inputs, weight, bias, chip).double(), expected, rtol=1e-3, atol=1e-3)
-
-
-@pytest.mark.parametrize(("model", "shared_kb"), [("80:gemma2:256", 99), ("90:llama:128", 227)])
-def test_kernels_compile_for_ampere_and_hopper_and_no_later_step_needs_another(tmp_path, model, shared_kb):
+@pytest.mark.parametrize("model", ["80:gemma2:256", "90:llama:128"])
+def test_kernels_compile_for_ampere_and_hopper_and_no_later_step_needs_another(tmp_path, model):
     pytest.importorskip("triton")
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.support.compile_kernels", *model.split(":")],
@@ -134,7 +117,7 @@ def test_kernels_compile_for_ampere_and_hopper_and_no_later_step_needs_another(t
         env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path)},
     )
     kernels = [json.loads(line) for line in output.splitlines()]
-    products = {"_attend", "_shrink", "_expand"} | ({"_multiply"} if model.startswith("90") else set())
+    products = {"_attend", "_shrink", "_expand"}
     assert {kernel["name"] for kernel in kernels} == products | {
         "_merge",
         "_normalize",
@@ -144,4 +127,4 @@ def test_kernels_compile_for_ampere_and_hopper_and_no_later_step_needs_another(t
     }
     assert {kernel["name"] for kernel in kernels if kernel["mma"]} == products
     assert {kernel["step"] for kernel in kernels} == {0}
-    assert all(kernel["cubin_bytes"] and kernel["shared_bytes"] <= shared_kb << 10 for kernel in kernels)
+    assert all(kernel["cubin_bytes"] and kernel["shared_bytes"] <= 99 << 10 for kernel in kernels)

@@ -15,7 +15,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from triton.backends.compiler import GPUTarget
 
 from rollserve.engine.runners.cuda.decoder import FusedDecoder
-from rollserve.engine.runners.cuda.device import Chip
 from rollserve.engine.runners.cuda.sampling import DeviceSampler
 from rollserve.engine.runners.cuda.step import Layout, Step
 from rollserve.engine.runners.paged_attention import PagedCache
@@ -42,7 +41,7 @@ def main(capability, model_type, head_size):
     triton.JITFunction.run = compile_only
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": int(head_size)}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES, **heads), dtype=torch.bfloat16)
-    decoder, sampler = FusedDecoder(model, Chip(32, capability == "90")), DeviceSampler(512, 16, model.device)
+    decoder, sampler = FusedDecoder(model), DeviceSampler(512, 16, model.device)
     sequence = Sequence(0, [0] * 48, 48, 47, block_table=[0, 1, 2])
     for index, lengths in enumerate(STEPS):  # noqa: B007
         layout = Layout([Chunk(sequence, 0, length, 1) for length in lengths], split_budget=16)

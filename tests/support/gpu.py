@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from rollserve.engine import build
 from rollserve.engine.runners import pretrained
-from rollserve.engine.runners.cuda.device import Chip, Gpu, Memory
+from rollserve.engine.runners.cuda.device import Gpu, Memory
 from tests.support.engines import engine_for
 
 ON_A_GPU = [pytest.mark.hardware, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -52,11 +52,6 @@ def device(request):
         yield torch.device("cpu" if request.param == "interpreter" else "cuda")
 
 
-def chips(device):
-    """A GPU gets the settings of its own generation, and those that every other one would get."""
-    return {Chip(1)} | ({Gpu().chip(device)} if device.type == "cuda" else set())
-
-
 class _Tape(TorchDispatchMode):
     """Like a CUDA graph, a replay runs none of the Python that was recorded, and uses the very same memory."""
 
@@ -85,8 +80,8 @@ class StandInGpu(Gpu):
         self.taken = 0  # a test adds to this what it pretends that torch's allocator took
         self.num_replays = 0
 
-    def chip(self, device):
-        return Chip(num_processors=1)
+    def num_processors(self, device):
+        return 1
 
     def memory(self, device):
         return Memory(self._free - self.taken, self._total, self.taken)

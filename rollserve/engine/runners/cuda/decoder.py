@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import PreTrainedModel
 
 from rollserve.engine.runners.architecture import Architecture, LayerShape, describe
 from rollserve.engine.runners.base import UnsupportedModelError
 from rollserve.engine.runners.cuda.adapters import Targets
-from rollserve.engine.runners.cuda.device import Chip
 from rollserve.engine.runners.cuda.step import Step
 from rollserve.engine.runners.paged_attention import PagedCache, Variant
 
@@ -43,11 +43,10 @@ class _Layer:
 class FusedDecoder:
     """Shares the weights of transformers' model, which goes on working."""
 
-    def __init__(self, model: PreTrainedModel, chip: Chip) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         """Raises UnsupportedModelError unless the model computes just what its config says."""
         a = self._architecture = describe(model.config)
         _check_plain(model)
-        self._chip = chip
         self._embedding = model.get_input_embeddings().weight
         linears: list[nn.Module] = []
         self._layers = [_layer(*pair, a, linears) for pair in zip(model.model.layers, a.layers, strict=True)]
@@ -63,36 +62,35 @@ class FusedDecoder:
         from rollserve.engine.runners.cuda import kernels
 
         def project(inputs: Tensor, linear: _Linear) -> Tensor:
-            shrunk = kernels.shrink(inputs, linear.targets, step, chip) if step.shape.num_groups else None
-            output = kernels.multiply(inputs, linear.weight, linear.bias, chip)
-            if shrunk is not None:
-                kernels.expand(output, shrunk, linear.targets, step, chip)
+            output = functional.linear(inputs, linear.weight, linear.bias)
+            if step.shape.num_groups:
+                kernels.expand(output, kernels.shrink(inputs, linear.targets, step), linear.targets, step)
             return output
 
-        a, chip = self._architecture, self._chip
+        a = self._architecture
         angles = step.positions[:, None] * self._frequencies
         rotaries = torch.stack([angles.cos(), angles.sin()], dim=2) * self._rotary_scales
         branch, scale, branch_norm = self._embedding.index_select(0, token_ids), a.embedding_scale, None
         residual, attended = torch.zeros_like(branch), branch.new_zeros(len(branch), a.num_heads, a.head_dim)
         kv_heads = attended[:, : a.num_kv_heads]
         for index, layer in enumerate(self._layers):
-            hidden = kernels.normalize(residual, branch, scale, (branch_norm, layer.attention_norm), a, chip)
+            hidden = kernels.normalize(residual, branch, scale, (branch_norm, layer.attention_norm), a)
             stored, rotary = (
                 cache.layer(index, kv_heads, kv_heads),
                 None if layer.rotary < 0 else rotaries[layer.rotary],
             )
             projected = project(hidden, layer.qkv)
-            queries = kernels.rotate(projected, stored, step.slots, rotary, layer.head_norms, a, chip)
-            kernels.attend(attended, queries, *stored, step, layer.variant, chip)
+            queries = kernels.rotate(projected, stored, step.slots, rotary, layer.head_norms, a)
+            kernels.attend(attended, queries, *stored, step, layer.variant)
             branch, scale = project(attended.flatten(1), layer.attention_output), a.residual_scale
-            hidden = kernels.normalize(residual, branch, scale, layer.middle_norms, a, chip)
+            hidden = kernels.normalize(residual, branch, scale, layer.middle_norms, a)
             if isinstance(layer.mlp, _Mlp):
-                branch = project(kernels.activate(project(hidden, layer.mlp.gate_and_up), a, chip), layer.mlp.down)
+                branch = project(kernels.activate(project(hidden, layer.mlp.gate_and_up), a), layer.mlp.down)
             else:
                 branch = _route(layer.mlp, hidden)
             branch_norm = layer.post_mlp_norm
-        hidden = kernels.normalize(residual, branch, scale, (branch_norm, self._final_norm), a, chip)
-        logits = kernels.multiply(hidden.index_select(0, step.logit_rows), self._head, None, chip)
+        hidden = kernels.normalize(residual, branch, scale, (branch_norm, self._final_norm), a)
+        logits = functional.linear(hidden.index_select(0, step.logit_rows), self._head)
         return logits.div_(a.logit_cap).tanh_().mul_(a.logit_cap) if a.logit_cap else logits
 
 

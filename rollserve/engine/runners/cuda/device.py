@@ -9,11 +9,6 @@ import torch
 Work = Callable[[], None]
 
 
-class Chip(NamedTuple):
-    num_processors: int
-    is_hopper: bool = False  # The kernels are tuned for this generation, and have settings that are safe on others.
-
-
 class Memory(NamedTuple):
     free: int
     total: int
@@ -25,11 +20,8 @@ class Memory(NamedTuple):
 
 
 class Gpu:
-    def chip(self, device: torch.device) -> Chip:
-        properties = torch.cuda.get_device_properties(device)
-        # AMD numbers its chips differently, and the Triton of an older torch cannot overlap kernels.
-        is_hopper = properties.major == 9 and torch.version.cuda is not None and torch.__version__ >= "2.8"
-        return Chip(properties.multi_processor_count, is_hopper)
+    def num_processors(self, device: torch.device) -> int:
+        return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
     def memory(self, device: torch.device) -> Memory:
         return Memory(*torch.cuda.mem_get_info(device), torch.cuda.memory_reserved(device))

@@ -45,23 +45,23 @@ class CudaRunner(DeviceRunner):
     ) -> None:
         """Takes the model over, or raises UnsupportedModelError and leaves it as it was."""
         hooked = self._model = HookedModel(model, max_length)
-        self._gpu, self._chip = gpu, gpu.chip(model.device)
+        self._gpu = gpu
         self._max_length = max_length
         self._max_sequences = max_sequences
         self._max_prefill_tokens = max_prefill_tokens or self.default_prefill_tokens
-        self._split_budget = -(-self._chip.num_processors * _PROGRAMS_PER_PROCESSOR // hooked.num_kv_heads)
+        self._split_budget = -(-gpu.num_processors(model.device) * _PROGRAMS_PER_PROCESSOR // hooked.num_kv_heads)
         self._sampler = DeviceSampler(hooked.num_logits, max_sequences, model.device)
         self._graphs: Graphs | None = None
         self._decoder: FusedDecoder | None = None
         self.uses_kernels = self.can_draw = self.uses_graphs = self.fuses_adapters = self._takes_adapters = False
         with _optional("Serving with torch's attention and sampling on the host", "the Triton kernels"):
-            trial.check_attention(hooked, self._chip)
+            trial.check_attention(hooked)
             trial.check_sampler(self._sampler, hooked.num_logits, model.device)
             self.uses_kernels = self.can_draw = True
         if self.uses_kernels:  # torch's attention has other shapes at every step.
             self.uses_graphs = not hooked.is_split  # A graph belongs to one device.
             with _optional("Serving with transformers' layers", "the fused kernels"):
-                trial.check_decoder(decoder := FusedDecoder(model, self._chip), hooked)
+                trial.check_decoder(decoder := FusedDecoder(model), hooked)
                 self._decoder = decoder
         kernels = "fused kernels" if self._decoder else f"{'Triton' if self.uses_kernels else 'torch'} attention"
         self.description = f"{describe(model)}, {kernels}"
@@ -148,7 +148,7 @@ class CudaRunner(DeviceRunner):
         token_ids = self._sampler.resolve(step.token_ids)
         if self._decoder and may_fuse:
             return self._decoder(cache, step, token_ids)
-        return self._model(KernelBatch(cache, step, self._chip), token_ids, step.positions, step.logit_rows)
+        return self._model(KernelBatch(cache, step), token_ids, step.positions, step.logit_rows)
 
     def _run_hooked(self, chunks: list[Chunk]) -> Tensor:
         with self._model.adapted_for(chunks):

@@ -9,7 +9,6 @@ from rollserve.engine.runners.adapter_hooks import HookedAdapter, LayerUpdate
 from rollserve.engine.runners.cuda.adapters import fuse
 from rollserve.engine.runners.cuda.attention import KernelBatch
 from rollserve.engine.runners.cuda.decoder import FusedDecoder
-from rollserve.engine.runners.cuda.device import Chip
 from rollserve.engine.runners.cuda.sampling import DeviceSampler
 from rollserve.engine.runners.cuda.step import Layout, Step
 from rollserve.engine.runners.hooked import HookedModel
@@ -30,14 +29,14 @@ class DisagreementError(Exception):
     """A fast path's result differs from the plain path's."""
 
 
-def check_attention(model: HookedModel, chip: Chip) -> None:
+def check_attention(model: HookedModel) -> None:
     """Raises if any layer's result differs from that of torch's attention."""
     long = Sequence(0, [0] * 131, 131, 130, block_table=[5, 0, 3, 6, 1, 10, 8, 7, 9])
     short = Sequence(1, [0] * 21, 21, 20, block_table=[4, 2])
     caches = PagedCache(11), PagedCache(11)
     for chunks in ([Chunk(short, 0, 1, 0), Chunk(long, 0, 130, 0)], [Chunk(short, 1, 21, 1), Chunk(long, 130, 131, 1)]):
         step = _step(chunks, model.device)
-        both = _Comparison(KernelBatch(caches[0], step, chip), PagedBatch(caches[1], chunks, model.device))
+        both = _Comparison(KernelBatch(caches[0], step), PagedBatch(caches[1], chunks, model.device))
         model(both, step.token_ids, torch.zeros_like(step.positions), step.logit_rows)
 
 

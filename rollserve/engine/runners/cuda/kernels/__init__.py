@@ -8,8 +8,7 @@ vary between steps opt out of that with `do_not_specialize`, so that no step sta
 
 from rollserve.engine.runners.cuda.kernels.attention import attend
 from rollserve.engine.runners.cuda.kernels.low_rank import expand, shrink
-from rollserve.engine.runners.cuda.kernels.product import multiply
 from rollserve.engine.runners.cuda.kernels.rows import activate, normalize, rotate
 from rollserve.engine.runners.cuda.kernels.sampling import draw
 
-__all__ = ["activate", "attend", "draw", "expand", "multiply", "normalize", "rotate", "shrink"]
+__all__ = ["activate", "attend", "draw", "expand", "normalize", "rotate", "shrink"]

@@ -1,14 +1,10 @@
 """Paged attention: an online softmax over keys that are read in place, through block tables."""
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollserve.engine.runners.cuda.device import Chip
-from rollserve.engine.runners.cuda.kernels.overlap import await_inputs, launch_options, start_next
 from rollserve.engine.runners.cuda.step import MAX_SPLITS, SPAN_TOKENS, Step
 from rollserve.engine.runners.paged_attention import Variant
 from rollserve.engine.sequence import BLOCK_SIZE
@@ -20,21 +16,13 @@ _TILE_BYTES = 16 << 10  # At this size, the query, key and value tiles in flight
 _LOG2_E = tl.constexpr(1.4426950408889634)  # Scores are kept in base 2, in which the hardware exponentiates.
 
 
-class _Tiles(NamedTuple):
-    TILE_ROWS: int
-    TILE_KEYS: int
-    num_warps: int = 4
-    num_stages: int = 2
-
-
-def attend(
-    output: Tensor, queries: Tensor, keys: Tensor, values: Tensor, step: Step, variant: Variant, chip: Chip
-) -> None:
+def attend(output: Tensor, queries: Tensor, keys: Tensor, values: Tensor, step: Step, variant: Variant) -> None:
     """`keys` and `values` are the cache, which has the step's tokens already. Rows of padding are not written."""
     _, num_heads, key_size = queries.shape
     _, num_kv_heads, value_size = values.shape
-    group, head_bytes = num_heads // num_kv_heads, _lanes(max(key_size, value_size)) * keys.itemsize
-    shared = {"VALUE_SIZE": value_size, "VALUE_LANES": _lanes(value_size), **launch_options(chip)}
+    group = num_heads // num_kv_heads
+    tile_keys = min(max(_TILE_BYTES // (_lanes(max(key_size, value_size)) * keys.itemsize), _MIN_TILE), _MAX_TILE)
+    shared = {"VALUE_SIZE": value_size, "VALUE_LANES": _lanes(value_size)}
     common = {
         "queries": queries,
         "keys": keys,
@@ -49,34 +37,20 @@ def attend(
         "KEY_SIZE": key_size,
         "KEY_LANES": _lanes(key_size),
         "BLOCK_SIZE": BLOCK_SIZE,
+        "TILE_KEYS": tile_keys,
+        "num_stages": 2,
         **shared,
     }
     if num_spans := step.shape.num_prefills:
-        tiles = _prefill_tiles(group, head_bytes, chip)
-        num_tiles = triton.cdiv(min(SPAN_TOKENS, len(queries)), tiles.TILE_ROWS // group)
-        _attend[num_tiles, num_kv_heads, num_spans](output, None, None, step.prefills, **common, **tiles._asdict())
+        tile_rows = max(tile_keys, _lanes(group))
+        num_tiles = triton.cdiv(min(SPAN_TOKENS, len(queries)), tile_rows // group)
+        _attend[num_tiles, num_kv_heads, num_spans](output, None, None, step.prefills, TILE_ROWS=tile_rows, **common)
     if num_spans := step.shape.num_splits:
-        tiles = _decode_tiles(group, head_bytes, chip)
         partials = output.new_empty(num_spans, num_heads, value_size, dtype=torch.float32)
         log_sums = partials.new_empty(num_spans, num_heads)
-        _attend[1, num_kv_heads, num_spans](output, partials, log_sums, step.splits, **common, **tiles._asdict())
+        _attend[1, num_kv_heads, num_spans](output, partials, log_sums, step.splits, TILE_ROWS=_lanes(group), **common)
         if num_merges := step.shape.num_merges:
             _merge[num_heads, num_merges](output, partials, log_sums, step.merges, MAX_SPLITS, **shared)
-
-
-def _prefill_tiles(group: int, head_bytes: int, chip: Chip) -> _Tiles:
-    num_keys = _tile_keys(head_bytes)
-    if chip.is_hopper:
-        return _Tiles(max(2 * num_keys, _lanes(group)), num_keys, num_warps=8 if num_keys == 64 else 4, num_stages=3)
-    return _Tiles(max(num_keys, _lanes(group)), num_keys)
-
-
-def _decode_tiles(group: int, head_bytes: int, chip: Chip) -> _Tiles:
-    return _Tiles(_lanes(group), _tile_keys(head_bytes))
-
-
-def _tile_keys(head_bytes: int) -> int:
-    return min(max(_TILE_BYTES // head_bytes, _MIN_TILE), _MAX_TILE)
 
 
 def _lanes(size: int) -> int:
@@ -107,7 +81,6 @@ def _attend(
     BLOCK_SIZE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (tile, KV head, span). A tile's rows are (token, head of the group), so a group reads keys once."""
     tile, kv_head, span = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -115,8 +88,6 @@ def _attend(
     first_row, start, length = tl.load(fields), tl.load(fields + 1).to(tl.int32), tl.load(fields + 2).to(tl.int32)
     table = tables + tl.load(fields + 3)
     split, num_splits = tl.load(fields + 4).to(tl.int32), tl.load(fields + 5).to(tl.int32)
-    start_next(OVERLAP)
-    await_inputs(OVERLAP)
 
     first_token = tile * (TILE_ROWS // GROUP)
     if first_token >= length:  # The grid is as wide as the longest span can be.
@@ -195,13 +166,10 @@ def _merge(
     MAX_SPLITS: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     VALUE_LANES: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
     """Averages the splits of a decoded token, each by its share of the softmax. The grid is (head, merge)."""
     head, num_heads, fields = tl.program_id(0), tl.num_programs(0), merges + 3 * tl.program_id(1)
     row, first_split, num_splits = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2)
-    start_next(OVERLAP)
-    await_inputs(OVERLAP)
     if num_splits == 0:
         return
     splits, lanes = tl.arange(0, MAX_SPLITS), tl.arange(0, VALUE_LANES)

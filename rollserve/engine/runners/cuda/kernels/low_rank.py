@@ -10,8 +10,6 @@ import triton.language as tl
 from torch import Tensor
 
 from rollserve.engine.runners.cuda.adapters import GROUP_TOKENS, MAX_RANK, Targets
-from rollserve.engine.runners.cuda.device import Chip
-from rollserve.engine.runners.cuda.kernels.overlap import await_inputs, launch_options, start_next
 from rollserve.engine.runners.cuda.step import Step
 
 _SPLITS = tl.constexpr(8)  # of the inputs, since a few groups would leave most of the device idle
@@ -21,20 +19,20 @@ _TILE_RANKS = tl.constexpr(16)
 _TILE = tl.constexpr(256)
 
 
-def shrink(inputs: Tensor, targets: Targets, step: Step, chip: Chip) -> Tensor:
+def shrink(inputs: Tensor, targets: Targets, step: Step) -> Tensor:
     """Multiplies by each target's A. The result is [token, target, split of the inputs, rank]."""
     num_targets = len(targets.sizes)
     shrunk = inputs.new_empty(len(inputs), num_targets, _SPLITS.value, MAX_RANK, dtype=torch.float32)
     grid = _SPLITS.value, num_targets, step.shape.num_groups
-    _shrink[grid](shrunk, inputs, step.groups, targets.first, inputs.shape[1], **launch_options(chip))
+    _shrink[grid](shrunk, inputs, step.groups, targets.first, inputs.shape[1])
     return shrunk
 
 
-def expand(output: Tensor, shrunk: Tensor, targets: Targets, step: Step, chip: Chip) -> None:
+def expand(output: Tensor, shrunk: Tensor, targets: Targets, step: Step) -> None:
     """Adds the products with each target's B to the base's output, and applies DoRA's gains and new biases."""
     sizes = (*targets.sizes, 0, 0)[:3]
     grid = triton.cdiv(max(sizes), _TILE.value), len(targets.sizes), step.shape.num_groups
-    _expand[grid](output, shrunk, step.groups, targets.first, *sizes, **launch_options(chip))
+    _expand[grid](output, shrunk, step.groups, targets.first, *sizes)
 
 
 @triton.jit
@@ -58,14 +56,11 @@ def _shrink(
     groups: tl.tensor,  # [group, field of Group]
     first_target: int,
     SIZE: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (split, target, group)."""
     tokens, is_token, is_used, entry = _find(groups, first_target)
     rank, a = tl.load(entry, is_used, 0).to(tl.int32), _address(entry + 1, is_used, inputs)
     shrunk += ((tokens * tl.num_programs(1) + tl.program_id(1)) * _SPLITS + tl.program_id(0)) * _MAX_RANK
-    start_next(OVERLAP)
-    await_inputs(OVERLAP)
     for first_rank in range(0, rank, _TILE_RANKS):
         ranks, sums = first_rank + tl.arange(0, _TILE_RANKS), tl.zeros([_TOKENS, _TILE_RANKS], tl.float32)
         for first in range(tl.program_id(0) * _TILE, SIZE, _SPLITS * _TILE):
@@ -85,7 +80,6 @@ def _expand(
     FIRST_SIZE: tl.constexpr,
     SECOND_SIZE: tl.constexpr,
     THIRD_SIZE: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (tile of outputs, target, group)."""
     target, lanes = tl.program_id(1), tl.program_id(0) * _TILE + tl.arange(0, _TILE)[None, :]
@@ -93,8 +87,6 @@ def _expand(
     tokens, is_token, is_used, entry = _find(groups, first_target)
     rank, b = tl.load(entry, is_used, 0).to(tl.int32), _address(entry + 2, is_used, output)
     has_gain, has_shift = tl.load(entry + 3, is_used, 0) != 0, tl.load(entry + 4, is_used, 0) != 0
-    start_next(OVERLAP)
-    await_inputs(OVERLAP)
     if (tl.program_id(0) * _TILE >= size) | ((rank == 0) & ~has_shift):
         return
     output += tokens * (FIRST_SIZE + SECOND_SIZE + THIRD_SIZE) + (target > 0) * FIRST_SIZE + (target > 1) * SECOND_SIZE

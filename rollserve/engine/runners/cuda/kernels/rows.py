@@ -5,8 +5,6 @@ import triton.language as tl
 from torch import Tensor
 
 from rollserve.engine.runners.architecture import Architecture
-from rollserve.engine.runners.cuda.device import Chip
-from rollserve.engine.runners.cuda.kernels.overlap import await_inputs, launch_options, start_next
 
 _VALUES_PER_WARP = 512
 _ACTIVATION_TILE = 1024
@@ -18,12 +16,11 @@ def normalize(
     scale: float,
     norms: tuple[Tensor | None, Tensor | None],
     a: Architecture,
-    chip: Chip,
 ) -> Tensor:
     """Adds a branch's output to `residual` in place, and returns the next branch's input. Each may have a norm."""
     output, lanes = residual.new_empty(residual.shape), triton.next_power_of_2(a.hidden_size)
     _normalize[(len(residual),)](
-        output, residual, branch, *norms, float(scale), a.epsilon, a.hidden_size, lanes, **_options(lanes, chip)
+        output, residual, branch, *norms, float(scale), a.epsilon, a.hidden_size, lanes, num_warps=_num_warps(lanes)
     )
     return output
 
@@ -35,7 +32,6 @@ def rotate(
     rotary: Tensor | None,
     norms: tuple[Tensor | None, Tensor | None],
     a: Architecture,
-    chip: Chip,
 ) -> Tensor:
     """Gives queries and keys their norms and RoPE, stores keys and values in the cache, and returns the queries."""
     queries = projected.new_empty(len(projected), a.num_heads, a.head_dim)
@@ -43,21 +39,29 @@ def rotate(
     lanes = [triton.next_power_of_2(size) for size in sizes]
     constants = *sizes, *lanes, a.num_frequencies, a.norms_across_heads
     _rotate[len(projected), 2](
-        queries, *cache, projected, slots, rotary, *norms, a.epsilon, *constants, **_options(lanes[0] * lanes[2], chip)
+        queries,
+        *cache,
+        projected,
+        slots,
+        rotary,
+        *norms,
+        a.epsilon,
+        *constants,
+        num_warps=_num_warps(lanes[0] * lanes[2]),
     )
     return queries
 
 
-def activate(projected: Tensor, a: Architecture, chip: Chip) -> Tensor:
+def activate(projected: Tensor, a: Architecture) -> Tensor:
     """A row of `projected` has the gates, and then the values that they multiply."""
     num_tokens, size = len(projected), projected.shape[1] // 2
     output, grid = projected.new_empty(num_tokens, size), (num_tokens, triton.cdiv(size, _ACTIVATION_TILE))
-    _activate[grid](output, projected, size, _ACTIVATION_TILE, a.gelu, **launch_options(chip))
+    _activate[grid](output, projected, size, _ACTIVATION_TILE, a.gelu)
     return output
 
 
-def _options(num_values: int, chip: Chip) -> dict[str, int]:
-    return {"num_warps": min(max(num_values // _VALUES_PER_WARP, 1), 16), **launch_options(chip)}
+def _num_warps(num_values: int) -> int:
+    return min(max(num_values // _VALUES_PER_WARP, 1), 16)
 
 
 @triton.jit
@@ -71,21 +75,16 @@ def _normalize(
     epsilon: float,
     SIZE: tl.constexpr,
     LANES: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
     lanes = tl.arange(0, LANES)
     places, is_lane = tl.program_id(0).to(tl.int64) * SIZE + lanes, lanes < SIZE
-    start_next(OVERLAP)
-    if output_norm is not None:
-        gains = tl.load(output_norm + lanes, is_lane, 0.0)
-    await_inputs(OVERLAP)
     row = tl.load(branch + places, is_lane, 0.0).to(tl.float32)
     if branch_norm is not None:
         row *= tl.rsqrt(tl.sum(row * row) / SIZE + epsilon) * tl.load(branch_norm + lanes, is_lane, 0.0)
     row = row * scale + tl.load(residual + places, is_lane, 0.0).to(tl.float32)
     tl.store(residual + places, row, is_lane)
     if output_norm is not None:
-        row *= tl.rsqrt(tl.sum(row * row) / SIZE + epsilon) * gains
+        row *= tl.rsqrt(tl.sum(row * row) / SIZE + epsilon) * tl.load(output_norm + lanes, is_lane, 0.0)
     tl.store(output + places, row, is_lane)
 
 
@@ -108,13 +107,10 @@ def _rotate(
     LANES: tl.constexpr,
     NUM_PAIRS: tl.constexpr,
     NORMS_ACROSS_HEADS: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (token, 2). One program takes a token's queries, and the other its keys and values."""
     token = tl.program_id(0).to(tl.int64)
     slot, source = tl.load(slots + token), projected + token * (NUM_HEADS + 2 * NUM_KV_HEADS) * SIZE
-    start_next(OVERLAP)
-    await_inputs(OVERLAP)
     if tl.program_id(1) == 0:
         _rotate_heads(
             queries + token * NUM_HEADS * SIZE, source, rotary, token, query_norm, epsilon,
@@ -174,11 +170,8 @@ def _activate(
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
     GELU: tl.constexpr,  # with the tanh approximation; otherwise SiLU
-    OVERLAP: tl.constexpr,
 ) -> None:
     token, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    start_next(OVERLAP)
-    await_inputs(OVERLAP)
     gate = tl.load(projected + 2 * token * SIZE + lanes, lanes < SIZE, 0.0).to(tl.float32)
     up = tl.load(projected + (2 * token + 1) * SIZE + lanes, lanes < SIZE, 0.0).to(tl.float32)
     slope = 1.5957691216057308 * (1 + 0.044715 * gate * gate) if GELU else 1.0  # The factor is 2 * sqrt(2 / pi).
