@@ -55,7 +55,7 @@ def _describe_adapters(plan: Plan, notes: Recorder) -> None:
             if adapter.has_code:
                 formatters_of(adapter, plan.context.model.settings)
         except AdapterError as error:
-            notes.add("blocker", "adapters", f"The adapter {adapter.name} in {adapter.src} cannot be served. {error}")
+            notes.add("blocker", "adapters", adapter.refusal(error))
         else:
             notes.add("ok", "adapters", f"{adapter.name} fits: rank {lora.rank}, in {len(lora.changes)} layers")
 

@@ -41,6 +41,9 @@ class Adapter(msgspec.Struct, frozen=True, kw_only=True):
         path, stamp = str(folder), stamp_of(folder)
         return cls(name=name, src=src, source_folder=path, folder=path, stamp=stamp, has_code=has_code)
 
+    def refusal(self, cause: Exception) -> str:
+        return f"The adapter {self.name} in {self.src} cannot be served. {cause}"
+
 
 def is_adapter_name(text: str) -> bool:
     return bool(_NAME.fullmatch(text))

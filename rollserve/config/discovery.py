@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+from rollserve.config import adapters
 from rollserve.config.entries import Entry
 from rollserve.config.environment import Environment
 from rollserve.config.server import ServerSettings
@@ -13,7 +14,7 @@ _MODEL_FILES = (
     *("serving.properties", "config.json", "modules.json", "model.py", "code/inference.py", "*.onnx"),
     *("model.skops", "model.joblib", "model.pkl", "model.pickle", "model.cloudpkl"),
 )
-_LESSER_FILES = ("adapter_config.json", "*.gguf")  # In a store with other models, a folder of these is skipped.
+_LESSER_FILES = (adapters.CONFIG_FILE, "*.gguf")  # In a store with other models, a folder of these is skipped.
 
 
 def find_models(server: ServerSettings, environment: Environment, argument: str | None) -> list[ModelSpec]:

@@ -54,7 +54,7 @@ def _check(adapter: Adapter, open_adapter: Callable[[Path], object]) -> None:
     try:
         open_adapter(folder)
     except AdapterError as error:
-        raise StartupError(f"The adapter {adapter.name} in {adapter.src} cannot be served. {error}") from error
+        raise StartupError(adapter.refusal(error)) from error
 
 
 def _model_folders(context: LoadContext) -> list[Path]:

@@ -1,6 +1,5 @@
 """The layers of a base model that an adapter may change, and whether an adapter fits them."""
 
-import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -9,8 +8,6 @@ from typing import TypeVar
 
 from rollserve.engine.adapters.lora import Change, Lora
 from rollserve.errors import AdapterError
-
-logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 

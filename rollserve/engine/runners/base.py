@@ -60,7 +60,10 @@ class DeviceRunner(Runner):
     It chooses tokens there, so that logits need not cross to the host.
     """
 
-    can_draw: bool
+    @property
+    @abstractmethod
+    def can_draw(self) -> bool:
+        """Whether `draw` works. Otherwise the host samples from the logits."""
 
     @abstractmethod
     def room_for_cache(self, utilization: float, share: float) -> int:

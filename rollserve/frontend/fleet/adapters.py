@@ -91,9 +91,7 @@ class Adapters:
                 try:
                     await worker.change_adapter(ChangeAdapter("register", adapter))
                 except RequestError as error:
-                    raise StartupError(
-                        f"The adapter {adapter.name} in {adapter.src} cannot be served. {error}"
-                    ) from error
+                    raise StartupError(adapter.refusal(error)) from error
                 self._record(adapter.name, adapter, None)
 
     async def _apply(self, change: ChangeAdapter) -> str:

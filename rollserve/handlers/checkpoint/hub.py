@@ -18,7 +18,7 @@ from huggingface_hub import errors
 from tqdm import tqdm
 
 from rollserve import limits
-from rollserve.config import gguf
+from rollserve.config import adapters, gguf
 from rollserve.config.specs import is_hub_id
 from rollserve.engine.weights.safetensors import Headers
 from rollserve.errors import StartupError
@@ -177,7 +177,7 @@ class ModelSource:
             raise cause from None
         if not any(
             any(folder.glob(name))
-            for name in ("config.json", "adapter_config.json", "modules.json", "*.gguf", "*/*.gguf")
+            for name in ("config.json", adapters.CONFIG_FILE, "modules.json", "*.gguf", "*/*.gguf")
         ):
             raise cause
         logger.warning("the Hub did not answer (%s); using the cached copy of %s", type(cause).__name__, self.name)

@@ -75,10 +75,8 @@ class FusedDecoder:
         kv_heads = attended[:, : a.num_kv_heads]
         for index, layer in enumerate(self._layers):
             hidden = kernels.normalize(residual, branch, scale, (branch_norm, layer.attention_norm), a)
-            stored, rotary = (
-                cache.layer(index, kv_heads, kv_heads),
-                None if layer.rotary < 0 else rotaries[layer.rotary],
-            )
+            stored = cache.layer(index, kv_heads, kv_heads)
+            rotary = None if layer.rotary < 0 else rotaries[layer.rotary]
             projected = project(hidden, layer.qkv)
             queries = kernels.rotate(projected, stored, step.slots, rotary, layer.head_norms, a)
             kernels.attend(attended, queries, *stored, step, layer.variant)

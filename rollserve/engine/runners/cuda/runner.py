@@ -53,11 +53,11 @@ class CudaRunner(DeviceRunner):
         self._sampler = DeviceSampler(hooked.num_logits, max_sequences, model.device)
         self._graphs: Graphs | None = None
         self._decoder: FusedDecoder | None = None
-        self.uses_kernels = self.can_draw = self.uses_graphs = self.fuses_adapters = self._takes_adapters = False
+        self.uses_kernels = self.uses_graphs = self.fuses_adapters = self._takes_adapters = False
         with _optional("Serving with torch's attention and sampling on the host", "the Triton kernels"):
             trial.check_attention(hooked)
             trial.check_sampler(self._sampler, hooked.num_logits, model.device)
-            self.uses_kernels = self.can_draw = True
+            self.uses_kernels = True
         if self.uses_kernels:  # torch's attention has other shapes at every step.
             self.uses_graphs = not hooked.is_split  # A graph belongs to one device.
             with _optional("Serving with transformers' layers", "the fused kernels"):
@@ -69,22 +69,24 @@ class CudaRunner(DeviceRunner):
         self.bytes_per_token = hooked.bytes_per_token.total()
 
     @property
+    def can_draw(self) -> bool:
+        return self.uses_kernels
+
+    @property
     def is_fused(self) -> bool:
         return self._decoder is not None
 
     @torch.inference_mode()
     def room_for_cache(self, utilization: float, share: float) -> int:
         """Measures what serving needs besides the cache, with the largest graphs and the heaviest step."""
-        sizes, shapes = self._model.bytes_per_token, self._graph_shapes()
+        sizes, shapes, heaviest = self._model.bytes_per_token, self._graph_shapes(), self._heaviest_step()
         self._gpu.trim()
         at_rest = {device: self._gpu.memory(device).reserved for device in sizes}
         with _refusing_if_full("one step", "option.max_rolling_batch_prefill_tokens or option.max_model_len"):
             self._prepare(1, list({max(shapes), max(shapes, key=lambda shape: shape.num_logits)}))
-            if (
-                self._takes_adapters and self._decoder
-            ):  # Some adapters need transformers' layers, which use more memory.
-                self._run_hooked(self._heaviest_step())
-            self.start(self._heaviest_step())
+            if self._takes_adapters and self._decoder:
+                self._run_hooked(heaviest)  # Some adapters need transformers' layers, which use more memory.
+            self.start(heaviest)
             if self.can_draw:
                 self.draw(list(range(self._max_sequences)), [_COSTLIEST_DRAW] * self._max_sequences)()
         num_tokens = []
@@ -180,9 +182,9 @@ class CudaRunner(DeviceRunner):
             )
             for chunk in (Chunk(probe, 0, 3, 1), Chunk(probe, 3, 4, 1)):
                 replayed = graphs.run(layout := Layout([chunk], self._split_budget))
-                if replayed is not None and not self._model.agree(
-                    replayed[:1], self._compute(self._cache, self._upload(layout))
-                ):
+                if replayed is None:
+                    continue
+                if not self._model.agree(replayed[:1], self._compute(self._cache, self._upload(layout))):
                     raise trial.DisagreementError("a replay does not give the model's logits")
             self._graphs = graphs
         self.uses_graphs = self._graphs is not None
