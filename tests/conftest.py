@@ -10,6 +10,7 @@ from tests.support.checking import check_here
 from tests.support.clients import openai_client
 from tests.support.deploy import Deployed, write
 from tests.support.loading import probe_here
+from tests.support.mocks import DUMMY_AWS
 from tests.support.models import SMOLLM, download
 from tests.support.server import Server, scripted_model
 
@@ -108,3 +109,19 @@ def deploy(empty_server, tmp_path_factory):
 def client(smollm):
     with openai_client(smollm) as client:
         yield client
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """An empty S3 bucket named models, which boto3 finds here and in servers that the test starts."""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    for name, value in (DUMMY_AWS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}).items():
+        monkeypatch.setenv(name, value)
+    bucket = boto3.Session().resource("s3").create_bucket(Bucket="models")
+    yield bucket
+    bucket.objects.delete()
+    server.stop()

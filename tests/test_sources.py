@@ -6,16 +6,14 @@ import subprocess
 import sys
 import zipfile
 
-import boto3
 import pytest
-from moto.server import ThreadedMotoServer
 
 from rollserve.errors import StartupError
 from rollserve.sources import s3
 from rollserve.sources.cache import cached
 from rollserve.sources.fetch import fetch_folder
 from tests.support.deploy import ECHO, djl
-from tests.support.mocks import DUMMY_AWS, tar_gz, web_server, zipped
+from tests.support.mocks import tar_gz, web_server, zipped
 
 FILES = {"config.json": "{}", "deep/weights": "w" * 5000}
 
@@ -24,18 +22,6 @@ FILES = {"config.json": "{}", "deep/weights": "w" * 5000}
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SERVING_DOWNLOAD_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    for name, value in (DUMMY_AWS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}).items():
-        monkeypatch.setenv(name, value)
-    bucket = boto3.Session().resource("s3").create_bucket(Bucket="models")
-    yield bucket
-    bucket.objects.delete()
-    server.stop()
 
 
 def fetch(location, report=lambda _: None, **options):
