@@ -5,6 +5,8 @@ import io
 import itertools
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -369,3 +371,18 @@ def test_over_http(deploy):
     assert [len(reply.json[0]) for reply in replies] == [384] * 4
     assert close(replies[0].json, replies[2].json)
     assert not close(replies[0].json, replies[1].json)
+
+
+def test_no_parameters_type_crashes_the_library_that_checks_it():
+    """Python's debugging allocator makes such a crash certain."""
+    source = """
+import contextlib
+from rollserve.errors import InvalidRequestError
+from rollserve.handlers.huggingface.parameters import PIPELINES, _check
+for allowed in PIPELINES.values():
+    for name in allowed.shapes:
+        with contextlib.suppress(InvalidRequestError):
+            print(_check({name: [1, 2]}, allowed.shapes, "", "refused"))
+"""
+    output = subprocess.check_output([sys.executable, "-X", "dev", "-c", source], text=True)
+    assert "{'stride_length_s': [1.0, 2.0]}" in output

@@ -36,6 +36,7 @@ def _list(item: Any, most: int) -> Any:
 
 
 def _pair(first: Any, second: Any) -> Any:
+    """Keep it out of a union with a bounded number: msgspec 0.23 corrupts memory on such a type."""
     return tuple[first, second]
 
 
@@ -198,7 +199,7 @@ PIPELINES = {
             **_each(bool, "return_language", "ignore_warning"),
             "generate_kwargs": _WHISPER,
             "chunk_length_s": _number(0, limits.MAX_AUDIO_SECONDS),
-            "stride_length_s": _number(0, 600) | _pair(_number(0, 600), _number(0, 600)),
+            "stride_length_s": _number(0, 600) | Annotated[_list(_number(0, 600), 2), Meta(min_length=2)],
             "decoder_kwargs": {"beam_width": _integer(1, 1024), "hotwords": _WORDS, "hotword_weight": _NUMBER},
         }
     ),
