@@ -40,6 +40,7 @@ MAX_GRAMMAR_LENGTH = 1 << 17  # a schema, an expression, a list of choices, or a
 MAX_PATTERN_LENGTH = 8192  # one expression, or all the different ones in a schema
 MAX_PATTERN_OPTIONALS = 1024  # ? and * in those expressions
 MAX_SCHEMA_PROPERTIES = 2048  # of one object
+MAX_MULTIPLE_OF = 1 << 20  # llguidance takes time and memory in proportion to it.
 
 # Pipelines
 MAX_INPUT_LENGTH = 1 << 21  # characters in one input

@@ -311,8 +311,10 @@ def test_a_reply_that_grows_past_its_limit_is_refused():
         ("regex", r"\w?" * 2700, "limit of 1024"),
         ("json", json.dumps({"items": {"pattern": "a?" * 60_000}}), "limit is 8192"),
         ("json", json.dumps({"properties": {f"p{i}": {} for i in range(9000)}}), "limit of 2048"),
+        ("json", json.dumps({"type": "integer", "multipleOf": 2**31}), "limit of 1048576"),
+        ("json", json.dumps({"allOf": [{"multipleOf": 99991}, {"multipleOf": 99989}]}), "limit of 1048576"),
     ],
-    ids=["regex", "optional parts", "pattern", "properties"],
+    ids=["regex", "optional parts", "pattern", "properties", "multiple", "common multiple"],
 )
 def test_a_grammar_that_compiles_in_quadratic_time_is_refused(kind, source, message):
     with pytest.raises(InvalidRequestError, match=message):

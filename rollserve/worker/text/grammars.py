@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 import threading
 import time
@@ -32,6 +33,7 @@ _STACK_LOCK = threading.Lock()  # The stack size of new threads is a setting of 
 # An object's optional properties take four items each, so llguidance's defaults fail well within our limits.
 _PARSER_LIMITS = llguidance.LLParserLimits(max_items_in_row=5 * limits.MAX_SCHEMA_PROPERTIES, step_lexer_fuel=1_000_000)
 _OPTIONAL = re.compile(r"(?<![(\\])[?*]|\{0?[,}]")
+_COMBINING = {"$ref", "anyOf", "oneOf"}
 _SLOW_MASK_S = 0.01
 
 Mask = NDArray[np.bool_]
@@ -51,6 +53,7 @@ def json_rule(schema: Any) -> str:
         if isinstance(node.get("patternProperties"), dict):
             patterns.update(node["patternProperties"])
     _check_patterns(patterns)
+    _check_multiples(list(_objects(schema)))
     return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS})}"
 
 
@@ -179,6 +182,17 @@ def _check_patterns(patterns: Collection[str]) -> None:
         raise InvalidRequestError(
             f"The grammar's regular expressions have more optional parts than the limit of "
             f"{limits.MAX_PATTERN_OPTIONALS}. Write repeats as counts, such as a{{0,100}}."
+        )
+
+
+def _check_multiples(nodes: list[dict[str, Any]]) -> None:
+    """Where a schema combines others, one number may have to be a multiple of all the values."""
+    having = [node for node in nodes if isinstance(node.get("multipleOf"), int | float)]
+    values = {math.ceil(min(abs(node["multipleOf"]), limits.MAX_MULTIPLE_OF + 1)) or 1 for node in having}
+    combines = any("allOf" in node for node in nodes) or any(node.keys() & _COMBINING for node in having)
+    if (math.lcm(*values) if combines else max(values, default=1)) > limits.MAX_MULTIPLE_OF:
+        raise InvalidRequestError(
+            f"The schema's multipleOf comes to more than the limit of {limits.MAX_MULTIPLE_OF}. Count in a larger unit."
         )
 
 
