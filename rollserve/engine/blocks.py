@@ -113,8 +113,10 @@ def _block_key(sequence: Sequence, index: int) -> bytes:
     """The digest is cryptographic, since a collision would leak one user's context to another."""
     keys = sequence.block_keys
     while len(keys) <= index:
-        tokens = array("I", sequence.token_ids[len(keys) * BLOCK_SIZE : (len(keys) + 1) * BLOCK_SIZE])
-        keys.append(_digest((keys[-1] if keys else _root_key(sequence)) + tokens.tobytes()))
+        start, end = len(keys) * BLOCK_SIZE, (len(keys) + 1) * BLOCK_SIZE
+        tokens = array("I", sequence.token_ids[start:end]).tobytes()
+        media = sequence.media.salt(start, end) if sequence.media else b""
+        keys.append(_digest((keys[-1] if keys else _root_key(sequence)) + tokens + media))
     return keys[index]
 
 

@@ -72,6 +72,7 @@ class LoadedAdapter:
     id: int  # No other weights ever have it.
     weights: Any  # in the engine's own form
     num_bytes: int
+    is_for_text_only: bool = False  # It changes an encoder of images or sounds too, which no engine applies.
 
 
 class AdapterLimits(NamedTuple):
@@ -104,6 +105,7 @@ class Request:
     constraint: Constraint | None = None
     adapter: LoadedAdapter | None = None
     cache_salt: str = ""  # Only requests with the same salt share a prefix.
+    media: Any = None  # from the back-end's MediaReader
 
 
 class Engine(Protocol):
@@ -116,7 +118,7 @@ class Engine(Protocol):
         """Takes a request that fits `limits`. Raises InvalidRequestError for an unsupported parameter."""
 
     def abort(self, rid: int) -> None:
-        """Drops a request, which gets no more deltas. An unknown id is ignored."""
+        """Drops a request, which gets no more deltas. Its id may be used again. An unknown id is ignored."""
 
     def step(self) -> list[Delta]:
         """Advances the live requests, of which there is at least one. An exception here ends the worker."""

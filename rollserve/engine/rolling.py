@@ -52,6 +52,7 @@ class RollingBatchEngine:
         first_logits_position = 0 if sampling.prompt_logprobs else len(prompt_ids) - 1
         sequence = Sequence(rid, list(prompt_ids), num_prompt_tokens, first_logits_position)
         sequence.adapter, sequence.cache_salt = request.adapter or self.own_adapter, request.cache_salt
+        sequence.media = request.media
         sampler = Sampler(sampling, prompt_ids[:num_prompt_tokens] if self.limits.continues_prompt else (), constraint)
         for token in prompt_ids[num_prompt_tokens:]:
             sampler.accept(token)

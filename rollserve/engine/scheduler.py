@@ -141,6 +141,7 @@ class Scheduler:
     def _advance(self, sequence: Sequence, most_tokens: int) -> Chunk:
         num_tokens = min(sequence.num_pending, most_tokens) if self._split_prompts else sequence.num_pending
         start, end = sequence.num_computed, sequence.num_computed + num_tokens
+        end = sequence.media.chunk_end(end) if sequence.media else end
         num_logits = max(0, end - sequence.next_logits_position)
         sequence.num_computed = end
         sequence.next_logits_position += num_logits

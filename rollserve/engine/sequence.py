@@ -1,6 +1,7 @@
 """A request as the scheduler sees it, and the chunk of it that a step computes."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from rollserve.engine.interface import LoadedAdapter
 
@@ -9,6 +10,19 @@ BLOCK_SIZE = 16  # tokens in a KV block; the native kernels are built around thi
 
 def blocks_for(num_tokens: int) -> int:
     return -(-num_tokens // BLOCK_SIZE)
+
+
+class Media(Protocol):
+    """What scheduling must know of a prompt's images and sounds."""
+
+    def salt(self, start: int, end: int) -> bytes:
+        """The digests of those that have tokens at these positions."""
+
+    def chunk_end(self, end: int) -> int:
+        """The first position from `end` on at which a chunk may end."""
+
+    def shift(self, position: int) -> int:
+        """What to add to a text token's position for RoPE."""
 
 
 @dataclass(slots=True, eq=False)
@@ -21,6 +35,7 @@ class Sequence:
     num_cached_tokens: int = 0  # prompt tokens found in the prefix cache
     arrival: int = 0  # its place in the order in which the scheduler was given sequences
     is_paused: bool = False  # Its next token cannot be chosen yet, so steps may leave it out.
+    media: Media | None = None
     block_table: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)  # a digest of the tokens up to the end of each full block
     adapter: LoadedAdapter | None = None
@@ -55,6 +70,10 @@ class Chunk:
     @property
     def token_ids(self) -> list[int]:
         return [*self.sequence.token_ids[self.start : self.end], *self.draft_ids]
+
+    @property
+    def rotary_shift(self) -> int:
+        return self.sequence.media.shift(self.start) if self.sequence.media else 0
 
     @property
     def decodes(self) -> bool:

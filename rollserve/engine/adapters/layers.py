@@ -12,7 +12,6 @@ from rollserve.errors import AdapterError
 T = TypeVar("T")
 
 _WRAPPERS = ("model", "language_model", "text_model")  # These come and go with the class that holds the layers.
-_TOWERS = re.compile(r"(^|\.)(vision_tower|vision_model|visual|multi_modal_projector|connector)\.")
 _BLOCK = re.compile(r"\.(\d+)\.")
 
 
@@ -43,21 +42,22 @@ class BaseLayers:
     prefix: str = ""  # transformers' base_model_prefix
 
     def finder(self, named: Mapping[str, T]) -> Callable[[str], T | None]:
-        """Looks a name up regardless of the wrappers that it begins with."""
-        wrappers = re.compile(rf"^(({'|'.join(map(re.escape, (*_WRAPPERS, self.prefix)))})\.)*")
+        """Looks a name up regardless of its wrappers. transformers 5 has dropped one from inside a vision tower."""
+        leading = "|".join(map(re.escape, (*_WRAPPERS, self.prefix)))
+        wrappers = re.compile(rf"^(({leading})\.)*|(?<=vision_tower\.)vision_model\.")
         bare = {wrappers.sub("", name): value for name, value in named.items()}
         return lambda name: named.get(name) or bare.get(wrappers.sub("", name))
 
     def fit(self, lora: Lora) -> Lora:
         """Returns the adapter with the base's own names for the layers. Raises AdapterError if it does not fit."""
         find, changes = self.finder({name: name for name in self.layers}), {}
-        made_for = lora.config.base_model_name_or_path
+        in_tower, made_for = lora.tower_changes, lora.config.base_model_name_or_path
         remedy = f"It was made for {made_for}; serve it on that base." if made_for else "Serve it on its own base."
         for given, change in lora.changes.items():
             if name := find(given):
                 self._check(name, change, remedy)
                 changes[name] = change
-            elif not _TOWERS.search(given):  # Text never passes through a tower.
+            elif given not in in_tower:
                 raise AdapterError(f"It changes {given}, and this model has no such layer that can change. {remedy}")
         if not changes:
             raise AdapterError(f"It changes no layer of the text model. {remedy}")
@@ -65,7 +65,8 @@ class BaseLayers:
         own, wanted = _num_blocks(adapted), _num_blocks(self._like(adapted))
         if lora.config.reaches_every_block and own < wanted:
             raise AdapterError(f"It has weights for {own} blocks, and this model has {wanted}. {remedy}")
-        return replace(lora, changes=changes | self._through_ties(changes))
+        lacks_tower = any(find(given) is None for given in in_tower)
+        return replace(lora, changes=changes | self._through_ties(changes), is_for_text_only=lacks_tower)
 
     def _check(self, name: str, change: Change, remedy: str) -> None:
         layer = self.layers[name]

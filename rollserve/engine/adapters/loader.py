@@ -43,9 +43,10 @@ class LoraLoader(ABC):
     def load(self, adapter: Adapter) -> LoadedAdapter:
         """An id stands for one set of weights, so files that have changed since registration are refused."""
         _require_unchanged(adapter)
-        weights, num_bytes = self._pack(adapter, self.rules.open(Path(adapter.folder)))
+        lora = self.rules.open(Path(adapter.folder))
+        weights, num_bytes = self._pack(adapter, lora)
         _require_unchanged(adapter)
-        return LoadedAdapter(adapter.id, weights, num_bytes)
+        return LoadedAdapter(adapter.id, weights, num_bytes, lora.is_for_text_only or bool(lora.tower_changes))
 
     def install(self, loaded: LoadedAdapter) -> None:  # noqa: B027
         """Most engines need nothing beyond the request's own reference."""

@@ -24,6 +24,7 @@ _FIELDS = {  # by the end of a tensor's name; the first that matches counts
     "weight": "weight",
     "bias": "bias",
 }
+_TOWERS = re.compile(r"(^|\.)(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|connector)\.")
 _TENSOR = re.compile(rf"(?:base_model\.model\.)?(.+?)\.({'|'.join(map(re.escape, _FIELDS))})")
 _SAVE_AGAIN = "Save the adapter again, or copy its files again."
 
@@ -62,6 +63,12 @@ class Change:
 class Lora:
     config: LoraConfig
     changes: dict[str, Change]  # by the name of the layer
+    is_for_text_only: bool = False  # Its changes to a tower have been left out.
+
+    @property
+    def tower_changes(self) -> dict[str, Change]:
+        """Those of an encoder of images or sounds, which text never passes through."""
+        return {name: change for name, change in self.changes.items() if _TOWERS.search(name)}
 
     @property
     def rank(self) -> int:

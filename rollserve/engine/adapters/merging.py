@@ -1,6 +1,6 @@
 """A checkpoint's weights with an adapter merged into them. A tensor is computed when it is read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -21,10 +21,14 @@ def merge(weights: Weights, base: BaseLayers, lora: Lora) -> Weights:
     """`lora` has been fitted to `base`. Changed tensors become float32, so that no part of the adapter is lost."""
     if weights.tensors is None:
         return replace(weights, is_renamed=True)
-    stored, changes = weights.tensors, dict(lora.changes)
-    find, tensors = base.finder({name: name for name in stored}), dict(stored)
-    if unties(base, lora):
-        changes = {base.embedding: Change(), base.head: Change()} | changes
+    untied = {base.embedding: Change(), base.head: Change()} if unties(base, lora) else {}
+    tensors = {**weights.tensors, **merged_tensors(weights.tensors, base, untied | lora.changes)}
+    return replace(weights.with_tensors(tensors), files=["merged.safetensors"], is_renamed=True)
+
+
+def merged_tensors(stored: Mapping[str, Tensor], base: BaseLayers, changes: Mapping[str, Change]) -> dict[str, Tensor]:
+    """The tensors that the changes replace or add."""
+    find, tensors = base.finder({name: name for name in stored}), dict[str, Tensor]()
     for name, change in changes.items():
         layer = base.layers[name]
         weight_name, bias_name = (find(f"{name}.{part}") or f"{name}.{part}" for part in ("weight", "bias"))
@@ -45,7 +49,7 @@ def merge(weights: Weights, base: BaseLayers, lora: Lora) -> Weights:
         if change.bias or change.lora_bias:
             shape = layer.outputs_and_inputs[:1]
             tensors[bias_name] = Plain(bias_name, "F32", shape, partial(_bias, change, layer, bias))
-    return replace(weights.with_tensors(tensors), files=["merged.safetensors"], is_renamed=True)
+    return tensors
 
 
 def _transposed(read: Callable[[], Floats]) -> Floats:

@@ -2,14 +2,17 @@
 
 import inspect
 import logging
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, PretrainedConfig, PreTrainedModel
 
+from rollserve.engine.media import StepMedia, step_media
 from rollserve.engine.runners.adapter_hooks import TRIAL_LOGITS, TRIAL_TOKENS, AdapterHooks
 from rollserve.engine.runners.base import AdapterPacking, Runner, UnsupportedModelError
+from rollserve.engine.runners.media_hooks import with_media
 from rollserve.engine.runners.paged_attention import Batch, PagedBatch, PagedCache, paged_attention
 from rollserve.engine.runners.pretrained import describe
 from rollserve.engine.sampler import Floats
@@ -82,13 +85,20 @@ class HookedModel:
             raise UnsupportedModelError("the model keeps its sliding window from the attention hook")
         return logits if self._selects_logits else logits[index]
 
-    def run(self, cache: PagedCache, chunks: list[Chunk]) -> Tensor:
-        """Computes the chunks' logits with torch's attention."""
+    def run(
+        self, cache: PagedCache, chunks: list[Chunk], resolve: Callable[[Tensor], Tensor] = lambda ids: ids
+    ) -> Tensor:
+        """Computes the chunks' logits with torch's attention. `resolve` replaces placeholders among the token ids."""
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
         positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
-        rows = logit_rows(chunks)
-        inputs = (torch.tensor(numbers, device=self.device) for numbers in (token_ids, positions, rows or [0]))
-        return self(PagedBatch(cache, chunks, self.device), *inputs)[: len(rows)]
+        rows, media = logit_rows(chunks), step_media(chunks)
+        ids, *inputs = (torch.tensor(numbers, device=self.device) for numbers in (token_ids, positions, rows or [0]))
+        batch = PagedBatch(cache, chunks, self.device, media and media.visible_ends)
+        with self.given(media):
+            return self(batch, resolve(ids), *inputs)[: len(rows)]
+
+    def given(self, media: StepMedia | None) -> AbstractContextManager[None]:
+        return with_media(self._model, media)
 
     def prepare_for_adapters(self) -> AdapterPacking:
         trial = Chunk(Sequence(0, [0] * TRIAL_TOKENS, TRIAL_TOKENS, 0, block_table=[0]), 0, TRIAL_TOKENS, TRIAL_LOGITS)

@@ -83,12 +83,14 @@ class _Span:
     rows: slice  # of the packed batch
     start: int
     slots: Tensor  # of every token up to the chunk's end
+    ends: Tensor  # of the positions that each token sees
 
 
 class PagedBatch(Batch):
     """Runs torch's attention, a chunk at a time."""
 
-    def __init__(self, cache: PagedCache, chunks: list[Chunk], device: torch.device) -> None:
+    def __init__(self, cache: PagedCache, chunks: list[Chunk], device: torch.device, ends: Any = None) -> None:
+        """`ends` is an array with those of all the tokens, if any of them sees beyond itself."""
         super().__init__()
         self._cache = cache
         self._spans: list[_Span] = []
@@ -96,8 +98,9 @@ class PagedBatch(Batch):
         for chunk in chunks:
             blocks = torch.tensor(chunk.sequence.block_table[: blocks_for(chunk.end)])
             slots = (blocks[:, None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE)).flatten()[: chunk.end]
-            self._spans.append(_Span(slice(row, row + chunk.end - chunk.start), chunk.start, slots.to(device)))
-            row += chunk.end - chunk.start
+            rows = slice(row, row := row + chunk.end - chunk.start)
+            own = torch.arange(chunk.start, chunk.end) + 1 if ends is None else torch.from_numpy(ends[rows])
+            self._spans.append(_Span(rows, chunk.start, slots.to(device), own))
         self._new_slots = torch.cat([span.slots[span.start :] for span in self._spans])
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, variant: Variant) -> Tensor:
@@ -106,7 +109,7 @@ class PagedBatch(Batch):
         for span in self._spans:
             first = max(0, span.start + 1 - variant.window) if variant.window else 0
             keys, values = self._cache.read(layer, span.slots[first:])
-            visible = _visibility(span.start - first, keys.shape[1], variant.window, queries.device)
+            visible = _visibility(span.start - first, span.ends - first, variant.window, queries.device)
             outputs.append(_attend(queries[span.rows].transpose(0, 1), keys, values, visible, variant))
         return torch.cat(outputs, dim=1).transpose(0, 1).contiguous()
 
@@ -134,12 +137,12 @@ def paged_attention(
     return paged_batch.attend(layer, queries, keys, values, variant).unsqueeze(0), None
 
 
-def _visibility(start: int, end: int, window: int | None, device: torch.device) -> Tensor | None:
-    """The [query, key] mask for queries `start` to `end`. A lone query sees every key, and gets None."""
-    if end - start == 1:
+def _visibility(start: int, ends: Tensor, window: int | None, device: torch.device) -> Tensor | None:
+    """The [query, key] mask for the queries from `start` on. A lone query sees every key, and gets None."""
+    if len(ends) == 1:
         return None
-    distance = torch.arange(start, end, device=device)[:, None] - torch.arange(end, device=device)
-    return (distance >= 0) & (distance < (window or end))
+    keys = torch.arange(start + len(ends), device=device)
+    return (keys < ends.to(device)[:, None]) & (keys[start:, None] - keys < (window or len(keys)))
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, variant: Variant) -> Tensor:

@@ -43,7 +43,7 @@ class ModelDrafter:
             drafted = range(last.num_prompt_tokens, limit)
             num_valid = next((index for index in drafted if last.token_ids[index] != token_ids[index]), limit)
         shadow = replace(sequence, token_ids=token_ids.copy(), num_prompt_tokens=len(token_ids), num_computed=num_valid)
-        shadow.adapter = None
+        shadow.adapter = shadow.media = None
         self._shadows[sequence] = shadow
         return shadow
 

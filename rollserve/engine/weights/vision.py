@@ -8,7 +8,7 @@ from rollserve.engine.weights.files import Weights
 # Given only text, each of these computes just what its text model does. PaliGemma, for one, does not.
 _WRAPPERS = {
     *("gemma3", "idefics2", "idefics3", "internvl", "llava", "llava_next", "llava_onevision", "mistral3", "smolvlm"),
-    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "vipllava"),
+    *("qwen2_vl", "qwen2_5_vl", "qwen2_audio", "qwen3_vl", "vipllava"),
 }
 # These give a token three positions, which are all the same in a text.
 _WITH_ONE_POSITION = {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2", "qwen3_vl_text": "qwen3"}

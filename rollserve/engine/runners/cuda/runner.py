@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rollserve.engine.adapters.lora import Lora
+from rollserve.engine.media import has_vectors, step_media
 from rollserve.engine.runners.adapter_hooks import HookedAdapter
 from rollserve.engine.runners.base import AdapterPacking, DeviceRunner, UnsupportedModelError
 from rollserve.engine.runners.cuda import trial
@@ -109,7 +110,8 @@ class CudaRunner(DeviceRunner):
     def start(self, chunks: list[Chunk]) -> None:
         self._logits = torch.empty(0)  # The last step's may be large.
         adapters = (chunk.sequence.adapter.weights for chunk in chunks if chunk.sequence.adapter)
-        if not self.uses_kernels or not all(isinstance(adapter, FusedAdapter) for adapter in adapters):
+        needs_hooks = any(map(has_vectors, chunks)) or not all(isinstance(each, FusedAdapter) for each in adapters)
+        if needs_hooks or not self.uses_kernels:
             self._logits = self._run_hooked(chunks)
             return
         layout = Layout(chunks, self._split_budget)
@@ -154,9 +156,11 @@ class CudaRunner(DeviceRunner):
 
     def _run_hooked(self, chunks: list[Chunk]) -> Tensor:
         with self._model.adapted_for(chunks):
-            if not self.uses_kernels:
-                return self._model.run(self._cache, chunks)
-            return self._compute(self._cache, self._upload(Layout(chunks, self._split_budget)), may_fuse=False)
+            media = step_media(chunks)
+            if not self.uses_kernels or (media and media.visible_ends is not None):  # The kernels are causal.
+                return self._model.run(self._cache, chunks, self._sampler.resolve)
+            with self._model.given(media):
+                return self._compute(self._cache, self._upload(Layout(chunks, self._split_budget)), may_fuse=False)
 
     def _graph_shapes(self) -> list[Shape]:
         shapes = graph_shapes(self._max_sequences, self._max_prefill_tokens, self._split_budget)

@@ -122,7 +122,8 @@ class Layout:
     def _add_tokens(self, chunk: Chunk) -> None:
         table, positions = chunk.sequence.block_table, range(chunk.start, chunk.end)
         self._token_ids.fromlist(chunk.token_ids)
-        self._positions.extend(positions)
+        shift = chunk.rotary_shift
+        self._positions.extend(range(chunk.start + shift, chunk.end + shift))
         self._slots.fromlist([table[each // BLOCK_SIZE] * BLOCK_SIZE + each % BLOCK_SIZE for each in positions])
         self._tables.fromlist(table[: blocks_for(chunk.end)])
 

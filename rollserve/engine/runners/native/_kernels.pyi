@@ -34,8 +34,12 @@ class Decoder:
         logits: NDArray[np.float32],
         adapters: tuple[Adapter | None, ...] = (),
         /,
+        *media: NDArray[np.generic] | int,
     ) -> None:
-        """Runs one step without the GIL. Each row of `chunks` is a Chunk of csrc/decoder.h, and may have an adapter."""
+        """Runs one step without the GIL. Each row of `chunks` is a Chunk of csrc/decoder.h, and may have an adapter.
+
+        `media` are the fields of that file's Media.
+        """
 
 class Adapter:
     def __new__(cls, decoder: Decoder, packed: PackedAdapter, /) -> Adapter: ...

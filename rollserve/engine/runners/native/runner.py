@@ -3,12 +3,14 @@
 import functools
 import importlib.util
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from transformers import PretrainedConfig
 
 from rollserve.engine.adapters.lora import Lora
+from rollserve.engine.media import step_media
 from rollserve.engine.precision import EXACT, Precision
 from rollserve.engine.runners.architecture import Architecture, describe
 from rollserve.engine.runners.base import AdapterPacking, Runner, UnsupportedModelError
@@ -68,6 +70,8 @@ class NativeRunner(Runner):
         self.default_prefill_tokens = speed * min(144, max(48, 24 * num_threads))
         self.busy_prefill_tokens = speed * 32
         self.vocab_size = architecture.vocab_size
+        # Gemma scales only the embeddings of tokens, and the other families whatever the first layer is given.
+        self._vector_scale = 1 if config.model_type.startswith("gemma") else architecture.embedding_scale
         self.bytes_per_token = (
             len(weights.layers) * architecture.num_kv_heads * arithmetic.bytes_per_head(architecture.head_dim)
         )
@@ -101,5 +105,16 @@ class NativeRunner(Runner):
             self._logits = np.empty((num_logits, self.vocab_size), np.float32)
         inputs = np.array(descriptors, np.int32), np.array(token_ids, np.int32), np.array(block_tables, np.int32)
         adapters = tuple(chunk.sequence.adapter.weights if chunk.sequence.adapter else None for chunk in chunks)
-        self._decoder.forward(*inputs, self._cache, self._logits, adapters if any(adapters) else ())
+        self._decoder.forward(
+            *inputs, self._cache, self._logits, adapters if any(adapters) else (), *self._media(chunks)
+        )
         return self._logits[:num_logits]
+
+    def _media(self, chunks: list[Chunk]) -> list[Any]:
+        if (media := step_media(chunks)) is None:
+            return []
+        indices = np.full(sum(chunk.end - chunk.start for chunk in chunks), -1, np.int32)
+        indices[media.rows] = np.arange(len(media.rows))
+        others = (indices[:0] if each is None else each for each in (media.rotary_positions, media.visible_ends))
+        media.vectors[:, 0] *= self._vector_scale
+        return [indices, media.vectors, *others, media.vectors.shape[1]]

@@ -157,7 +157,8 @@ typedef struct {
 
 INLINE Seen seen_by(const Attention *a, const Queries *sequence, int first_row, int num_rows) {
     const int first_end = sequence->position_offset + first_row / a->heads_per_token + 1;
-    const int last_end = sequence->position_offset + (first_row + num_rows - 1) / a->heads_per_token + 1;
+    const int last = (first_row + num_rows - 1) / a->heads_per_token;
+    const int last_end = a->visible_ends ? a->visible_ends[last] : sequence->position_offset + last + 1;
     return (Seen){MAX(0, first_end - a->window), last_end};
 }
 

@@ -4,16 +4,32 @@
 
 enum { ROW_SLACK = 16 }; /* keeps rows off each other's cache sets */
 
+static const float *media_vector(const Step *step, int row, int layer) {
+    const Media *media = &step->batch->media;
+    if (!media->vector_indices || media->vector_indices[row] < 0) return NULL;
+    return media->vectors + ((size_t)media->vector_indices[row] * media->depth + layer) * step->decoder->hidden_size;
+}
+
+static void add_media_row(const Step *step, int row) {
+    const float *vector = media_vector(step, row, step->layer);
+    float *hidden = row_of(step->hidden, row);
+    for (int i = 0; vector && i < step->decoder->hidden_size; i++) hidden[i] += vector[i];
+}
+
 static void embed_row(const Step *step, int row) {
     const Decoder *d = step->decoder;
     float *hidden = row_of(step->hidden, row), *rotation = row_of(step->rotation, row);
     embed_token(d, step->adapters[row], step->batch->token_ids[row], hidden);
     for (int i = 0; i < d->embedding.num_inputs; i++)
         hidden[i] = i < d->hidden_size ? hidden[i] * d->embedding_scale : 0;
+    const Media *media = &step->batch->media;
+    const float *vector = media_vector(step, row, 0);
+    if (vector) memcpy(hidden, vector, d->hidden_size * sizeof(float));
     const int half = d->num_frequencies;
+    const int32_t *positions = media->rotary_positions ? media->rotary_positions + (size_t)row * half : NULL;
     for (int r = 0; r < d->num_rotaries; r++, rotation += 2 * half)
         for (int i = 0; i < half; i++) {
-            float angle = (float)step->tokens[row].position * d->frequencies[r * half + i];
+            float angle = (float)(positions ? positions[i] : step->tokens[row].position) * d->frequencies[r * half + i];
             rotation[i] = cosf(angle) * d->rotary_scales[r];
             rotation[half + i] = sinf(angle) * d->rotary_scales[r];
         }
@@ -80,6 +96,7 @@ static void attention_task(const void *context, int index) {
         .in_bfloat16 = d->attends_in_bfloat16,
         .heads_per_token = heads_per_token,
         .head_dim = d->head_dim,
+        .visible_ends = step->batch->media.visible_ends,
         .window = d->layers[step->layer].window,
         .scale = d->attention_scale,
         .cap = d->attention_cap,
@@ -166,6 +183,7 @@ static void run_layer(Step *step) {
     const bool is_last = step->layer == d->num_layers - 1;
     const Matrices qkv = {layer->qkv, 3}, output = {&layer->attention_output, 1};
     const Matrices mlp = {layer->is_routed ? &layer->router : layer->gates, 1};
+    if (step->layer > 0 && step->layer < step->batch->media.depth) for_each_row(step, add_media_row);
     apply_linear(step, (Linear){step->hidden, layer->attention_norm, qkv, output, STORE, step->qkv});
     for_each_row(step, place_row);
     pool_run(d->pool, attention_task, step, step->num_groups * d->num_kv_heads);

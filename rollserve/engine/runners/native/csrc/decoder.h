@@ -75,7 +75,17 @@ typedef struct {
     int32_t table_offset; /* of its block table in Batch.block_tables */
 } Chunk;
 
+/* What images and sounds change in a step. Each array may be NULL. */
 typedef struct {
+    const int32_t *vector_indices;   /* [token]: which vectors it has, or -1 */
+    const float *vectors;            /* [index][depth][hidden_size] */
+    const int32_t *rotary_positions; /* [token][num_frequencies] */
+    const int32_t *visible_ends;     /* [token]: the end of the positions that it sees, within its chunk */
+    int depth; /* A token's first vector replaces its embedding, and each other one adds to that layer's input. */
+} Media;
+
+typedef struct {
+    Media media;
     const Chunk *chunks;
     const Adapter *const *adapters; /* for each chunk, its adapter or NULL; or NULL */
     const int32_t *token_ids, *block_tables;

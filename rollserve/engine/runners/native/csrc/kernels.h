@@ -94,6 +94,7 @@ typedef struct {
     int heads_per_token, head_dim;
     int window; /* a token sees this many tokens, itself included */
     float scale, cap; /* of the scores; the cap is as in Product */
+    const int32_t *visible_ends; /* for each token of the batch, or NULL if none sees beyond itself */
 } Attention;
 
 typedef struct {

@@ -106,7 +106,7 @@ static bool all_below(const Py_buffer *indices, size_t limit) {
     return true;
 }
 
-enum { CHUNKS, TOKEN_IDS, BLOCK_TABLES, CACHE, LOGITS, NUM_BUFFERS };
+enum { CHUNKS, TOKEN_IDS, BLOCK_TABLES, CACHE, LOGITS, INDICES, VECTORS, POSITIONS, ENDS, NUM_BUFFERS };
 
 static bool read_batch(const Decoder *d, const Py_buffer *buffers, Batch *batch) {
     *batch = (Batch){
@@ -134,16 +134,39 @@ static bool read_batch(const Decoder *d, const Py_buffer *buffers, Batch *batch)
            require(buffers[LOGITS].len / sizeof(float) >= batch->num_logits * vocab_size, "room for the logits");
 }
 
+static bool read_media(const Decoder *d, const Py_buffer *buffers, int depth, Batch *batch) {
+    const void *given[NUM_BUFFERS];
+    for (int i = INDICES; i < NUM_BUFFERS; i++) given[i] = buffers[i].len ? buffers[i].buf : NULL;
+    const Media media = batch->media = (Media){given[INDICES], given[VECTORS], given[POSITIONS], given[ENDS], depth};
+    const Py_ssize_t bytes = buffers[TOKEN_IDS].len;
+    const Py_ssize_t num_vectors = depth > 0 ? buffers[VECTORS].len / sizeof(float) / d->hidden_size / depth : 0;
+    bool valid = (!media.vector_indices || buffers[INDICES].len == bytes) &&
+                 (!media.rotary_positions || buffers[POSITIONS].len == bytes * d->num_frequencies) &&
+                 (!media.visible_ends || buffers[ENDS].len == bytes);
+    for (int c = 0, row = 0; c < batch->num_chunks; c++) {
+        const int start = batch->chunks[c].first_position, end = start + batch->chunks[c].num_tokens;
+        for (int position = start, seen = 0; valid && position < end; position++, row++) {
+            const int visible = media.visible_ends ? media.visible_ends[row] : position + 1;
+            valid = visible >= MAX(seen, position + 1) && visible <= end &&
+                    (!media.vector_indices || media.vector_indices[row] < num_vectors);
+            seen = visible;
+        }
+    }
+    return require(valid, "media that fit their tokens");
+}
+
 static PyObject *forward(PyObject *object, PyObject *args) {
     DecoderObject *self = (DecoderObject *)object;
-    Py_buffer b[NUM_BUFFERS];
+    Py_buffer b[NUM_BUFFERS] = {{0}};
     PyObject *tuple = NULL;
-    if (!PyArg_ParseTuple(args, "y*y*y*w*w*|O!", &b[CHUNKS], &b[TOKEN_IDS], &b[BLOCK_TABLES], &b[CACHE], &b[LOGITS],
-                          &PyTuple_Type, &tuple))
+    int depth = 0;
+    if (!PyArg_ParseTuple(args, "y*y*y*w*w*|O!y*y*y*y*i", &b[CHUNKS], &b[TOKEN_IDS], &b[BLOCK_TABLES], &b[CACHE],
+                          &b[LOGITS], &PyTuple_Type, &tuple, &b[INDICES], &b[VECTORS], &b[POSITIONS], &b[ENDS], &depth))
         return NULL;
     Batch batch;
     const Adapter **adapters = NULL;
     bool ok = require(!self->busy, "one caller at a time") && read_batch(&self->decoder, b, &batch) &&
+              read_media(&self->decoder, b, depth, &batch) &&
               read_adapters(&self->decoder, tuple, batch.num_chunks, &adapters);
     if (ok) {
         batch.adapters = adapters;
