@@ -28,7 +28,8 @@ from rollserve.protocol import FrameReader, Generation, Invocation, Invoke, Toke
 from rollserve.sampling import Sampling
 from rollserve.worker.text.output import Output
 from rollserve.worker.text.prompts import Prompts
-from rollserve.worker.text.tools import HERMES, CallParser
+from rollserve.worker.text.replies.formats import HERMES
+from rollserve.worker.text.replies.parser import Expectation, ReplyParser
 from rollserve.worker.text.vocabulary import Vocabulary
 
 MODEL = ModelConfig("model", None, None, ModelSettings())
@@ -42,7 +43,7 @@ def request(body):
 
 def tool_call(num_tokens):
     def run():
-        parser = CallParser(HERMES, frozenset(), is_forced=False, max_calls=None)
+        parser = ReplyParser(Expectation(calls=HERMES))
         return [*map(parser.feed, ['<tool_call>{"name": "f", "arguments": {"a": [', *['"a",'] * num_tokens, "0]}}"])]
 
     return run

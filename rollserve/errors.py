@@ -24,6 +24,10 @@ class InvalidRequestError(RequestError):
     status = 400
 
 
+class EmptyInputError(InvalidRequestError):
+    """TEI has a status of its own for this."""
+
+
 class UnknownAdapterError(InvalidRequestError):
     """An inference names an adapter that is not registered."""
 

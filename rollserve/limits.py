@@ -12,6 +12,7 @@ MAX_INPUTS = 1 << 17  # records in a batch, or items in a pipeline's `inputs`
 MAX_FORM_FIELDS = 1 << 17
 MAX_RESPONSE_BYTES = 1 << 30  # that a handler returns in one piece
 MAX_EMBEDDING_INPUTS = 2048  # OpenAI's limit
+MAX_RANKED_TEXTS = 10_000  # Cohere's limit
 
 # Generation
 MAX_CANDIDATES = 128  # n, best_of, num_return_sequences, num_beams
@@ -57,6 +58,8 @@ MAX_IMAGE_PIXELS = 120_000_000
 MAX_IMAGE_ASPECT = 500  # Models scale the shorter side up to a fixed size.
 MAX_AUDIO_SECONDS = 3 * 3600
 MAX_AUDIO_SAMPLES = 1 << 30  # over all channels: three hours of stereo at 48 kHz
+MAX_FETCHED_MEDIA_BYTES = 1 << 26  # from all the URLs of one chat
+MAX_MEDIA_FETCH_S = 10  # likewise
 MAX_ARRAYS = 4096  # in one .npz or NDList
 MAX_LISTED_ELEMENTS = 1 << 24  # of an array that a pipeline takes as Python lists
 MAX_DECODED_BYTES = 1 << 30  # all of a request's images, sounds or arrays

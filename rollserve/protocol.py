@@ -61,12 +61,23 @@ class Load(_Message):
     finds_adapters: bool = True  # A model's later workers are told of its adapters instead.
 
 
+class Media(msgspec.Struct, frozen=True, omit_defaults=True):
+    """An image or a sound in a chat. A worker fetches the URL, if its settings allow that."""
+
+    kind: Literal["image", "audio"]
+    data: bytes = b""
+    url: str = ""
+
+
 class Chat(msgspec.Struct, frozen=True, omit_defaults=True):
     messages: list[dict[str, Any]]
     functions: list[dict[str, Any]] = []  # the tools that may be called
     is_call_forced: bool = False
     allows_parallel_calls: bool = True
     template_options: dict[str, Any] = {}  # keywords of apply_chat_template
+    streams_arguments: bool = False  # of tool calls, even without option.tool_call_parser
+    reasoning_budget: int | None = None  # the most tokens of reasoning
+    media: list[Media] = []  # in the order of their parts. Only a message with such a part has a list as its content.
 
 
 class Grammar(msgspec.Struct, frozen=True):
@@ -93,7 +104,7 @@ class Generation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_length: int = 0
     echo: bool = False  # send the prompt's tokens back
     grammar: Grammar | None = None
-    only_tokenize: bool = False  # report the prompt's spans, and generate nothing
+    only_tokenize: bool = False  # report the prompt's spans, or a chat's length, and generate nothing
     resumed: list[int] | None = None  # the tokens sent by a crashed worker, if it had reported the prompt
     adapter: str = ""  # as the body names it
     model: str = ""  # OpenAI's field, which may name an adapter too
@@ -124,12 +135,60 @@ class Generate(_Message):
         return self.id - self.index
 
 
-EMBED = "rollserve:embed"  # an Invocation.function: JSON with "inputs" and "parameters" in, Embeddings out
+# Values of Invocation.function, with which the front-end calls a built-in pipeline for one of its own routes:
+EMBED = "rollserve:embed"  # JSON with "inputs" and "parameters" in, Embeddings out
+RANK = "rollserve:rank"  # likewise for pairs of texts, with Scores out
+TRANSCRIBE = "rollserve:transcribe"  # a Transcription in, and a stream of Passages out
 
 
 class Embeddings(msgspec.Struct):
     vectors: list[bytes]  # of little-endian float32
     num_tokens: int
+
+
+class Scores(msgspec.Struct):
+    scores: list[float]
+    num_tokens: int
+
+
+class Transcription(msgspec.Struct, kw_only=True):
+    sound: bytes
+    language: str | None
+    prompt: str
+    temperature: float
+    seed: int | None
+    has_times: bool
+    has_words: bool
+
+
+class Word(msgspec.Struct):
+    word: str
+    start: float
+    end: float
+
+
+class Segment(msgspec.Struct, kw_only=True):
+    """These are OpenAI's fields. Times are in seconds."""
+
+    seek: int
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+class Passage(msgspec.Struct, kw_only=True):
+    """What was said in one window of a sound."""
+
+    language: str
+    duration: float  # of the whole sound
+    next_sample: int  # where the next window begins
+    segments: list[Segment]
+    words: list[Word]
 
 
 class Invocation(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -140,6 +199,12 @@ class Invocation(msgspec.Struct, frozen=True, omit_defaults=True):
     query: list[tuple[str, str]] = []
     request_id: str = ""
     function: str | None = None  # a custom handler's function to call instead of the default
+    resumed: bytes = b""  # the last piece that a crashed worker sent for a built-in call
+
+    @property
+    def is_built_in(self) -> bool:
+        """Such a call has no side effects."""
+        return self.function in (EMBED, RANK, TRANSCRIBE)
 
     def header(self, name: str) -> str | None:
         return next((value for key, value in self.headers.items() if key.lower() == name.lower()), None)
@@ -196,6 +261,7 @@ class Ready(_Message):
     max_prompt_tokens: int | None = None
     max_total_tokens: int | None = None
     generation_defaults: dict[str, Any] = {}
+    facts: dict[str, Any] = {}  # the fields of TEI's /info that only the worker knows
     adapters: list[Adapter] = []  # that the worker has found, and that are not registered yet
 
 
@@ -226,9 +292,12 @@ class PromptReport(msgspec.Struct, omit_defaults=True):
     spans: list[tuple[int, int, int]] = []  # with `only_tokenize`: each token's id, start and end in the text
 
 
-class ToolCall(msgspec.Struct, frozen=True):
-    name: str
-    arguments: str  # JSON
+class ReplyPart(msgspec.Struct, array_like=True, omit_defaults=True):
+    """A piece of a reply. It continues the piece before it if that is of the same kind, unless it has a name."""
+
+    kind: Literal["text", "reasoning", "call"]
+    text: str  # of a call, its arguments in JSON
+    name: str = ""  # the function of a call that begins here
 
 
 class Update(_Message):
@@ -236,9 +305,9 @@ class Update(_Message):
     tokens: list[Token] = []
     prompt: PromptReport | None = None  # in a request's first update
     finish: FinishReason | None = None
-    # If tools may be called, the text is split into content and calls.
-    content: str | None = None
-    calls: list[ToolCall] = []
+    stop: str = ""  # the stop string that ended it
+    parts: list[ReplyPart] | None = None  # the tokens' text, if it may have reasoning or tool calls
+    num_reasoning_tokens: int = 0
 
     @property
     def is_terminal(self) -> bool:

@@ -39,10 +39,11 @@ from rollserve.sources.archives import unpack
 from rollserve.sources.fetch import fetch_file
 from rollserve.worker.services.predictions import Predictions
 from rollserve.worker.text.grammars import Grammars, Matcher
+from rollserve.worker.text.replies.formats import HERMES
 from rollserve.worker.text.stops import safe_length
-from rollserve.worker.text.tools import HERMES, CallParser
 from tests.support.mocks import tar_gz, web_server
 from tests.support.models import SMOLLM, download
+from tests.support.replies import read_reply
 
 MB = 1 << 20
 MODEL = ModelConfig("model", None, None, ModelSettings())
@@ -382,9 +383,7 @@ def test_a_script_from_the_web_is_limited():
 
 
 def read_call(opening, piece, count, closing):
-    parser = CallParser(HERMES, frozenset(), is_forced=False, max_calls=None)
-    results = [*map(parser.feed, [opening, *[piece] * count, closing]), parser.feed("", is_last=True)]
-    return sum(len(content) + sum(len(call.arguments) for call in calls) for content, calls in results)
+    return sum(len(part.text) for part in read_reply([opening, *[piece] * count, closing], calls=HERMES).parts)
 
 
 def hold_back_stops():

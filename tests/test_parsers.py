@@ -45,8 +45,9 @@ from rollserve.protocol import (
     Update,
     frame,
 )
+from rollserve.worker.text.replies.formats import HERMES, LLAMA3, MISTRAL, PLAIN
 from rollserve.worker.text.stops import safe_length
-from rollserve.worker.text.tools import HERMES, LLAMA3, MISTRAL, PLAIN, CallParser
+from tests.support.replies import read_reply
 
 NUM_EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", 0))
 fuzzed = settings(max_examples=NUM_EXAMPLES or 60, derandomize=not NUM_EXAMPLES)
@@ -242,9 +243,10 @@ WRITERS = {
 
 def read_calls(convention, pieces):
     is_forced = convention is PLAIN
-    parser = CallParser(convention, frozenset("f"), is_forced=is_forced, max_calls=1 if is_forced else None)
-    results = [*map(parser.feed, pieces), parser.feed("", is_last=True)]
-    return "".join(content for content, _ in results), [call for _, calls in results for call in calls]
+    reply = read_reply(
+        pieces, calls=convention, schemas={"f": None}, is_call_forced=is_forced, max_calls=1 if is_forced else None
+    )
+    return reply.text, reply.calls
 
 
 @fuzzed
@@ -252,7 +254,7 @@ def read_calls(convention, pieces):
 def test_calls_are_read_as_written(convention, arguments, size):
     text = "".join(WRITERS[convention](json.dumps(each, ensure_ascii=False)) for each in arguments)
     content, calls = read_calls(convention, cut(text, size))
-    assert (content, [json.loads(call.arguments) for call in calls]) == ("", arguments)
+    assert (content, [json.loads(call.text) for call in calls]) == ("", arguments)
 
 
 @fuzzed
@@ -267,7 +269,7 @@ def test_any_text_reads_the_same_however_it_is_cut_and_none_is_lost(convention, 
 @pytest.mark.parametrize("arguments", ['{"a": NaN}', '{"a": 1e999}', "{a: 1}"])
 def test_a_call_that_is_not_json_is_content_and_the_next_is_still_read(arguments):
     content, calls = read_calls(HERMES, [WRITERS[HERMES](arguments), WRITERS[HERMES]("{}")])
-    assert (content, [call.arguments for call in calls]) == (WRITERS[HERMES](arguments).rstrip(), ["{}"])
+    assert (content, [call.text for call in calls]) == (WRITERS[HERMES](arguments).rstrip(), ["{}"])
 
 
 @fuzzed

@@ -49,11 +49,7 @@ def _images(items: list[Any]) -> list[Any]:
     if all(isinstance(item, np.ndarray) for item in items):
         return items
     pictures = [item if hasattr(item, "getpixel") else open_image(_bytes(item)) for item in items]
-    check_decoded_size(sum(picture.width * picture.height for picture in pictures) * _BYTES_PER_PIXEL)
-    if any(max(picture.size) > limits.MAX_IMAGE_ASPECT * min(picture.size) for picture in pictures):
-        raise InvalidRequestError(
-            f"An image's sides differ by more than the limit of {limits.MAX_IMAGE_ASPECT} times. Crop it."
-        )
+    check_images(pictures)
     return [item if item is picture else _pixels(picture) for item, picture in zip(items, pictures, strict=True)]
 
 
@@ -70,13 +66,42 @@ def _sounds(items: list[Any], sampling_rate: int) -> list[Any]:
     if all(isinstance(value, np.ndarray) for value in values):
         return items
     files = list(map(_bytes, items))
-    check_decoded_size(round(sum(map(_duration_s, files)) * sampling_rate) * _BYTES_PER_SAMPLE)
-    return [_samples(file, sampling_rate) for file in files]
+    check_sounds(files, sampling_rate)
+    return [sound(file, sampling_rate) for file in files]
+
+
+def check_images(pictures: list[Any]) -> None:
+    """They need not have been decoded."""
+    check_decoded_size(sum(picture.width * picture.height for picture in pictures) * _BYTES_PER_PIXEL)
+    if any(max(picture.size) > limits.MAX_IMAGE_ASPECT * min(picture.size) for picture in pictures):
+        raise InvalidRequestError(
+            f"An image's sides differ by more than the limit of {limits.MAX_IMAGE_ASPECT} times. Crop it."
+        )
+
+
+def check_sounds(files: list[bytes], sampling_rate: int, longest_s: float | None = None) -> None:
+    durations = list(map(_duration_s, files))
+    check_decoded_size(round(sum(durations) * sampling_rate) * _BYTES_PER_SAMPLE)
+    if longest_s and max(durations) > longest_s:
+        raise InvalidRequestError(f"A sound is longer than the {longest_s} seconds that this model hears. Split it.")
 
 
 def image(data: bytes) -> Any:
     """Decodes an image to upright RGB."""
     return _pixels(open_image(data))
+
+
+def image_on_white(data: bytes) -> Any:
+    """Decodes an image as a viewer shows it. A diagram's transparent background is often stored as black."""
+    from PIL import Image
+
+    picture = open_image(data)
+    if not picture.has_transparency_data:
+        return _pixels(picture)
+    picture = _pixels(picture, "RGBA")
+    white = Image.new("RGB", picture.size, "white")
+    white.paste(picture, mask=picture)
+    return white
 
 
 def open_image(data: bytes, formats: tuple[str, ...] | None = _IMAGE_FORMATS) -> Any:
@@ -90,11 +115,14 @@ def open_image(data: bytes, formats: tuple[str, ...] | None = _IMAGE_FORMATS) ->
     return picture
 
 
-def _pixels(picture: Any) -> Any:
-    from PIL import ImageOps
+def _pixels(picture: Any, mode: str = "RGB") -> Any:
+    from PIL import Image, ImageOps
 
     with _image_errors():
-        return ImageOps.exif_transpose(picture).convert("RGB")
+        picture = ImageOps.exif_transpose(picture)
+        if picture.mode.startswith("I;16"):  # Pillow would clip these values to 8 bits, and leave the image white.
+            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        return picture.convert(mode)
 
 
 @contextmanager
@@ -116,21 +144,21 @@ def _too_many_pixels() -> InvalidRequestError:
 
 
 def _duration_s(data: bytes) -> float:
-    with _open_sound(data) as sound:
-        return float(sound.frames / sound.samplerate)
+    with _open_sound(data) as file:
+        return float(file.frames / file.samplerate)
 
 
-def _samples(data: bytes, sampling_rate: int) -> Any:
+def sound(data: bytes, sampling_rate: int) -> Any:
     """Mixes to mono and resamples block by block, so that only the result is ever whole in memory."""
     import soxr
 
-    with _open_sound(data) as sound:
-        resampler = soxr.ResampleStream(sound.samplerate, sampling_rate, 1)
-        size, blocks, is_last = _BLOCK_SAMPLES // sound.channels, [], False
+    with _open_sound(data) as file:
+        resampler = soxr.ResampleStream(file.samplerate, sampling_rate, 1)
+        size, blocks, is_last = _BLOCK_SAMPLES // file.channels, [], False
         while not is_last:
-            mono = sound.read(size, dtype="float32", always_2d=True).mean(axis=1)
+            mono = file.read(size, dtype="float32", always_2d=True).mean(axis=1)
             is_last = len(mono) < size
-            blocks.append(mono if sound.samplerate == sampling_rate else resampler.resample_chunk(mono, last=is_last))
+            blocks.append(mono if file.samplerate == sampling_rate else resampler.resample_chunk(mono, last=is_last))
     return np.concatenate(blocks)
 
 
@@ -139,19 +167,19 @@ def _open_sound(data: bytes) -> Iterator[Any]:
     import soundfile
 
     try:
-        with soundfile.SoundFile(io.BytesIO(data)) as sound:
-            if not sound.frames:
+        with soundfile.SoundFile(io.BytesIO(data)) as file:
+            if not file.frames:
                 raise InvalidRequestError("The sound has no samples. Send a longer one.")
-            if sound.frames > limits.MAX_AUDIO_SECONDS * sound.samplerate:
+            if file.frames > limits.MAX_AUDIO_SECONDS * file.samplerate:
                 raise InvalidRequestError(
                     f"The sound is longer than the limit of {limits.MAX_AUDIO_SECONDS} seconds, "
                     "or its header does not say how long it is. Split it, or save it again."
                 )
-            if sound.frames * sound.channels > limits.MAX_AUDIO_SAMPLES:
+            if file.frames * file.channels > limits.MAX_AUDIO_SAMPLES:
                 raise InvalidRequestError(
                     f"The sound has more samples than the limit of {limits.MAX_AUDIO_SAMPLES}. Send mono at 16 kHz."
                 )
-            yield sound
+            yield file
     except soundfile.SoundFileError as error:
         raise InvalidRequestError("The sound cannot be read. Send a whole WAV, FLAC, MP3 or Ogg file.") from error
 

@@ -13,6 +13,7 @@ from rollserve.protocol import Chat
 from rollserve.sources.outline import is_outline
 from rollserve.worker.djl.adapter_code import formatters_of
 from rollserve.worker.plan import Plan
+from rollserve.worker.text.replies.formats import PLAIN, Formats
 
 
 def describe(plan: Plan, notes: Recorder) -> None:
@@ -24,7 +25,7 @@ def describe(plan: Plan, notes: Recorder) -> None:
     versions = " and ".join(f"{name} {sys.modules[name].__version__}" for name in ("transformers", "torch"))
     notes.add("ok", "model", f"{backend.model_type}, with {versions}")
     if backend.tokenizer is not None:
-        _describe_chat(backend.tokenizer, notes)
+        _describe_chat(backend.tokenizer, Formats.of(settings), notes)
     if not backend.runner:
         _describe_vendors_memory(backend.stored_bytes, plan.context, notes)
         return
@@ -90,8 +91,8 @@ def _describe_vendors_memory(size: int, context: LoadContext, notes: Recorder) -
         notes.add("warning", "memory", f"{text}. Raise option.tensor_parallel_degree, or set option.quantize.")
 
 
-def _describe_chat(tokenizer: Any, notes: Recorder) -> None:
-    from rollserve.worker.text import chat, tools  # They import numpy, which the model's requirements may pin.
+def _describe_chat(tokenizer: Any, formats: Formats, notes: Recorder) -> None:
+    from rollserve.worker.text import chat  # It imports numpy, which the model's requirements may pin.
 
     try:
         chat.render_chat(Chat([{"role": "user", "content": "Hello"}]), tokenizer)
@@ -99,5 +100,5 @@ def _describe_chat(tokenizer: Any, notes: Recorder) -> None:
         remedy = ". Correct it, or set option.chat_template" if tokenizer.chat_template else ""
         notes.add("warning", "chat", f"{str(error).rstrip('.')}{remedy}.")
     else:
-        can_choose = tools.convention_of(tokenizer.get_chat_template(tools=[])) is not tools.PLAIN
+        can_choose = formats.calls_for(tokenizer.get_chat_template(tools=[])) is not PLAIN
         notes.add("ok", "chat", f"the template works; tool calls {'are read' if can_choose else 'must be forced'}")

@@ -12,6 +12,7 @@ from rollserve.config.compat import CONTAINERS, DEFAULT, Container
 from rollserve.config.entries import Entry, fold
 from rollserve.config.entrypoints import ENTRYPOINTS
 from rollserve.config.kinds import BOOLEAN, TEXT, choice, integer, positive
+from rollserve.config.media import MediaSettings
 from rollserve.config.schema import built_in, resolve, setting
 from rollserve.config.specs import without_zoo_urls
 from rollserve.config.speculation import SpeculationSettings
@@ -52,7 +53,7 @@ _CACHE_DTYPE = kinds.Kind(
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings(AdapterSettings, SpeculationSettings, TabularSettings, TaskSettings, VendorSettings):
+class ModelSettings(AdapterSettings, MediaSettings, SpeculationSettings, TabularSettings, TaskSettings, VendorSettings):
     compat: str = setting("compat", choice(*CONTAINERS), DEFAULT, "The container whose defaults and replies apply")
 
     # What to load
@@ -69,6 +70,12 @@ class ModelSettings(AdapterSettings, SpeculationSettings, TabularSettings, TaskS
     handler: str = setting("option.handler", TEXT, "handle", "The function to call in a custom handler")
     chat_template: str | None = built_in(
         "option.chat_template", kinds.FREE_TEXT, None, "A Jinja template, or a file with one, in place of the model's"
+    )
+    tool_call_parser: str | None = built_in(
+        "option.tool_call_parser", kinds.TEXT, None, "The [format of tool calls](chat.md#tools), which then stream"
+    )
+    reasoning_parser: str | None = built_in(
+        "option.reasoning_parser", kinds.TEXT, None, "The [format of reasoning](chat.md#reasoning), to split it off"
     )
 
     # The engine
@@ -382,6 +389,8 @@ SERVER_WIDE_KEYS = (
 
 _INERT = (
     "option.device_map",
+    "option.enable_auto_tool_choice",
+    "option.enable_reasoning",
     "option.enable_venv",
     "option.low_cpu_mem_usage",
     "option.max_new_tokens",

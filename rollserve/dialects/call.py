@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
 from rollserve.dialects.errors import lmi_generation_error
 from rollserve.dialects.transcript import Transcript
 from rollserve.errors import RequestError
-from rollserve.protocol import Generation, Update
+from rollserve.protocol import Generation, Invocation, Update
 
 _encode_into = msgspec.json.Encoder().encode_into
 
@@ -22,14 +23,18 @@ class Framing:
     prefix: bytes
     suffix: bytes
     terminator: bytes = b""
+    names_events: bool = False  # by each chunk's "type"
 
-    def encode(self, chunks: Iterable[object]) -> bytes:
+    def encode(self, chunks: Iterable[Any]) -> bytes:
+        if self.names_events:
+            return b"".join(b"event: %s\n" % chunk["type"].encode() + SSE.encode([chunk]) for chunk in chunks)
         return b"".join(self.prefix + msgspec.json.encode(chunk) + self.suffix for chunk in chunks)
 
 
 JSON_LINES = Framing("application/jsonlines", b"", b"\n")
 SSE = Framing("text/event-stream", b"data: ", b"\n\n")
 OPENAI_SSE = Framing("text/event-stream", b"data: ", b"\n\n", b"data: [DONE]\n\n")
+NAMED_SSE = Framing("text/event-stream", b"data: ", b"\n\n", names_events=True)
 
 
 def json_array(items: Iterable[object]) -> msgspec.Raw:
@@ -71,3 +76,22 @@ class Call(ABC):
     def error_chunk(self, error: RequestError) -> object:
         """The last chunk of a stream that fails after it has begun."""
         return lmi_generation_error(error)
+
+
+class PipelineCall(ABC):
+    """A parsed request that a built-in pipeline computes. Its worker answers with one piece, or with several."""
+
+    invocation: Invocation
+    framing: Framing | None = None
+    content_type = "application/json"
+
+    @abstractmethod
+    def body(self, pieces: list[bytes]) -> bytes: ...
+
+    # Only a streamed call needs the methods below.
+
+    def chunks(self, piece: bytes) -> Iterable[object]:
+        return ()
+
+    def last_chunks(self, pieces: list[bytes]) -> Iterable[object]:
+        return ()

@@ -1,6 +1,5 @@
 """OpenAI's /v1/chat/completions, and DJL's variant of it on /invocations."""
 
-import secrets
 from collections.abc import Iterable
 from typing import Annotated, Any
 
@@ -10,19 +9,30 @@ from rollserve.config.model import ModelConfig
 from rollserve.dialects import lmi
 from rollserve.dialects.call import json_array
 from rollserve.dialects.errors import lmi_generation_error
-from rollserve.dialects.messages import Dialog, ToolChoice, Tools, to_chat, with_tools
+from rollserve.dialects.messages import (
+    Dialog,
+    Effort,
+    TemplateKeywords,
+    ToolChoice,
+    Tools,
+    check_not_both,
+    new_call_id,
+    thinking_options,
+    to_chat,
+    with_tools,
+)
 from rollserve.dialects.openai import HARMLESS, OpenAICall, OpenAIParameters, sampling_defaults
 from rollserve.dialects.parameters import Count, NumTop, read
-from rollserve.dialects.transcript import Transcript, joined
+from rollserve.dialects.transcript import Transcript, pieces_of
 from rollserve.errors import InvalidRequestError, RequestError
-from rollserve.protocol import Token, ToolCall, Update
+from rollserve.protocol import ReplyPart, Token, Update
 from rollserve.unsupported import UNSUPPORTED, names
 
 _ALIASES = {"max_completion_tokens": "max_tokens"}
-_HARMLESS = (*HARMLESS, "include_reasoning", "prediction", "media_io_kwargs", "mm_processor_kwargs")
+_HARMLESS = (*HARMLESS, "prediction", "media_io_kwargs", "mm_processor_kwargs")
 _UNSUPPORTED = {
     **UNSUPPORTED,
-    **names("audio", "chat_template", "echo", "functions", "reasoning_effort", "tool_prompt", "web_search_options"),
+    **names("audio", "chat_template", "echo", "functions", "tool_prompt", "web_search_options"),
     "best_of": (1,),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
@@ -39,15 +49,20 @@ class ChatRequest(OpenAIParameters, kw_only=True):
     tools: Tools = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: Annotated[dict[str, Any], msgspec.Meta(max_length=16)] = {}
+    chat_template_kwargs: TemplateKeywords = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     documents: list[dict[str, Any]] | None = None
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
+    include_reasoning: bool = True
+    thinking_token_budget: Annotated[int, msgspec.Meta(ge=-1, le=2**31 - 1)] = -1  # -1 sets no limit
 
     @property
     def template_options(self) -> dict[str, Any]:
         fields = {name: value for name in _TEMPLATE_FIELDS if (value := getattr(self, name)) is not None}
-        return fields | self.chat_template_kwargs
+        is_thinking = False if self.thinking_token_budget == 0 else self.enable_thinking
+        return fields | thinking_options(self.reasoning_effort, is_thinking) | self.chat_template_kwargs
 
 
 class ChatCall(OpenAICall):
@@ -67,15 +82,14 @@ class ChatCall(OpenAICall):
         )
         super().__init__(request, model, candidates_per_prompt=request.n)
         self._has_logprobs = request.logprobs or request.top_logprobs > 0
+        self._shows_reasoning = request.include_reasoning
         chat = to_chat(body["messages"], "messages")
-        chat = msgspec.structs.replace(chat, template_options=request.template_options)
+        budget = None if request.thinking_token_budget == -1 else request.thinking_token_budget
+        chat = msgspec.structs.replace(chat, template_options=request.template_options, reasoning_budget=budget)
+        if chat.media and body.get("mm_processor_kwargs"):
+            raise InvalidRequestError("mm_processor_kwargs cannot be set by a request. Set option.mm_processor_kwargs.")
         chat = with_tools(chat, request.tools, request.tool_choice, parallel=request.parallel_tool_calls)
-        if chat.is_call_forced:
-            request.check_ends_freely("a forced tool call")
-        elif chat.functions and request.chosen_grammar():
-            raise InvalidRequestError(
-                'A reply held to a format cannot call tools. Set tool_choice to "none", or drop the format.'
-            )
+        check_not_both(chat, request.chosen_grammar())
         self.generations = request.generations(
             [chat],
             request.n,
@@ -85,19 +99,31 @@ class ChatCall(OpenAICall):
         )
 
     def choices(self, transcripts: list[Transcript]) -> list[object]:
-        return [self._choice(index, t.tokens, t, message=_message(t)) for index, t in enumerate(transcripts)]
+        return [self._choice(index, t.tokens, t, message=self._message(t)) for index, t in enumerate(transcripts)]
 
     def streamed_choice(self, index: int, update: Update, transcript: Transcript) -> object:
         delta: dict[str, object] = {"role": "assistant"} if update.prompt else {}
-        delta["content"] = joined(update.tokens) if update.content is None else update.content
-        if update.calls:
-            first = len(transcript.calls) - len(update.calls)
-            delta["tool_calls"] = [{"index": at, **_tool_call(call)} for at, call in enumerate(update.calls, first)]
+        pieces = pieces_of(update)
+        delta["content"] = "".join(piece.text for piece in pieces if piece.kind == "text")
+        if update.parts:
+            delta |= self._reasoning("".join(piece.text for piece in pieces if piece.kind == "reasoning"))
+            if calls := [piece for piece in pieces if piece.kind == "call"]:
+                delta["tool_calls"] = _call_deltas(calls, len(transcript.calls))
         return self._choice(index, update.tokens, transcript, delta=delta)
 
     def finish_reason(self, transcript: Transcript) -> str | None:
         reason = super().finish_reason(transcript)
-        return "tool_calls" if transcript.calls and reason == "stop" else reason
+        return "tool_calls" if reason == "stop" and transcript.calls else reason
+
+    def _message(self, transcript: Transcript) -> object:
+        calls = [_tool_call(call.name, call.text) for call in transcript.calls]
+        content = transcript.text or (None if calls or transcript.reasoning else "")
+        message = {"role": "assistant", "content": content, **self._reasoning(transcript.reasoning)}
+        return message | {"tool_calls": calls} if calls else message
+
+    def _reasoning(self, text: str) -> dict[str, Any]:
+        """DJL's clients read the one field, and those of today's vLLM the other."""
+        return {"reasoning_content": text, "reasoning": text} if text and self._shows_reasoning else {}
 
     def _choice(self, index: int, tokens: Iterable[Token], transcript: Transcript, **content: object) -> object:
         logprobs = None
@@ -130,13 +156,15 @@ class LmiChatCall(ChatCall):
         return lmi_generation_error(error)
 
 
-def _message(transcript: Transcript) -> object:
-    if not transcript.calls:
-        return {"role": "assistant", "content": transcript.text}
-    calls = list(map(_tool_call, transcript.calls))
-    return {"role": "assistant", "content": transcript.text or None, "tool_calls": calls}
+def _tool_call(name: str, arguments: str) -> dict[str, Any]:
+    return {"id": new_call_id(), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _tool_call(call: ToolCall) -> dict[str, object]:
-    """Mistral's templates require ids of nine letters and digits."""
-    return {"id": secrets.token_hex(5)[:9], "type": "function", "function": msgspec.structs.asdict(call)}
+def _call_deltas(pieces: list[ReplyPart], num_calls: int) -> list[dict[str, Any]]:
+    """`num_calls` includes those that these pieces begin. Clients want only one entry for a call in a chunk."""
+    deltas: list[dict[str, Any]] = []
+    for piece in pieces:
+        if piece.name or not deltas:
+            deltas.append(_tool_call(piece.name, "") if piece.name else {"function": {"arguments": ""}})
+        deltas[-1]["function"]["arguments"] += piece.text
+    return [{"index": index, **delta} for index, delta in enumerate(deltas, num_calls - len(deltas))]

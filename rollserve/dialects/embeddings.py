@@ -8,7 +8,7 @@ import msgspec
 
 from rollserve import limits
 from rollserve.config.model import ModelConfig
-from rollserve.dialects.call import json_array
+from rollserve.dialects.call import PipelineCall, json_array
 from rollserve.dialects.completions import read_prompts
 from rollserve.dialects.openai import HARMLESS
 from rollserve.dialects.parameters import Count, read
@@ -30,7 +30,7 @@ _ALIASES = {
     "truncation_side": "truncation_direction",
     "truncate_prompt_tokens": "truncate_prompt_tokens",  # For generation it means `truncate`.
 }
-_Name = Annotated[str, msgspec.Meta(max_length=limits.MAX_LABEL_LENGTH)]
+PromptName = Annotated[str, msgspec.Meta(max_length=limits.MAX_LABEL_LENGTH)]
 _FOR_THE_MODEL = ("normalize", "add_special_tokens", "truncate", "truncation_direction", "prompt_name", "task")
 
 
@@ -44,11 +44,18 @@ class EmbeddingRequest(msgspec.Struct):
     add_special_tokens: bool | None = None
     truncate: bool | None = None
     truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
-    prompt_name: _Name | None = None
-    task: _Name | None = None
+    prompt_name: PromptName | None = None
+    task: PromptName | None = None
 
 
-class EmbeddingCall:
+def truncation_parameters(length: int | None) -> dict[str, Any]:
+    """What vLLM's truncate_prompt_tokens means for an encoder."""
+    if length == 0:
+        raise InvalidRequestError("truncate_prompt_tokens must be at least 1, or -1 for the model's limit.")
+    return {"truncate": True} | ({"max_length": length} if length > 0 else {}) if length else {}
+
+
+class EmbeddingCall(PipelineCall):
     def __init__(self, body: dict[str, Any], model: ModelConfig) -> None:
         request = self._request = read(
             body, EmbeddingRequest, aliases=_ALIASES, unsupported=_UNSUPPORTED, harmless=HARMLESS
@@ -58,14 +65,11 @@ class EmbeddingCall:
             raise InvalidRequestError("input has an empty item. Leave it out.")
         self._model = request.model or model.label
         parameters = {name: value for name in _FOR_THE_MODEL if (value := getattr(request, name)) is not None}
-        if (length := request.truncate_prompt_tokens) == 0:
-            raise InvalidRequestError("truncate_prompt_tokens must be at least 1, or -1 for the model's limit.")
-        if length:
-            parameters |= {"truncate": True} | ({"max_length": length} if length > 0 else {})
+        parameters |= truncation_parameters(request.truncate_prompt_tokens)
         self.invocation = Invocation(msgspec.json.encode({"inputs": inputs, "parameters": parameters}), function=EMBED)
 
-    def body(self, reply: bytes) -> bytes:
-        result = msgspec.msgpack.decode(reply, type=Embeddings)
+    def body(self, pieces: list[bytes]) -> bytes:
+        result = msgspec.msgpack.decode(pieces[0], type=Embeddings)
         data = json_array(
             {"object": "embedding", "index": index, "embedding": self._vector(vector)}
             for index, vector in enumerate(result.vectors)

@@ -37,7 +37,8 @@ class FanOut:
                     "The request's sequences, each with its prompt and parameters, add up to more than the limit of "
                     f"{limits.MAX_FAN_OUT_BYTES} bytes. Lower n, or split the request."
                 )
-            if num_bytes > limits.MAX_PROMPT_BYTES:
+            media = first.prompt.media if isinstance(first.prompt, Chat) else []
+            if num_bytes - sum(len(each.data) for each in media) > limits.MAX_PROMPT_BYTES:
                 raise InvalidRequestError(
                     f"A prompt is larger than the limit of {limits.MAX_PROMPT_BYTES} bytes. Shorten the prompt."
                 )

@@ -34,11 +34,6 @@ def read_object(payload: Payload) -> dict[str, Any]:
     return _as_object(payload.json()) if payload.media_type == JSON else {"inputs": payload.text()}
 
 
-def read_model_name(payload: Payload) -> str | None:
-    name = read_object(payload).get("model")
-    return name[: limits.MAX_NAME_LENGTH] if isinstance(name, str) else None
-
-
 def for_body(body: dict[str, Any], model: ModelConfig) -> Call:
     if model.settings.answers_as_vllm:
         return async_mode.parse(body, model)

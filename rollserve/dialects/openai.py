@@ -28,16 +28,21 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class OpenAIParameters(Parameters):
+class NamedParameters(Parameters):
+    """Those of a dialect that names the model in its body."""
+
     model: str = ""
-    n: NumCandidates = 1
     stream: bool = False
-    stream_options: StreamOptions | None = None
-    return_tokens_as_token_ids: bool = False
 
     @property
     def named_model(self) -> str:
         return self.model[: limits.MAX_NAME_LENGTH]
+
+
+class OpenAIParameters(NamedParameters):
+    n: NumCandidates = 1
+    stream_options: StreamOptions | None = None
+    return_tokens_as_token_ids: bool = False
 
 
 def sampling_defaults(model: ModelConfig) -> dict[str, Any]:
@@ -55,6 +60,7 @@ class OpenAICall(Call):
         options = request.stream_options or StreamOptions()
         self._streams_usage = bool(options.include_usage)
         self._counts_each_chunk = self._streams_usage and bool(options.continuous_usage_stats)
+        self._splits_reasoning = bool(model.settings.reasoning_parser)
         self._spells_ids = request.return_tokens_as_token_ids
         self._candidates_per_prompt = candidates_per_prompt
         self._envelope = {
@@ -98,9 +104,11 @@ class OpenAICall(Call):
         prompts = [transcript.prompt for transcript in transcripts[:: self._candidates_per_prompt]]
         prompt_tokens = sum(prompt.num_tokens for prompt in prompts)
         completion_tokens = sum(len(transcript.tokens) for transcript in transcripts)
+        reasoning = {"reasoning_tokens": sum(transcript.num_reasoning_tokens for transcript in transcripts)}
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(prompt.num_cached_tokens for prompt in prompts)},
+            **({"completion_tokens_details": reasoning} if self._splits_reasoning else {}),
         }

@@ -93,6 +93,8 @@ class Parameters(Formats, kw_only=True):
             raise InvalidRequestError("truncate is 0, which would leave no prompt. Raise it, or leave it out.")
         if grammar := self.chosen_grammar():
             self.check_ends_freely("a format")
+        for chat in (prompt for prompt in prompts if isinstance(prompt, Chat)):
+            self._check_chat(chat)
         seeds = [secrets.randbelow(_SEEDS) if self.seed is None else self.seed for _ in prompts]
         stop = tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
         sampling = Sampling(
@@ -135,6 +137,12 @@ class Parameters(Formats, kw_only=True):
         ]
         FanOut().add(generations)
         return generations
+
+    def _check_chat(self, chat: Chat) -> None:
+        if chat.is_call_forced:
+            self.check_ends_freely("a forced tool call")
+        if chat.media and self.truncate:
+            raise InvalidRequestError("A prompt with images or sound cannot be truncated. Leave that parameter out.")
 
     def _adapter_names(self, num_prompts: int) -> list[str]:
         names = [name or "" for name in self.adapters] if isinstance(self.adapters, list) else [self.adapters]

@@ -130,7 +130,7 @@ def tgi_token(token: Token) -> object:
     return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}
 
 
-def info(model: ModelConfig, abilities: Ready, num_workers: int) -> object:
+def info(model: ModelConfig, abilities: Ready, num_workers: int) -> dict[str, object]:
     return {
         "model_id": shown_location(model.settings.model_id or model.label),
         "model_sha": abilities.revision,

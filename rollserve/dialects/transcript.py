@@ -2,12 +2,13 @@
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 
 from rollserve import limits
 from rollserve.errors import InvalidRequestError
-from rollserve.protocol import FinishReason, Generation, PromptReport, Token, ToolCall, Update
+from rollserve.protocol import FinishReason, Generation, PromptReport, ReplyPart, Token, Update
 from rollserve.sampling import UNTIL_THE_WINDOW_IS_FULL
 
 _encode_lines = msgspec.json.Encoder().encode_lines
@@ -34,6 +35,19 @@ class Tokens:
         return map(_decode, io.BytesIO(self._lines))
 
 
+@dataclass(slots=True)
+class Part:
+    """All the pieces so far of one text, stretch of reasoning or tool call."""
+
+    kind: str
+    name: str
+    data: bytearray = field(default_factory=bytearray)
+
+    @property
+    def text(self) -> str:
+        return self.data.decode()
+
+
 class Transcript:
     """One generation's updates so far."""
 
@@ -42,24 +56,36 @@ class Transcript:
         self.prompt_tokens = Tokens()
         self.tokens = Tokens()
         self.finish: FinishReason | None = None
-        self.calls: list[ToolCall] = []
+        self.stop = ""
+        self.parts: list[Part] = []
+        self.num_reasoning_tokens = 0
         self.logprob = 0.0
-        self._content = bytearray()
 
     def record(self, update: Update) -> None:
         if update.prompt:
             self.prompt = msgspec.structs.replace(update.prompt, tokens=[])
             self.prompt_tokens.extend(update.prompt.tokens)
         self.tokens.extend(update.tokens)
-        self.finish = update.finish
-        self.calls += update.calls
+        self.finish, self.stop = update.finish, update.stop
+        self.num_reasoning_tokens += update.num_reasoning_tokens
         for token in update.tokens:
             self.logprob += token.logprob or 0.0
-        self._content += (joined(update.tokens) if update.content is None else update.content).encode()
+        for piece in pieces_of(update):
+            if begins_part(piece, self.parts[-1] if self.parts else None):
+                self.parts.append(Part(piece.kind, piece.name))
+            self.parts[-1].data += piece.text.encode()
 
     @property
     def text(self) -> str:
-        return self._content.decode()
+        return "".join(part.text for part in self.parts if part.kind == "text")
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if part.kind == "reasoning")
+
+    @property
+    def calls(self) -> list[Part]:
+        return [part for part in self.parts if part.kind == "call"]
 
     @property
     def mean_logprob(self) -> float:
@@ -108,6 +134,16 @@ class ReplySize:
 
 def joined(tokens: Iterable[Token]) -> str:
     return "".join(token.text for token in tokens)
+
+
+def pieces_of(update: Update) -> list[ReplyPart]:
+    if update.parts is not None:
+        return update.parts
+    return [ReplyPart("text", text)] if (text := joined(update.tokens)) else []
+
+
+def begins_part(piece: ReplyPart, last: Part | None) -> bool:
+    return last is None or piece.kind != last.kind or bool(piece.name)
 
 
 def _too_many_logprobs() -> InvalidRequestError:

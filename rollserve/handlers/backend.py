@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from rollserve import limits
 from rollserve.bodies.payloads import JSON, to_json
@@ -76,6 +76,32 @@ class Response:
 Handle = Callable[[list[Invocation]], list[Response]]  # It answers every invocation and never raises.
 
 
+class MediaItem(NamedTuple):
+    """An image or a sound that is ready to be encoded."""
+
+    text: str  # It takes the place of the item's placeholder, and has all of its tokens.
+    content: Any  # in the reader's own form
+
+
+class MediaPrompt(NamedTuple):
+    text: str  # with a placeholder for each item
+    token_ids: list[int]  # with all the tokens of each item
+    items: list[MediaItem]
+
+
+class MediaReader(Protocol):
+    """Any thread may call it, but only one at a time."""
+
+    kind: str  # "image" or "audio"
+    placeholder: str  # what the chat template writes for an item
+
+    def read(self, files: list[bytes]) -> Iterator[MediaItem]:
+        """Checks all the files' headers, and then decodes each only when it is asked for."""
+
+    def encode(self, prompt: MediaPrompt, pause: Callable[[], None]) -> Any:
+        """Returns the media in the engine's own form. If that takes long, it often calls `pause`."""
+
+
 @dataclass(frozen=True)
 class GenerationBackend:
     engine: Engine
@@ -85,6 +111,7 @@ class GenerationBackend:
     revision: str | None = None  # the commit on the Hub
     generation_defaults: dict[str, Any] = field(default_factory=dict)  # for requests
     adapters: AdapterLoader | None = None
+    media: MediaReader | None = None
 
 
 @dataclass(frozen=True)
@@ -93,6 +120,7 @@ class PipelineBackend:
     pipeline: Any  # a transformers pipeline
     predict: Callable[[list[Any], dict[str, Any]], list[Any]]  # (inputs, parameters) -> one result per input
     time_limit: Callable[[], AbstractContextManager[None]] = nullcontext  # for the calls to `predict` in its block
+    facts: dict[str, Any] = field(default_factory=dict)  # for TEI's /info
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from rollserve.worker.djl.formatters import Formatters
 from rollserve.worker.djl.tabular import plan_tabular
 from rollserve.worker.loop import PrepareChange, Service
 from rollserve.worker.startup_adapters import plan_adapters
+from rollserve.worker.text.replies.formats import advise
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,9 @@ def make_plan(context: LoadContext, staging: Staging) -> Plan:
     if code and code.summary:
         notes.ok(code.summary)
     backend = _plan_backend(context, code)
+    if backend and backend.tokenizer is not None:
+        notes.begin("chat")
+        advise(context.model.settings, backend.tokenizer)
     return Plan(context, code, backend, plan_adapters(context, backend))
 
 

@@ -92,8 +92,9 @@ class Driver:
         self.engine, self.results, self.live = engine, defaultdict(Result), set()
         self._last_rid = 10
 
-    def add(self, prompt, max_new_tokens=12, constraint=None, adapter=None, cache_salt="", **sampling):
-        rid = self._last_rid = self._last_rid + 1
+    def add(self, prompt, max_new_tokens=12, constraint=None, adapter=None, cache_salt="", rid=None, **sampling):
+        self._last_rid += 1
+        rid = rid or self._last_rid
         sampling = Sampling(max_new_tokens=max_new_tokens, **sampling)
         self.engine.add(Request(rid, prompt, sampling, constraint, adapter, cache_salt))
         self.live.add(rid)

@@ -169,6 +169,13 @@ def test_an_aborted_request_is_silent_and_gives_up_its_place(subject):
     subject.assert_greedy(prompt_of(3), results[1], 10)
 
 
+def test_an_aborted_requests_id_may_be_used_again_at_once(subject):
+    rid = subject.start(PROMPT, 200)
+    subject.abort(rid)
+    del subject.results[rid]
+    subject.assert_greedy(prompt_of(3), subject.run(prompt_of(3), 10, rid=rid), 10)
+
+
 @pytest.mark.parametrize("others", [[], [0], [258]], ids=["alone", "not-the-lowest", "not-the-highest"])
 def test_any_stop_token_ends_the_output_and_is_its_last(subject, others):
     free = subject.run(PROMPT).tokens

@@ -1,10 +1,12 @@
 """The vllm entrypoint on the real library. `make test-vllm` runs these."""
 
+import contextlib
 import json
 import os
 import sys
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -14,8 +16,10 @@ from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.choice import plan_backend
 from tests.backends import rig
 from tests.backends.tiny import VOCAB_SIZE, WINDOW, save_tiny_checkpoint
-from tests.support import models
+from tests.media.families import ask, chat_about, items_for, save_family
+from tests.support import media, models
 from tests.support.deploy import write
+from tests.support.generating import Generating
 
 pytestmark = [rig.needs_vllm, pytest.mark.usefixtures("doubles")]
 
@@ -174,3 +178,18 @@ def test_a_checkpoint_with_a_vision_tower_serves_text_by_our_defaults_until_its_
         driver.add(PROMPT)
         with pytest.raises(EngineDeadError):
             engine.step()
+
+
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "qwen2_audio"])
+def test_images_and_sounds_reach_it(tmp_path, family):
+    model, processor = save_family(tmp_path, family)
+    first, second, like_first = items_for(family)
+    prompts = [["This fills a block ", item, "and more"] for item in (first, like_first)] + [
+        [first, "and", second, "?"]
+    ]
+    expected = [media.generated(model, processor, items, 6) for items in prompts]
+    with contextlib.closing(Generating(context=rig.context(tmp_path, "vllm", dtype="fp32"))) as generating:
+        assert [ask(generating, items, max_tokens=6)[0] for items in prompts] == expected
+        (generation,) = generating.parse(chat_about(prompts[2], max_tokens=6)).generations
+        (rest,) = generating.run([msgspec.structs.replace(generation, resumed=expected[2][:2])])
+        assert [token.id for token in rest.tokens] == expected[2][2:]

@@ -101,7 +101,6 @@ def test_a_past_call_with_broken_arguments_stays_in_the_prompt(tokenizer, argume
         ("prompt_logprobs", None, 1),
         ("repetition_detection", {}, {"min_count": 2}),
         ("return_token_ids", False, True),
-        ("thinking_token_budget", -1, 0),
         ("watermarking", False, True),
     ],
 )
@@ -109,6 +108,14 @@ def test_what_cannot_be_honoured_is_refused_unless_it_is_neutral(path, name, neu
     assert parse(path, {name: neutral, "seed": 1}) == parse(path, {"seed": 1})
     with pytest.raises(InvalidRequestError, match=f"{name} is not supported"):
         parse(path, {name: changing})
+
+
+def test_only_a_chat_has_a_budget_for_reasoning():
+    chats = [parse("/v1/chat/completions", {"thinking_token_budget": budget}).prompt for budget in (-1, 5)]
+    assert [chat.reasoning_budget for chat in chats] == [None, 5]
+    assert parse("/v1/completions", {"thinking_token_budget": -1, "seed": 1}) == parse("/v1/completions", {"seed": 1})
+    with pytest.raises(InvalidRequestError, match="thinking_token_budget is not supported"):
+        parse("/v1/completions", {"thinking_token_budget": 0})
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])

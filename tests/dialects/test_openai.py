@@ -45,7 +45,7 @@ def test_scoring_a_prompt_without_generating(smollm):
 
 def test_what_the_model_cannot_do(client):
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/a.png"}}]}]
-    with pytest.raises(openai.BadRequestError, match="only text is supported"):
+    with pytest.raises(openai.BadRequestError, match=r"not served for images\. Send only text"):
         client.chat.completions.create(model="any", messages=image)
     with pytest.raises(openai.BadRequestError, match="not served for embeddings"):
         client.embeddings.create(model="any", input="a")

@@ -8,8 +8,9 @@ import openai
 import pytest
 from hypothesis import given, strategies as st
 
-from rollserve.worker.text.tools import HERMES, LLAMA3, MISTRAL, CallParser
+from rollserve.worker.text.replies.formats import HERMES, LLAMA3, MISTRAL
 from tests.support.clients import openai_client
+from tests.support.replies import read_reply
 from tests.support.scripted import journal
 from tests.support.server import Server, scripted_model
 
@@ -108,9 +109,8 @@ PIECES = [A, B, "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]",
 @given(st.lists(st.sampled_from(PIECES), max_size=10).map("".join), st.integers(1, 9))
 def test_how_the_text_is_cut_makes_no_difference(convention, text, size):
     def parse(pieces):
-        parser = CallParser(convention, frozenset({"weather", "clock"}), is_forced=False, max_calls=None)
-        results = [*map(parser.feed, pieces), parser.feed("", is_last=True)]
-        return "".join(content for content, _ in results), [call for _, calls in results for call in calls]
+        reply = read_reply(pieces, calls=convention, schemas=dict.fromkeys(["weather", "clock"]))
+        return reply.text, reply.calls
 
     content, calls = parse([text])
     assert parse([text[at : at + size] for at in range(0, len(text), size)]) == (content, calls)
@@ -138,7 +138,7 @@ def test_a_forced_call_is_valid_on_a_model_that_knows_no_tools(client, choice):
     [
         ({}, "has no place for tools"),
         ({"tool_choice": {"type": "function", "function": {"name": "absent"}}}, "not among `tools`"),
-        ({"response_format": {"type": "json_object"}}, "cannot call tools"),
+        ({"extra_body": {"guided_choice": ["yes", "no"]}}, "cannot call tools"),
     ],
 )
 def test_what_a_model_cannot_do_is_a_400(client, options, message):

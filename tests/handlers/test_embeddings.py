@@ -93,7 +93,7 @@ def openai(served, **body):
     (response,) = served.handle([call.invocation])
     if response.status != 200:
         return response.status, json.loads(response.body)["error"]
-    reply = msgspec.json.decode(call.body(response.body))
+    reply = msgspec.json.decode(call.body([response.body]))
     return [item["embedding"] for item in reply["data"]], reply["usage"]["total_tokens"]
 
 

@@ -104,8 +104,9 @@ class StandInGpu(Gpu):
         return replay
 
 
-def engine_on(gpu, folder, *, prepare=lambda model: None, **options):
-    """The engine that one GPU gets, with its weights left on the CPU."""
+@contextlib.contextmanager
+def standing_in(gpu, prepare=lambda model: None):
+    """An engine that is built for one GPU within this block leaves its weights on the CPU."""
     load = pretrained.load_pretrained
 
     def load_on_cpu(*args, **kwargs):
@@ -116,4 +117,9 @@ def engine_on(gpu, folder, *, prepare=lambda model: None, **options):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(build, "Gpu", lambda: gpu)
         patch.setattr(pretrained, "load_pretrained", load_on_cpu)
+        yield
+
+
+def engine_on(gpu, folder, *, prepare=lambda model: None, **options):
+    with standing_in(gpu, prepare):
         return engine_for(folder, **{"num_gpus": 1, "num_threads": 1} | options)

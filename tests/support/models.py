@@ -16,6 +16,7 @@ NLI = "cross-encoder/nli-MiniLM2-L6-H768"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 RESNET = "microsoft/resnet-50"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 WHISPER = "openai/whisper-tiny"
 
 # Odd on purpose: none of these fills a vector, a strip or a quantization group.

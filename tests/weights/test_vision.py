@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from rollserve.engine.weights import vision
 from rollserve.protocol import Chat
@@ -32,6 +32,7 @@ THREE_POSITIONS = {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}
 WRAPPERS = {
     "gemma3": {"text_config": GEMMA3},
     "idefics2": {"perceiver_config": {"hidden_size": 96, "resampler_depth": 1}},
+    "qwen2_audio": {"audio_config": {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 1}},
     "qwen2_vl": {"text_config": THREE_POSITIONS, "vision_config": QWEN_TOWER},
     "qwen2_5_vl": {"text_config": THREE_POSITIONS, "vision_config": QWEN_TOWER},
     "qwen3_vl": {
@@ -47,8 +48,11 @@ WRAPPERS = {
 def test_greedy_tokens_equal_transformers(tmp_path, model_type):
     own = WRAPPERS.get(model_type, {})
     parts = {"text_config": TEXT | own.get("text_config", {}), "vision_config": own.get("vision_config", TOWER)}
+    loader = AutoModelForImageTextToText
+    if "audio_config" in own:
+        loader, parts = AutoModelForSeq2SeqLM, {"text_config": TEXT}
     torch.manual_seed(0)
-    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, **own | parts)).eval()
+    model = loader.from_config(AutoConfig.for_model(model_type, **own | parts)).eval()
     models.randomize(model).save_pretrained(save_tiny_checkpoint(tmp_path))
     expected = models.greedy(model, PROMPT, 12)
     for settings, runner in (({}, "native"), ({"OPTION_RUNNER": "torch"}, "torch")):

@@ -57,8 +57,7 @@ def check_every_cut(service, generation):
 def said(events):
     return (
         [token for event in events for token in event.tokens],
-        "".join(event.content or "" for event in events),
-        [call for event in events for call in event.calls],
+        [part for event in events for part in event.parts or ()],
         [(event.prompt, event.finish) for event in events if event.prompt or event.finish],
     )
 

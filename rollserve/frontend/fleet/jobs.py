@@ -43,6 +43,7 @@ class Job:
     cancel: Callable[["Job"], None] | None = None  # set while a worker has the job
     num_crashes: int = 0  # worker crashes since this job last made progress
     token_ids: "array[int] | None" = None  # received so far; None before the first update
+    last_piece: bytes = b""  # of a built-in call's reply
     updated_at: float = 0.0
     _cleared_at: int = 0  # the number of tokens at which its crashes are forgotten
 
@@ -57,7 +58,9 @@ class Job:
 
     def message(self) -> Generate | Invoke:
         if isinstance(self.work, Invocation):
-            return Invoke(self.id, self.work)
+            return Invoke(
+                self.id, msgspec.structs.replace(self.work, resumed=self.last_piece) if self.last_piece else self.work
+            )
         work = self.work
         if self.token_ids is not None:
             work = msgspec.structs.replace(work, resumed=self.token_ids.tolist())
@@ -66,7 +69,7 @@ class Job:
     def can_resume_on(self, abilities: Ready) -> bool:
         """A handler's call may have had side effects, so it is never run again."""
         if isinstance(self.work, Invocation):
-            return False
+            return self.work.is_built_in
         if abilities.resumes or not self.token_ids:
             return True
         return abilities.task == "text-generation" and self.work.depends_on_text_alone
@@ -77,6 +80,8 @@ class Job:
             self.token_ids.extend([token.id for token in event.tokens])
             if len(self.token_ids) >= self._cleared_at:
                 self.num_crashes = 0
+        elif isinstance(event, Reply) and event.body and isinstance(self.work, Invocation) and self.work.is_built_in:
+            self.last_piece, self.num_crashes = event.body, 0
         self.handle.put(self.index, event)
 
 

@@ -14,8 +14,9 @@ def check_key(request: web.Request, key: str) -> None:
     if request.path in _HEALTH_PATHS or request.path.split("/")[:2] == ["", "console"]:
         return
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    given, expected = (text.strip().encode(errors="surrogateescape") for text in (token, key))
-    if scheme.lower() != "bearer" or not hmac.compare_digest(given, expected):
+    texts = key, token if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", "")  # Anthropic's header
+    expected, *given = (text.strip().encode(errors="surrogateescape") for text in texts)
+    if not any(each and hmac.compare_digest(each, expected) for each in given):
         raise UnauthorizedError("This server needs its API key. Send the header `Authorization: Bearer KEY`.")
 
 

@@ -20,6 +20,7 @@ from rollserve.frontend.http import access
 logger = logging.getLogger(__name__)
 
 REQUEST_CONTEXT = web.RequestKey("context", RequestContext)
+REQUEST_BODY = web.RequestKey("body", bytes)  # where two dialects share a route
 
 _CLIENT_GONE = 499  # nginx's status for this; it is recorded but never sent
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
@@ -98,7 +99,7 @@ class Middleware:
                 extra = {"request_id": request[REQUEST_CONTEXT].request_id}
                 logger.error("the request failed", exc_info=error, extra=extra)
                 refusal = errors.RequestError("The server failed on this request; its log has the details.")
-        status, body = dialect_of(request.path).error(refusal, self._settings)
+        status, body = dialect_of(request.path, request.get(REQUEST_BODY, b"")).error(refusal, self._settings)
         response = json_reply(body, status)
         response.headers.update(headers)
         return response

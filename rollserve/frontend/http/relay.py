@@ -53,7 +53,7 @@ def invocation_of(request: web.Request, body: bytes, settings: ServerSettings) -
             "The handler header needs a function's name, and ALLOW_REQUEST_HANDLER_OVERRIDE=true on the server."
         )
     # The body is already decompressed, and the handler must not see the server's key.
-    hidden = (b"content-encoding", b"authorization") if settings.api_key else (b"content-encoding",)
+    hidden = (b"content-encoding", b"authorization", b"x-api-key") if settings.api_key else (b"content-encoding",)
     headers = {
         name.decode("latin-1"): value.decode(errors="replace")
         for name, value in request.raw_headers

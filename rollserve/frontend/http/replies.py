@@ -6,8 +6,8 @@ import msgspec
 from aiohttp import web
 
 from rollserve.dialects import adapters
-from rollserve.dialects.call import Call, Framing
-from rollserve.dialects.embeddings import EmbeddingCall
+from rollserve.dialects.call import Call, Framing, PipelineCall
+from rollserve.dialects.errors import openai_error
 from rollserve.dialects.transcript import ReplySize, Transcript
 from rollserve.errors import GenerationError, InvalidRequestError, RequestError, UnavailableError
 from rollserve.frontend.fleet.pool import Pool
@@ -18,7 +18,7 @@ from rollserve.protocol import Reply, Update
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _QUICK_TOKENS = 256  # of a prompt that is sent back
 _QUICK_VECTOR_BYTES = 1 << 17
-_EMBEDDING_ERRORS = {400: InvalidRequestError, 503: UnavailableError}
+_PIPELINE_ERRORS = {400: InvalidRequestError, 503: UnavailableError}
 
 
 def named_adapter(request: web.Request) -> str | None:
@@ -55,15 +55,31 @@ async def answer(writer: ResponseWriter, call: Call, pool: Pool) -> web.StreamRe
     return await writer.close(framing.encode(call.last_chunks(transcripts)) + framing.terminator)
 
 
-async def embed(writer: ResponseWriter, call: EmbeddingCall, pool: Pool) -> web.StreamResponse:
-    with pool.submit([call.invocation], writer.context) as handle:
-        _, reply = await handle.next()
-    assert isinstance(reply, Reply)
-    if reply.status != 200:
-        raise _EMBEDDING_ERRORS.get(reply.status, GenerationError)(msgspec.json.decode(reply.body)["error"])
-    is_quick = len(reply.body) <= _QUICK_VECTOR_BYTES
-    body = call.body(reply.body) if is_quick else await asyncio.to_thread(call.body, reply.body)
-    return writer.whole(body, {"Content-Type": "application/json"})
+async def predict(writer: ResponseWriter, call: PipelineCall, pool: Pool) -> web.StreamResponse:
+    pieces, framing, is_finished = list[bytes](), call.framing, False
+    try:
+        with pool.submit([call.invocation], writer.context) as handle:
+            while not is_finished:
+                _, reply = await handle.next()
+                assert isinstance(reply, Reply)
+                if reply.status != 200:  # Only a first reply is JSON.
+                    message = reply.body.decode().strip() if pieces else msgspec.json.decode(reply.body)["error"]
+                    raise _PIPELINE_ERRORS.get(reply.status, GenerationError)(message)
+                is_finished = reply.is_terminal
+                pieces += [reply.body] if reply.body else []
+                if framing and writer.stream is None:
+                    await writer.open({"Content-Type": framing.content_type, **_STREAM_HEADERS})
+                if framing and reply.body and (data := framing.encode(call.chunks(reply.body))):
+                    await writer.write(data)
+    except RequestError as error:
+        if framing is None or writer.stream is None:
+            raise
+        return await writer.close(framing.encode([openai_error(error)[1]]) + framing.terminator, failure=error.status)
+    if framing:
+        return await writer.close(framing.encode(call.last_chunks(pieces)) + framing.terminator)
+    is_quick = sum(map(len, pieces)) <= _QUICK_VECTOR_BYTES
+    body = call.body(pieces) if is_quick else await asyncio.to_thread(call.body, pieces)
+    return writer.whole(body, {"Content-Type": call.content_type})
 
 
 async def _chunks(call: Call, framing: Framing, index: int, update: Update, transcript: Transcript) -> bytes:

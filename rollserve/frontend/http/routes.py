@@ -11,10 +11,10 @@ from rollserve.bodies.payloads import JSON, Payload
 from rollserve.config.adapters import Adapter
 from rollserve.config.server import ServerSettings
 from rollserve.config.specs import name_for
-from rollserve.dialects import adapters, invocations, sessions, tgi
+from rollserve.dialects import adapters, invocations, sessions, tei, tgi
 from rollserve.dialects.call import Call
 from rollserve.dialects.errors import TOOLKIT_FAULTS, lmi_error, toolkit_error
-from rollserve.dialects.table import DIALECTS, DJL, Operation
+from rollserve.dialects.table import DIALECTS, DJL, Operation, operation_for, paths_for
 from rollserve.errors import InvalidRequestError, ModelNotFoundError, RequestError, UnavailableError
 from rollserve.frontend.fleet.pool import Health, Pool
 from rollserve.frontend.fleet.registry import Registry
@@ -24,11 +24,11 @@ from rollserve.frontend.http.adapters import AdapterRoutes
 from rollserve.frontend.http.admission import AdmissionControl
 from rollserve.frontend.http.management import Management
 from rollserve.frontend.http.metrics import Metrics
-from rollserve.frontend.http.middleware import Middleware, json_reply
+from rollserve.frontend.http.middleware import REQUEST_BODY, Middleware, json_reply
 from rollserve.frontend.http.openapi import Route, describe_api
 from rollserve.frontend.http.parsers import Parsers
 from rollserve.frontend.http.relay import invocation_of, relay
-from rollserve.frontend.http.replies import answer, embed, named_adapter
+from rollserve.frontend.http.replies import answer, named_adapter, predict
 from rollserve.frontend.http.status import describe_status
 from rollserve.frontend.http.transform import execution_parameters
 from rollserve.frontend.http.writer import ResponseWriter
@@ -36,6 +36,7 @@ from rollserve.protocol import custom_attributes
 from rollserve.sessions import SESSION_HEADER
 
 _STOPPING = Health("Unhealthy", "the server is shutting down")
+_ALIASES_OF_INVOCATIONS = ("/v1/chat/completions", "/v1/completions")  # for a custom handler, as in DJL
 _RUNTIME_ROUTES = (
     ("/endpoints/{endpoint}/invocations", "SageMaker's InvokeEndpoint", sagemaker.InvokeWriter),
     ("/endpoints/{endpoint}/invocations-response-stream", "The same, as an event stream", sagemaker.EventStreamWriter),
@@ -141,23 +142,18 @@ class Routes:
     async def _call(self, operation: Operation, request: web.Request) -> web.StreamResponse:
         with self.admission.admit(request) as admitted:
             payload, writer = await admitted.read(), ResponseWriter(request)
-            pool = self._named_pool(request) or await self._pool_for_body(payload)
-            if operation.task not in (None, pool.abilities.task):
-                use = operation.path.rpartition("/")[2]
-                raise InvalidRequestError(
-                    f"{pool.model.label} is not served for {use}. That takes option.task={operation.task}."
-                )
-            if operation.task or pool.abilities.generates:
+            request[REQUEST_BODY] = payload.body
+            pool = self._named_pool(request) or await self._pool_for_body(operation, payload)
+            operation = operation_for(operation, pool.abilities)
+            if operation.suits(pool.abilities):
                 sessions.check(request.headers.get(SESSION_HEADER), pool.model.settings)
                 if name := named_adapter(request):
                     adapters.find(name, pool.adapters.table.adapters, pool.model)
                 call = await self._parsers.run(operation.read, payload, pool.model)
-                return await (answer(writer, call, pool) if isinstance(call, Call) else embed(writer, call, pool))
-            if pool.model.has_user_code and request.path.startswith("/v1/"):  # In DJL it is an alias of /invocations.
+                return await (answer(writer, call, pool) if isinstance(call, Call) else predict(writer, call, pool))
+            if pool.model.has_user_code and operation.path in _ALIASES_OF_INVOCATIONS:
                 return await self._serve_body(writer, payload, pool)
-            raise InvalidRequestError(
-                f"{pool.model.label} does not generate text in a rolling batch. Send its requests to /invocations."
-            )
+            raise _wrong_route(operation, pool)
 
     async def _list_models(self, request: web.Request) -> web.Response:
         cards = [card for model in self._registry.models for card in _model_cards(model.pool).values()]
@@ -171,7 +167,8 @@ class Routes:
 
     async def _info(self, request: web.Request) -> web.Response:
         pool = self._named_pool(request) or self._registry.find(None)
-        return json_reply(tgi.info(pool.model, pool.abilities, len(pool.supervisors)))
+        known = pool.model, pool.abilities, len(pool.supervisors)
+        return json_reply(tgi.info(*known) | tei.info(*known))
 
     async def _execution_parameters(self, request: web.Request) -> web.Response:
         return json_reply(execution_parameters([model.pool for model in self._registry.models], self._settings))
@@ -199,10 +196,10 @@ class Routes:
             name = request.headers.get(adapters.HEADER) if model.has_user_code else named_adapter(request)
         return adapters.find(name, table.adapters, model) if name else None
 
-    async def _pool_for_body(self, payload: Payload) -> Pool:
+    async def _pool_for_body(self, operation: Operation, payload: Payload) -> Pool:
         """A lone model serves whatever the body names, so then the body is not parsed twice."""
         is_alone = len(self._registry.models) == 1
-        name = None if is_alone else await self._parsers.run(invocations.read_model_name, payload)
+        name = None if is_alone else await self._parsers.run(operation.read_model_name, payload)
         return self._registry.find_by_any_name(name)
 
     def _endpoint(self, request: web.Request) -> Pool:
@@ -212,6 +209,14 @@ class Routes:
         loaded = {model.spec.name for model in self._registry.models}
         candidates = (candidate for name in given for candidate in (name, name_for(name)))
         return self._registry.find_by_any_name(next((name for name in candidates if name in loaded), given[0]))
+
+
+def _wrong_route(operation: Operation, pool: Pool) -> InvalidRequestError:
+    problem = "does not generate text in a rolling batch"
+    if operation.task:
+        problem = f"is not served for {operation.path.rpartition('/')[2]}. That takes option.task={operation.task}"
+    paths = ", ".join(["/invocations", *paths_for(pool.abilities)])
+    return InvalidRequestError(f"{pool.model.label} {problem}. Send its requests to {paths}.")
 
 
 def _routing_value(request: web.Request, name: str) -> str | None:

@@ -34,6 +34,7 @@ _AUTO_CLASSES = {
 }
 _CLASSIFIER = re.compile(r"(.*\.)?(score|classifier|(classifier|classification_head)\.out_proj)")
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings|shared)")
+_COPIED_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 
 
@@ -101,7 +102,7 @@ class AdaptedCheckpoint(Checkpoint):
     def _write(self, weights: Weights, folder: Path) -> None:
         self._report(f"merging {self.name} into its base, once")
         for file in self.base.folder.iterdir():
-            if file.suffix == ".py" or file.name in ("generation_config.json", "preprocessor_config.json"):
+            if file.suffix == ".py" or file.name in _COPIED_FILES:
                 shutil.copyfile(file, folder / file.name)
         self.config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)

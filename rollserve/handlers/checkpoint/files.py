@@ -15,7 +15,7 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from rollserve.charsets import to_text
-from rollserve.config.model import ModelConfig
+from rollserve.config.model import ModelConfig, ModelSettings
 from rollserve.engine.adapters.layers import BaseLayers
 from rollserve.engine.interface import AdapterLoader, Engine
 from rollserve.engine.plan import EnginePlan
@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # of older AutoGPTQ and AutoAWQ
+_MEDIA_KINDS = {"vision_config": "image", "audio_config": "audio"}
 _IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
 
@@ -111,6 +112,11 @@ class Checkpoint:
             return self.config, self.weights
         model_type, fields, weights = vision.text_model(self.config, self.weights)
         return AutoConfig.for_model(model_type, **fields), weights
+
+    def media_kind(self, settings: ModelSettings) -> str | None:
+        """What the model takes beside text, unless the settings allow none of it."""
+        kind = next((kind for field, kind in _MEDIA_KINDS.items() if getattr(self.config, field, None)), None)
+        return kind if kind and settings.media_limit(kind) and not self.source.gguf_files else None
 
     def fetch_weights(self) -> Weights:
         """Downloads the weights unless they are there, and then checks what their headers could not tell."""

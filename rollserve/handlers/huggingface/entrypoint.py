@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import torch
@@ -123,15 +124,22 @@ def _plan_generation(task: str, model: Checkpoint, context: LoadContext) -> Back
     context.notes.begin("weights")
     are_shapes_checked = engine.weights.tensors is not None if engine.runner == "native" else weights.check_tensors()
     memory = _estimate(engine, context)
+    load_tower = None
+    if kind := model.media_kind(context.model.settings):
+        from rollserve.handlers.huggingface.media import plan_tower  # A text model is spared this slow import.
+
+        load_tower, memory = plan_tower(model, kind, engine, context, partial(_estimate, engine)) or (None, memory)
     speculation = plan_speculation(model, engine, memory, context)
 
     def load() -> Backend:
-        built = build_engine(weights.fetched(engine), context.report, speculation)
-        return model.served_by(built, built.adapters)
+        fetched = weights.fetched(engine)
+        tower = load_tower() if load_tower else None  # The KV cache is sized from the memory that this leaves.
+        built = build_engine(fetched, context.report, speculation)
+        return replace(model.served_by(built, built.adapters), media=tower if built.runner.paged else None)
 
     return BackendPlan(
         load=lambda: _load(model, load),
-        task=task,
+        task=task if engine.config.is_encoder_decoder else "text-generation",
         tokenizer=model.tokenizer,
         runner=engine.runner,
         reasons=engine.reasons,

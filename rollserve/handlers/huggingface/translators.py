@@ -23,7 +23,7 @@ class JvmBackend(PipelineBackend):
 def as_jvm_engine(backend: PipelineBackend, settings: ModelSettings) -> JvmBackend:
     translate = TRANSLATORS.get(backend.task)
     predict = partial(translate, backend.predict, settings) if translate else backend.predict
-    return JvmBackend(backend.task, backend.pipeline, predict, backend.time_limit)
+    return JvmBackend(backend.task, backend.pipeline, predict, backend.time_limit, backend.facts)
 
 
 def jvm_refusal(error: Exception) -> Response:

@@ -27,7 +27,7 @@ _FIXED = {
     "language_model_only": True,  # A vision tower's processor would need the tokenizer.
     "generation_config": "vllm",  # Requests arrive with every default filled in.
 }
-_FOR_TEXT = ("reasoning_parser", "reasoning_parser_plugin", "reasoning_config")  # vLLM sees only token ids.
+_FOR_TEXT = ("reasoning_parser_plugin", "reasoning_config")  # vLLM sees only token ids.
 _WITHHELD = {*_FIXED, *_FOR_TEXT, *(key.removeprefix("option.") for key in OWNED)}
 _DJL_NAMES = {"cpu_offload_gb_per_gpu": "cpu_offload_gb"}
 _LMCACHE = json.dumps({"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"})

@@ -22,6 +22,11 @@ class VllmEngine:
         rid, sampling = request.rid, request.sampling
         refuse_unsupported("vllm", sampling, request.constraint, "typical_p", "no_repeat_ngram_size")
         prompt = {"type": "token", "prompt_token_ids": list(request.prompt_ids)}
+        if media := request.media:  # Any tokens after the expanded prompt are those of a worker that died.
+            prompt = {
+                "prompt_token_ids": media.token_ids + request.prompt_ids[media.num_expanded :],
+                "multi_modal_data": media.data,
+            }
         if request.cache_salt:
             prompt["cache_salt"] = request.cache_salt
         adapter = request.adapter and request.adapter.weights

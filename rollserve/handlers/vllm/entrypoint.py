@@ -8,11 +8,13 @@ from typing import Any
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import BackendPlan, GenerationBackend, LoadContext
 from rollserve.handlers.checkpoint.files import Checkpoint
+from rollserve.handlers.checkpoint.processor import or_text_alone
 from rollserve.handlers.vendor.model import check_decoder, limits_for, stored_bytes, vendor_plan
 from rollserve.handlers.vllm.adapters import VllmAdapters, adapter_keywords, adapter_rules
 from rollserve.handlers.vllm.arguments import VLLM, engine_keywords
 from rollserve.handlers.vllm.engine import VllmEngine
 from rollserve.handlers.vllm.lmcache import lmcache_variables
+from rollserve.handlers.vllm.media import VllmMediaReader
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +30,9 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
     vllm = VLLM.load()
     check_decoder(model, settings, "vllm")
     keywords = engine_keywords(context) | (adapter_keywords(settings) if settings.has_adapters else {})
+    kind = model.media_kind(settings)
+    media = or_text_alone(kind, lambda: VllmMediaReader(model, kind, settings)) if kind else None
+    keywords |= media.engine_keywords if media else {}
     rules = adapter_rules(model, settings) if settings.has_adapters else None
     os.environ.update(lmcache_variables(context, stored_bytes(model)))
     limits = limits_for(_overridden_config(model, keywords) if keywords.get("hf_overrides") else model.config, settings)
@@ -43,7 +48,8 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
         context.health_checks.append(engine.check_health)
         degrees = arguments.tensor_parallel_size, arguments.pipeline_parallel_size
         logger.info("%s, on %d x %d devices", VLLM.label, *degrees)
-        return model.served_by(engine, VllmAdapters(library, rules, settings) if rules else None)
+        adapters = VllmAdapters(library, rules, settings) if rules else None
+        return dataclasses.replace(model.served_by(engine, adapters), media=media)
 
     return vendor_plan(model, load, rules)
 

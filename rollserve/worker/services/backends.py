@@ -11,7 +11,9 @@ def service_for(backend: Backend, model: ModelConfig) -> Service:
         from rollserve.worker.services.generation import GenerationService
 
         return GenerationService(backend, model.settings)
-    return BatchService(handle_for(backend, model), model.settings, getattr(backend, "task", None))
+    service = BatchService(handle_for(backend, model), model.settings, getattr(backend, "task", None))
+    service.ready.facts = getattr(backend, "facts", {})
+    return service
 
 
 def handle_for(backend: Backend, model: ModelConfig) -> Handle:

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from functools import partial
 from weakref import WeakValueDictionary
@@ -30,12 +30,15 @@ from rollserve.protocol import (
 from rollserve.sampling import Sampling
 from rollserve.worker.loop import Commit, Loop, Service
 from rollserve.worker.services.adapters import AdapterCache
-from rollserve.worker.text.chat import render_chat
+from rollserve.worker.services.media import MediaIntake
+from rollserve.worker.text.chat import RenderedChat, render_chat
 from rollserve.worker.text.grammars import CompiledGrammar, Grammars, Matcher
 from rollserve.worker.text.output import Output
 from rollserve.worker.text.preparer import Preparer, run_into
-from rollserve.worker.text.prompts import Prompts, Span, within_settings
-from rollserve.worker.text.tools import CallParser
+from rollserve.worker.text.prompts import Prompts, within_settings
+from rollserve.worker.text.reasoning_budget import ReasoningBudget
+from rollserve.worker.text.replies.formats import Formats
+from rollserve.worker.text.replies.parser import ReplyParser
 from rollserve.worker.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -51,13 +54,25 @@ class _Prompt:
 
     token_ids: list[int]
     grammar: CompiledGrammar | None
-    make_parser: Callable[[], CallParser] | None
+    chat: RenderedChat
+    media: object
 
 
 @dataclass(frozen=True)
 class Prepared:
     request: Generate
-    prompt: Future[_Prompt | list[Span]]
+    key: tuple[int, bytes]
+    prompt: Future[_Prompt | PromptReport]
+
+
+@dataclass(frozen=True)
+class _Running:
+    """A sequence in the engine."""
+
+    prepared: Prepared
+    output: Output
+    budget: ReasoningBudget | None
+    add_to_engine: Callable[[list[int] | None], None]  # given the output so far
 
 
 class GenerationService(Service):
@@ -76,13 +91,15 @@ class GenerationService(Service):
         self._engine = backend.engine
         self._meter = backend.engine if isinstance(backend.engine, Metered) else None
         self._tokenizer = backend.tokenizer
+        self._formats = Formats.of(settings)
         self._vocabulary = Vocabulary(backend.tokenizer)
         self._prompts = Prompts(backend, self._vocabulary.longest_token, limits)
         self._grammars = Grammars(backend.tokenizer, limits.vocab_size, self._prompts.eos_token_ids)
-        self._preparer = Preparer()
-        self._shared: WeakValueDictionary[tuple[int, bytes], Future[_Prompt | list[Span]]] = WeakValueDictionary()
+        self._preparer, self._media_preparer = Preparer(), Preparer()  # Slow images must not hold up grammars.
+        self._media = MediaIntake(backend.media, settings, self._prompts)
+        self._shared: WeakValueDictionary[tuple[int, bytes], Future[_Prompt | PromptReport]] = WeakValueDictionary()
         self._preparing: dict[int, Prepared] = {}
-        self._running: dict[int, tuple[Prepared, Output]] = {}  # requests in the engine
+        self._running: dict[int, _Running] = {}
         self._adapters = AdapterCache(backend.adapters) if backend.adapters else None
         self._without_adapter: dict[int, tuple[Prepared, _Prompt]] = {}  # requests that wait for theirs
         self.adapters = self._adapters.registered if self._adapters else {}
@@ -105,12 +122,15 @@ class GenerationService(Service):
         encoded = msgspec.msgpack.encode((generation.prompt, options, generation.grammar))
         key = request.first_id, hashlib.sha256(encoded).digest()
         if (prompt := self._shared.get(key)) is None:
-            if len(encoded) > _QUICK_PROMPT_BYTES or generation.is_constrained:
-                prompt = self._preparer.submit(request.first_id, partial(self._read, generation))
+            read = partial(self._read, generation, lambda: key in self._shared)
+            if isinstance(generation.prompt, Chat) and generation.prompt.media:
+                prompt = self._media_preparer.submit(request.first_id, read)
+            elif len(encoded) > _QUICK_PROMPT_BYTES or generation.is_constrained:
+                prompt = self._preparer.submit(request.first_id, read)
             else:
-                run_into(prompt := Future(), partial(self._read, generation))
+                run_into(prompt := Future(), read)
             self._shared[key] = prompt
-        return Prepared(request, prompt)
+        return Prepared(request, key, prompt)
 
     def prepare_change(self, change: ChangeAdapter) -> Commit:
         return self._adapters.prepare(change) if self._adapters else super().prepare_change(change)
@@ -120,12 +140,12 @@ class GenerationService(Service):
         if not prepared.prompt.done():
             self._preparing[request.id] = prepared
             return []
-        if prepared.prompt.cancelled():  # with another sequence of the request
-            return [Update(request.id, finish="abort")]
+        if prepared.prompt.cancelled() or isinstance(prepared.prompt.exception(), CancelledError):
+            return [Update(request.id, finish="abort")]  # It was cancelled with another sequence of the request.
         if error := prepared.prompt.exception():
             return [_failure(request, "Preparing the prompt", error)]
-        if isinstance(prompt := prepared.prompt.result(), list):
-            return [Update(request.id, prompt=PromptReport(len(prompt), spans=prompt), finish="length")]
+        if isinstance(prompt := prepared.prompt.result(), PromptReport):
+            return [Update(request.id, prompt=prompt, finish="length")]
         if not request.adapter:
             return self._start(prepared, prompt, None)
         assert self._adapters
@@ -139,6 +159,7 @@ class GenerationService(Service):
             self._adapters.release(rid)
         if waiting := self._preparing.pop(rid, None):
             waiting.prompt.cancel()
+            self._shared.pop(waiting.key, None)  # An encoder that is at work then stops.
         is_known = waiting or self._without_adapter.pop(rid, None) or self._running.pop(rid, None)
         return [Update(rid, finish="abort")] if is_known else []
 
@@ -148,7 +169,7 @@ class GenerationService(Service):
     def step(self) -> list[Event]:
         preparing, self._preparing = self._preparing, {}
         events = [event for prepared in preparing.values() for event in self.add(prepared)] + self._admit()
-        for delta in self._engine.step() if self._running else ():
+        for delta in self._step_engine() if self._running else ():
             if delta.rid in self._running and (event := self._event(delta)):
                 events.append(event)
                 if event.is_terminal:
@@ -160,19 +181,32 @@ class GenerationService(Service):
 
     def close(self) -> None:
         self._preparer.close()
+        self._media_preparer.close()
         if self._adapters:
             self._adapters.close()
         self._engine.close()
 
-    def _read(self, generation: Generation) -> _Prompt | list[Span]:
-        prompt, grammar, make_parser = generation.prompt, generation.grammar, None
+    def _step_engine(self) -> list[Delta]:
+        with self._media.turn():
+            return self._engine.step()
+
+    def _read(self, generation: Generation, is_wanted: Callable[[], bool]) -> _Prompt | PromptReport:
+        given = generation.prompt
+        media = given.media if isinstance(given, Chat) else []
+        self._media.check(media)
+        chat = render_chat(given, self._tokenizer, self._formats) if isinstance(given, Chat) else RenderedChat("")
+        if generation.only_tokenize and not isinstance(given, Chat):
+            spans = self._prompts.spans(str(given), self._prompts.truncation(generation))
+            return PromptReport(len(spans), spans=spans)
         if generation.only_tokenize:
-            return self._prompts.spans(str(prompt), self._prompts.truncation(generation))
-        if isinstance(prompt, Chat):
-            chat = render_chat(prompt, self._tokenizer)
-            prompt, grammar, make_parser = chat.text, chat.grammar or grammar, chat.make_parser
-        prompt_ids = self._prompts.token_ids(prompt, generation)
-        return _Prompt(prompt_ids, self._grammars.compile(grammar) if grammar else None, make_parser)
+            return PromptReport(self._media.count(chat.text, media) if media else self._prompts.count(chat.text))
+        prompt = chat.text if isinstance(given, Chat) else given
+        token_ids = [] if media else self._prompts.token_ids(prompt, generation)
+        grammar, encoded = chat.grammar or generation.grammar, None
+        compiled = self._grammars.compile(grammar, chat.lead) if grammar else None
+        if media:  # This is the costly part, so it comes last.
+            token_ids, encoded = self._media.encode(chat.text, media, generation, is_wanted)
+        return _Prompt(token_ids, compiled, chat, encoded)
 
     def _admit(self) -> list[Event]:
         events: list[Event] = []
@@ -187,36 +221,59 @@ class GenerationService(Service):
     def _start(self, prepared: Prepared, prompt: _Prompt, adapter: LoadedAdapter | None) -> list[Event]:
         request = prepared.request
         try:
-            self._running[request.id] = prepared, self._add_to_engine(request, prompt, adapter)
+            self._running[request.id] = self._run(prepared, prompt, adapter)
         except BaseException as error:
             self.cancel(request.id)
             return [_failure(request, "Starting the request", error)]
         return []
 
-    def _add_to_engine(self, request: Generate, prompt: _Prompt, adapter: LoadedAdapter | None) -> Output:
-        generation, continues = request.generation, self._engine.limits.continues_prompt
+    def _run(self, prepared: Prepared, prompt: _Prompt, adapter: LoadedAdapter | None) -> _Running:
+        rid, generation = prepared.request.id, prepared.request.generation
+        if prompt.media and adapter and adapter.is_for_text_only:
+            raise InvalidRequestError(
+                "This adapter also changes the encoder of images or sounds, which all requests share. Send it only "
+                "text, or serve it as a model of its own, by naming it in option.model_id."
+            )
         sampling = self._prompts.sampling(generation, len(prompt.token_ids))
-        token_ids, sampling = self._prompts.resumed(prompt.token_ids, sampling, generation.resumed)
-        parser = prompt.make_parser() if prompt.make_parser else None
-        output = Output(
-            request.id, generation, prompt.token_ids, self._vocabulary, continues_prompt=continues, parser=parser
-        )
-        submit = partial(self._preparer.submit, request.first_id)
-        constraint = Matcher(prompt.grammar, submit) if prompt.grammar else None
-        self._engine.add(Request(request.id, token_ids, sampling, constraint, adapter, generation.cache_salt))
-        return output
+        submit = partial(self._preparer.submit, prepared.request.first_id)
+
+        def add_to_engine(output_ids: list[int] | None) -> None:
+            given = self._prompts.resumed(prompt.token_ids, sampling, output_ids)
+            constraint = Matcher(prompt.grammar, submit) if prompt.grammar else None
+            self._engine.add(Request(rid, *given, constraint, adapter, generation.cache_salt, prompt.media))
+
+        parser = ReplyParser(prompt.chat.expected) if prompt.chat.expected else None
+        continues = self._engine.limits.continues_prompt
+        output = Output(rid, generation, prompt.token_ids, self._vocabulary, continues_prompt=continues, parser=parser)
+        budget = self._budget(generation, prompt.chat, sampling.max_new_tokens)
+        add_to_engine(generation.resumed)
+        return _Running(prepared, output, budget, add_to_engine)
+
+    def _budget(self, generation: Generation, chat: RenderedChat, max_new_tokens: int) -> ReasoningBudget | None:
+        if not chat.budget:
+            return None
+        num_tokens, lead = chat.budget
+        ending_ids = self._tokenizer.encode(lead.end + lead.after, add_special_tokens=False)
+        if num_tokens + len(ending_ids) >= max_new_tokens:  # No room would be left for an answer.
+            return None
+        return ReasoningBudget(num_tokens, lead, ending_ids, self._tokenizer.decode, list(generation.resumed or ()))
 
     def _event(self, delta: Delta) -> Update | Failure | None:
-        prepared, output = self._running[delta.rid]
+        running = self._running[delta.rid]
+        request = running.prepared.request
         if delta.finish == "error":
             if not delta.is_invalid:
-                with about(prepared.request.request_id):
+                with about(request.request_id):
                     logger.warning("the engine gave up on the request: %s", delta.error)
             return Failure(delta.rid, delta.error, delta.is_invalid)
         try:
-            return output.update(delta)
+            if running.budget and (ending := running.budget.overrule(delta)):
+                self._engine.abort(delta.rid)
+                running.add_to_engine(running.budget.token_ids)
+                delta = ending
+            return running.output.update(delta)
         except BaseException as error:
-            return _failure(prepared.request, "Decoding the output", error)
+            return _failure(request, "Decoding the output", error)
 
 
 def _failure(request: Generate, activity: str, error: BaseException) -> Failure:

@@ -1,6 +1,5 @@
 """Serves a pipeline in DJL's dynamic-batch shapes: the reply is a list with one entry for each input."""
 
-import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,8 @@ from rollserve.config.model import ModelSettings
 from rollserve.errors import InvalidRequestError, UnavailableError, panics_as_errors
 from rollserve.handlers.backend import PipelineBackend, Response
 from rollserve.handlers.huggingface.translators import JvmBackend, jvm_refusal
-from rollserve.protocol import EMBED, Embeddings, Invocation
+from rollserve.protocol import EMBED, RANK, TRANSCRIBE, Invocation
+from rollserve.worker.services import builtin_calls
 
 _BINARY = ("image/", "audio/", "application/octet-stream")
 # Clients also put these beside `inputs`. The second kind are TEI's, and only for embedding and ranking.
@@ -56,8 +56,11 @@ class Predictions:
         """Returns a Response for a request that is refused or streamed."""
         try:
             with panics_as_errors():
-                if invocation.function == EMBED:
-                    return [self._embedding_query(**Payload(invocation.body).json())]
+                if invocation.function == TRANSCRIBE:
+                    return Response(builtin_calls.transcription(self._backend.pipeline, invocation))
+                if invocation.function in (EMBED, RANK):
+                    read = self._embedding_query if invocation.function == EMBED else self._ranking_query
+                    return [read(**Payload(invocation.body).json())]
                 payload = Payload(invocation.body, invocation.header("Content-Type"))
                 records = _jvm_records(payload, self._backend.task) if self._is_jvm else _records(payload)
                 queries = [_query(record, line, self._top_level) for line, record in records]
@@ -111,8 +114,10 @@ class Predictions:
         try:
             with panics_as_errors():
                 _raise_first_error(queries)
-                if invocation.function == EMBED:
-                    return self._embeddings(queries[0])
+                if invocation.function in (EMBED, RANK):
+                    write = builtin_calls.embeddings if invocation.function == EMBED else builtin_calls.scores
+                    num_tokens = self._backend.pipeline.count_tokens(queries[0].inputs, queries[0].parameters)
+                    return Response(write(_reply(queries[0]), num_tokens))
                 if self._is_jvm:
                     return _render(list(map(_jvm_reply, queries)), queries, JSON)
                 return _render(list(map(_reply, queries)), queries, invocation.header("Accept"))
@@ -120,20 +125,17 @@ class Predictions:
             return self._refusal(error, invocation)
 
     def _refusal(self, error: Exception, invocation: Invocation) -> Response:
-        if invocation.function == EMBED:
+        if invocation.is_built_in:
             return Response.for_exception(error, invalid=400, failed=500)
         return jvm_refusal(error) if self._is_jvm else Response.for_exception(error)
 
     def _embedding_query(self, inputs: list[Any], parameters: dict[str, Any]) -> _Query:
-        embedder = self._backend.pipeline
-        return _Query(
-            [item if isinstance(item, str) else embedder.decode(item, parameters) for item in inputs], parameters
-        )
+        return _Query(builtin_calls.texts_to_embed(self._backend.pipeline, inputs, parameters), parameters)
 
-    def _embeddings(self, query: _Query) -> Response:
-        vectors = [struct.pack(f"<{len(vector)}f", *vector) for vector in _reply(query)]
-        num_tokens = self._backend.pipeline.count_tokens(query.inputs, query.parameters)
-        return Response(msgspec.msgpack.encode(Embeddings(vectors, num_tokens)))
+    def _ranking_query(self, queries: list[str], texts: list[str], parameters: dict[str, Any]) -> _Query:
+        texts = builtin_calls.shortened(self._backend.pipeline, texts, parameters.pop("max_tokens_per_doc", None))
+        pairs = _pairs(queries[0], texts) if len(queries) == 1 else list(zip(queries, texts, strict=True))
+        return _Query(list(pairs), parameters)
 
     def _stream(self, query: _Query) -> Iterator[bytes]:
         from rollserve.handlers.huggingface import costs

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import llguidance
 import numpy as np
@@ -35,8 +35,39 @@ _PARSER_LIMITS = llguidance.LLParserLimits(max_items_in_row=5 * limits.MAX_SCHEM
 _OPTIONAL = re.compile(r"(?<![(\\])[?*]|\{0?[,}]")
 _COMBINING = {"$ref", "anyOf", "oneOf"}
 _SLOW_MASK_S = 0.01
+_SPECIAL = re.compile(r"<\[\d+\]>")  # a special token, in Lark
+_TOKEN_SHAPED = re.compile(r"(<[^<>]+>|\[[^][]+\])")
 
 Mask = NDArray[np.bool_]
+
+
+class Calls(NamedTuple):
+    """How a model may begin tool calls in place of an answer that is held to a grammar. The calls are then free."""
+
+    openers: tuple[str, ...] = ()
+    tokens: tuple[str, ...] = ()  # the markers within calls, which may be special tokens
+    schema: dict[str, Any] | None = None  # of a call that is plain JSON, with no opener
+
+
+class Lead(NamedTuple):
+    """What may come before an answer that is held to a grammar: reasoning between two markers, or tool calls."""
+
+    start: str = ""  # empty if the prompt has begun the reasoning, which must then be ended
+    end: str = ""  # empty if there is no reasoning
+    after: str = ""  # follows the end
+    prefix: str = ""  # comes before the answer, with or without reasoning
+    calls: Calls = Calls()
+
+
+def forcing_grammar(functions: list[dict[str, Any]], arguments_key: str) -> Grammar:
+    """Allows one call to any of the functions, with arguments that fit its schema."""
+    calls, rules = [], []
+    for index, function in enumerate(functions):
+        opening = f'{{"name": {json.dumps(function["name"])}, "{arguments_key}": '
+        calls.append(f'{json.dumps(opening)} arguments{index} "}}"')
+        schema = function.get("parameters") or {"additionalProperties": False}
+        rules.append(f"arguments{index}: {json_rule({'type': 'object'} | schema)}")
+    return Grammar("tool", "\n".join([f"start: {' | '.join(calls)}", *rules]))
 
 
 def json_rule(schema: Any) -> str:
@@ -116,6 +147,7 @@ class Grammars:
     def __init__(self, tokenizer: Any, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         """Indexes the vocabulary now: that holds the GIL for up to seconds, which no running stream should wait for."""
         self._vocab_size = vocab_size
+        self._library = tokenizer
         self._eos_token_ids = eos_token_ids
         self._tokenizer: llguidance.LLTokenizer | None = None
         self._unavailable = (
@@ -130,11 +162,11 @@ class Grammars:
         except (AttributeError, ValueError) as error:
             logger.info("structured output is not available with this tokenizer: %s", str(error)[:100])
 
-    def compile(self, grammar: Grammar) -> CompiledGrammar:
+    def compile(self, grammar: Grammar, lead: Lead | None = None) -> CompiledGrammar:
         """This is slow, but mostly releases the GIL."""
         if self._tokenizer is None:
             raise InvalidRequestError(f"{self._unavailable} Leave out the format, or the forced tool choice.")
-        source = _source(grammar)
+        source = _source(grammar) if lead is None else self._after(lead, _source(grammar))
         with ThreadPoolExecutor(1, "grammar") as thread, _STACK_LOCK:
             usual = threading.stack_size(_STACK_BYTES)
             try:
@@ -149,11 +181,36 @@ class Grammars:
             raise InvalidRequestError(f"The {grammar.kind} grammar cannot be enforced: {_reason(matcher)}.")
         return CompiledGrammar(matcher, self._vocab_size, list(self._eos_token_ids))
 
+    def _after(self, lead: Lead, source: str) -> str:
+        """Returns a grammar that allows the lead, and then what `source` allows."""
+        rules, reasoning, calls = [source.replace("start:", "answer:", 1)], "", lead.calls
+        if end := self._spelled(lead.end):
+            rules.append(f"thought{'' if end.startswith('<') else '[lazy]'}: /(?s:.*)/ {end}")
+            reasoning = f"thought {self._spelled(lead.after)} /\\n{{1,2}}/?"
+            reasoning = f"({self._spelled(lead.start)} {reasoning})?" if lead.start else reasoning
+        choices = [f"{self._spelled(lead.prefix)} answer", *(f"{self._spelled(each)} free*" for each in calls.openers)]
+        special = (spelled for spelled in map(self._spelled, calls.tokens) if _SPECIAL.fullmatch(spelled))
+        rules.append(f"free: {' | '.join(['/(?s:.+)/', *special])}")
+        if calls.schema:
+            choices.append('call ("; " call)*')
+            rules.append(f"call: {json_rule(calls.schema)}")
+        return "\n".join([f"start: {reasoning} ({' | '.join(choices)})", *rules])
+
+    def _spelled(self, text: str) -> str:
+        """Writes text in Lark, where only its id matches a special token."""
+        assert self._tokenizer
+        pieces, added = [], {token.content: i for i, token in self._library.added_tokens_decoder.items()}
+        for piece in filter(None, _TOKEN_SHAPED.split(text)):
+            token = added.get(piece)
+            is_special = token is not None and self._tokenizer.is_special_token(token)
+            pieces.append(f"<[{token}]>" if is_special else json.dumps(piece))
+        return " ".join(pieces)
+
 
 def _source(grammar: Grammar) -> str:
     if grammar.kind == "regex":
         _check_patterns([grammar.source])
-        return llguidance.LLMatcher.grammar_from_regex(grammar.source)
+        return str(json.loads(llguidance.LLMatcher.grammar_from_regex(grammar.source))["grammars"][0]["lark_grammar"])
     if grammar.kind == "json":
         return f"start: {json_rule(json.loads(grammar.source))}"
     if grammar.kind == "choice":

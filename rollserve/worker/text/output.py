@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from rollserve.engine.interface import Delta, Score, flat_token_ids
 from rollserve.protocol import FinishReason, Generation, PromptReport, Token, Update
 from rollserve.worker.text.detokenizer import Detokenizer
+from rollserve.worker.text.replies.parser import ReplyParser
 from rollserve.worker.text.stops import find_stop, safe_length
-from rollserve.worker.text.tools import CallParser
 from rollserve.worker.text.vocabulary import Vocabulary
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -29,7 +29,7 @@ class Output:
         vocabulary: Vocabulary,
         *,
         continues_prompt: bool,
-        parser: CallParser | None = None,
+        parser: ReplyParser | None = None,
     ) -> None:
         self._rid = rid
         self._generation = generation
@@ -37,7 +37,8 @@ class Output:
         self._vocabulary = vocabulary
         self._parser = parser
         skipped = vocabulary.special_ids if generation.skip_special_tokens else frozenset()
-        skipped = skipped - vocabulary.tool_marker_ids if parser else skipped
+        self._marker_ids = {vocabulary.added_ids.get(token) for token in (parser.tokens if parser else ())}
+        skipped -= self._marker_ids
         self._detokenizer = Detokenizer(vocabulary, prompt_ids if continues_prompt else (), skipped=skipped)
         self._held: list[Token] = []
         self._num_decoded = 0  # held tokens whose text is final
@@ -59,8 +60,8 @@ class Output:
                 self._held.append(self._token(token_id, "", score))
                 continue
             self._push(token_id, score)
-            if self._generation.stop and self._cut_at_stop():
-                update.finish = "stop_sequence"
+            if self._generation.stop and (stop := self._cut_at_stop()):
+                update.finish, update.stop = "stop_sequence", stop
                 break
         else:
             if delta.finish:
@@ -68,20 +69,18 @@ class Output:
                 update.finish = _FINISH_REASONS[delta.finish]
         update.tokens = self._held if update.finish else self._take_final()
         if self._parser:
-            text = "".join(token.text for token in update.tokens)
-            update.content, update.calls = self._parser.feed(text, is_last=update.is_terminal)
-            update.finish = "eos_token" if self._parser.is_done else update.finish
+            _parse(update, self._parser)
         return update if update.tokens or update.prompt or update.finish else None
 
     def _replay(self, sent: list[int]) -> None:
         """Tokens that were sent had their final text and began no stop string, so none of them is held again."""
-        text = "".join(map(self._detokenizer.push, sent))
-        if self._parser and text:
-            self._parser.feed(text, is_last=False)
+        for text in map(self._detokenizer.push, sent):
+            if self._parser:
+                self._parser.feed(text)
 
     def _hides_end(self, token_id: int) -> bool:
         """An ordinary token that ends the text is left out of it, as a stop string is."""
-        is_marker = self._parser and token_id in self._vocabulary.tool_marker_ids
+        is_marker = token_id in self._marker_ids
         return not (self._generation.include_stop or is_marker or token_id in self._vocabulary.special_ids)
 
     def _push(self, token_id: int, score: Score | None) -> None:
@@ -91,20 +90,21 @@ class Output:
         elif self._held[-1].text:  # This token stays, to take the rest of the text if nothing follows.
             self._num_decoded = len(self._held) - 1
 
-    def _cut_at_stop(self) -> bool:
+    def _cut_at_stop(self) -> str | None:
+        """Returns the stop string, if there is one."""
         if not self._detokenizer.may_complete(self._generation.stop):
-            return False
+            return None
         # Text that the detokenizer holds counts: a newline is a byte token in some vocabularies, and must stop at once.
         undecoded = self._detokenizer.peek() if self._detokenizer.is_holding else ""
-        match = find_stop("".join(token.text for token in self._held) + undecoded, self._generation.stop)
-        if match is None:
-            return False
+        text = "".join(token.text for token in self._held) + undecoded
+        if (match := find_stop(text, self._generation.stop)) is None:
+            return None
         _attach(undecoded, self._held)
         remaining = match[1] if self._generation.include_stop else match[0]
         for token in self._held:
             token.text = token.text[:remaining]
             remaining -= len(token.text)
-        return True
+        return text[slice(*match)]
 
     def _take_final(self) -> list[Token]:
         count = self._num_decoded
@@ -133,6 +133,16 @@ class Output:
             token.logprob = score.logprob if math.isfinite(score.logprob) else _LOWEST_LOGPROB
             token.top = tuple(self._token(i, self._vocabulary.spell(i), Score(logprob)) for i, logprob in score.top)
         return token
+
+
+def _parse(update: Update, parser: ReplyParser) -> None:
+    num_before = parser.num_reasoning_tokens
+    update.parts = [part for token in update.tokens for part in parser.feed(token.text)]
+    update.num_reasoning_tokens = parser.num_reasoning_tokens - num_before
+    if update.finish:
+        update.parts += parser.finish(is_cut_short=update.finish != "eos_token")
+    if parser.is_done:
+        update.finish = "eos_token"
 
 
 def _attach(text: str, tokens: Sequence[Token]) -> None:

@@ -74,6 +74,11 @@ class Prompts:
         self._check_ids("The prompt", ids)
         return ids
 
+    def check_at_least(self, num_tokens: int) -> None:
+        """Refuses a prompt before all of it has been read."""
+        if num_tokens > self._limits.max_prompt_tokens:
+            raise self._too_long(f"at least {num_tokens}", self._limits.max_prompt_tokens)
+
     def sampling(self, generation: Generation, num_prompt_tokens: int) -> Sampling:
         """Fits max_new_tokens to the window, and adds the end-of-text ids."""
         sampling = generation.sampling
@@ -113,6 +118,11 @@ class Prompts:
             min_new_tokens=max(0, sampling.min_new_tokens - len(sent)),
             prompt_logprobs=False,
         )
+
+    def count(self, chat_text: str) -> int:
+        """The text may be longer than the window, as it may for spans()."""
+        most = max(self._limits.max_prompt_tokens, limits.MAX_LISTED_TOKENS)
+        return len(self._encode(self._part_to_tokenize(chat_text, None, most), False)["input_ids"])
 
     def spans(self, text: str, truncate: int | None) -> list[Span]:
         """The text may be longer than the window, since clients ask in order to find that out."""

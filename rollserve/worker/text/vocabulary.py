@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from rollserve.worker.text.tools import marker_ids
-
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
@@ -15,7 +13,7 @@ class Vocabulary:
         pieces: dict[str, int] = tokenizer.get_vocab()
         added = [i for i, token in tokenizer.added_tokens_decoder.items() if token.special]
         self.special_ids = frozenset([*tokenizer.all_special_ids, *added])
-        self.tool_marker_ids = marker_ids(tokenizer)
+        self.added_ids: dict[str, int] = {token.content: i for i, token in tokenizer.added_tokens_decoder.items()}
         self.byte_values = {i: int(piece[3:5], 16) for piece, i in pieces.items() if _BYTE_TOKEN.fullmatch(piece)}
         self.longest_token = max(map(len, pieces))
         self._exists = bytearray(max(pieces.values()) + 1)

@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from rollserve.errors import InvalidRequestError
-from rollserve.handlers.huggingface.encoders.layers import Layer, Span
+from rollserve.handlers.huggingface.encoders.layers import Layer, Pooling, Span
 from rollserve.handlers.huggingface.encoders.networks import SCORES, Batch, Network
 from rollserve.handlers.huggingface.encoders.tokens import Reading, Row, Tokenizer, Tokens
 
@@ -19,6 +19,8 @@ class Computer(Protocol):
     # transformers' own objects, for a script that reaches inside. Either may be None.
     model: Any
     tokenizer: Any
+    max_length: int | None
+    pooling: str | None  # as TEI names it
 
     def compute(self, rows: list[Row], reading: Reading) -> torch.Tensor:
         """Returns [row, size], in float32."""
@@ -69,6 +71,9 @@ class Chains:
         self._chains = chains
         first = next(iter(chains.values()))
         self.model, self.tokenizer = getattr(first.network, "model", None), first.tokenizer.library
+        self.max_length: int | None = first.tokenizer.max_length
+        modes = (mode for layer in first.layers if isinstance(layer, Pooling) for mode in layer.modes)
+        self.pooling = next((mode.replace("lasttoken", "last_token") for mode in modes), None)
 
     def compute(self, rows: list[Row], reading: Reading) -> torch.Tensor:
         return self._chain(reading).compute(rows, reading)

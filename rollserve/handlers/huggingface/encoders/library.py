@@ -44,6 +44,8 @@ class LibraryComputer:
                 "if it comes with code of its own, read that, and set option.trust_remote_code=true."
             ) from error
         self._ranks = ranks
+        self.max_length: int | None = getattr(self._model, "max_seq_length", None)
+        self.pooling: str | None = None
         self.model, self.tokenizer = self._model.transformers_model, getattr(self._model[0], "tokenizer", None)
         if not ranks:  # The embedder does both of these, as each request asks.
             self._model.truncate_dim = None

@@ -43,6 +43,23 @@ class Encoder:
             costs.check_reply_numbers(len(rows) * results[-1].shape[1])
         return self._finish(torch.cat(results)[torch.tensor(order).argsort()], options) if rows else []
 
+    def count_tokens(self, texts: list[Any], parameters: dict[str, Any]) -> int:
+        rows, reading = list(map(self._row, texts)), self._reading(self._options(parameters))
+        batches = ([rows[index] for index in batch] for batch in _batches(rows, reading))
+        return sum(self.computer.count_tokens(batch, reading) for batch in batches)
+
+    def facts(self) -> dict[str, Any]:
+        """The fields of TEI's /info."""
+        dtype = str(getattr(self.model, "dtype", torch.float32)).removeprefix("torch.")
+        sizes = {"max_input_length": self.computer.max_length, "max_client_batch_size": limits.MAX_EMBEDDING_INPUTS}
+        truncates = self.default.truncation != "do_not_truncate"
+        return {"model_dtype": dtype, "model_type": self._model_type(), "auto_truncate": truncates, **sizes}
+
+    def _model_type(self) -> dict[str, Any]:
+        labels = getattr(getattr(self.model, "config", None), "id2label", None) or {0: "LABEL_0"}
+        names = {"id2label": {str(i): labels[i] for i in labels}, "label2id": {labels[i]: i for i in labels}}
+        return {type(self).__name__.lower(): names}
+
     @contextmanager
     def time_limit(self, seconds: float, report: Callable[[str], None]) -> Iterator[None]:
         unlimited, self._before_batch = self._before_batch, costs.deadline(seconds, report)
@@ -87,13 +104,11 @@ class Embedder(Encoder):
     normalize: bool
     dimensions: int | None
 
+    def _model_type(self) -> dict[str, Any]:
+        return {"embedding": {"pooling": self.computer.pooling}}
+
     def decode(self, ids: list[int], parameters: dict[str, Any]) -> str:
         return self.computer.decode(ids, self._reading(self._options(parameters)))
-
-    def count_tokens(self, texts: list[str], parameters: dict[str, Any]) -> int:
-        rows, reading = list(map(self._row, texts)), self._reading(self._options(parameters))
-        batches = ([rows[index] for index in batch] for batch in _batches(rows, reading))
-        return sum(self.computer.count_tokens(batch, reading) for batch in batches)
 
     def _finish(self, outputs: torch.Tensor, options: dict[str, Any]) -> list[Any]:
         if (size := options.get("dimensions", 0)) > outputs.shape[1]:
@@ -108,6 +123,13 @@ class Embedder(Encoder):
 class Reranker(Encoder):
     activation: Activation
     sigmoid: bool  # whether the activation applies
+
+    def beginning_of(self, text: str, num_tokens: int) -> str:
+        text = text[: limits.MAX_INPUT_LENGTH]
+        spans = self.tokenizer(
+            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        ).offset_mapping
+        return text[: spans[num_tokens - 1][1]] if len(spans) > num_tokens else text
 
     def _row(self, item: Any) -> Row:
         if isinstance(item, dict):

@@ -53,7 +53,9 @@ class EncoderPlan:
         encoder = self.assemble(self.computer.load())
         logger.info("%s on %s, in dynamic batches of up to %d", self.task, self.computer.runner, settings.batch_size)
         time_limit = partial(encoder.time_limit, settings.predict_timeout_s, report)
-        return PipelineBackend(self.task, encoder, lambda inputs, given: encoder(inputs, **given), time_limit)
+        return PipelineBackend(
+            self.task, encoder, lambda inputs, given: encoder(inputs, **given), time_limit, encoder.facts()
+        )
 
 
 def plan_encoder(task: str, model: Checkpoint, onnx_file: str | None, context: LoadContext) -> EncoderPlan:
