@@ -14,15 +14,24 @@ from PIL import Image
 
 from benchmarks.stress.values import fields, junk, near, shapes_of, text
 from rollserve import limits
+from rollserve.dialects.anthropic import MessagesRequest
 from rollserve.dialects.chat import ChatRequest
 from rollserve.dialects.completions import CompletionRequest
 from rollserve.dialects.embeddings import EmbeddingRequest
 from rollserve.dialects.lmi import LmiParameters
+from rollserve.dialects.rerank import RerankRequest, ScoreRequest
+from rollserve.dialects.responses import ResponsesRequest
+from rollserve.dialects.tei import EmbedRequest, TextsRequest
 from rollserve.dialects.tgi import TgiParameters
+from rollserve.dialects.transcriptions import TranscriptionFields
 from rollserve.handlers.huggingface.parameters import PIPELINES
 
 _LMI, _TGI, _CHAT, _COMPLETION, _EMBEDDING = map(
     shapes_of, (LmiParameters, TgiParameters, ChatRequest, CompletionRequest, EmbeddingRequest)
+)
+_RESPONSES, _MESSAGES, _RERANK, _SCORE, _EMBED, _TEXTS, _TRANSCRIPTION = map(
+    shapes_of,
+    (ResponsesRequest, MessagesRequest, RerankRequest, ScoreRequest, EmbedRequest, TextsRequest, TranscriptionFields),
 )
 # These are in no allow-list.
 _FOREIGN = ("pad_to_multiple_of", "stride", "return_overflowing_tokens", "num_workers", "batch_size", "cache_config")
@@ -119,7 +128,46 @@ def _messages(rng: random.Random) -> list[dict[str, Any]]:
     return [*earlier, {"role": "user", "content": text(rng)}]
 
 
+def _response(rng: random.Random, parts: list[dict[str, Any]]) -> Request:
+    call = {"type": "function_call", "call_id": text(rng), "name": "f", "arguments": json.dumps(junk(rng))}
+    thought = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": text(rng)}]}
+    earlier = rng.choice([[], [], [thought, call, {"type": "function_call_output", "output": text(rng)}], [junk(rng)]])
+    content = [*parts, {"type": "input_text", "text": text(rng)}]
+    body = {"input": [*earlier, {"role": "user", "content": content}], "max_output_tokens": 4}
+    if rng.random() < 0.1:
+        body |= {"tools": [{"type": "function", "name": "f", "parameters": _schema(rng)}], "tool_choice": "required"}
+    return Request("/v1/responses", body | {"stream": rng.random() < 0.3} | _sampling(rng, _RESPONSES))
+
+
+def _message(rng: random.Random, blocks: list[dict[str, Any]]) -> Request:
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {"a": junk(rng)}}]}
+    earlier = rng.choice([[], [], [call, {"role": "user", "content": [{"type": "tool_result", "content": junk(rng)}]}]])
+    last = {
+        "role": rng.choice(["user", "user", "assistant"]),
+        "content": [*blocks, {"type": "text", "text": text(rng)}],
+    }
+    body = {"messages": [*earlier, last], "max_tokens": 4, "stream": rng.random() < 0.3}
+    if rng.random() < 0.1:
+        body |= {"tools": [{"name": "f", "input_schema": _schema(rng)}], "tool_choice": {"type": "any"}}
+    return Request(rng.choice(["/v1/messages", "/v1/messages/count_tokens"]), body | _sampling(rng, _MESSAGES))
+
+
+def _vision(rng: random.Random) -> Request:
+    count = rng.choices([0, 1, 2, 17], [2, 20, 3, 1])[0]
+    files = [base64.b64encode(_picture(rng)[: rng.choice([None] * 9 + [40])]).decode() for _ in range(count)]
+    urls = [f"data:image/png;base64,{file}" if rng.random() < 0.95 else text(rng) for file in files]
+    if (fate := rng.random()) < 0.25:
+        return _response(rng, [{"type": "input_image", "image_url": url} for url in urls])
+    if fate < 0.5:
+        return _message(rng, [{"type": "image", "source": {"type": "base64", "data": file}} for file in files])
+    content = [*({"type": "image_url", "image_url": {"url": url}} for url in urls), {"type": "text", "text": text(rng)}]
+    body = {"messages": [{"role": "user", "content": content}], "max_tokens": 4}
+    return Request(rng.choice(["/v1/chat/completions", "/invocations"]), body | _sampling(rng, _CHAT))
+
+
 def _generation(rng: random.Random) -> Request:
+    if rng.random() < 0.2:
+        return rng.choice([_response, _message])(rng, [])
     fate, is_streamed = rng.random(), rng.random() < 0.3
     if fate < 0.3:
         body = {"messages": _messages(rng), "max_tokens": 4, "stream": is_streamed}
@@ -177,15 +225,33 @@ def _embedding(rng: random.Random) -> Request:
     if rng.random() < 0.3:
         return _pipeline("embedding", "Embedder", text)(rng)
     inputs = _texts(rng) if rng.random() < 0.9 else [rng.choice([0, 5, 30521, 30522])] * rng.choice([1, 600])
+    if rng.random() < 0.3:
+        return Request(rng.choice(["/embed", "/"]), fields(rng, _EMBED) | {"inputs": inputs})
     return Request("/v1/embeddings", fields(rng, _EMBEDDING) | {"input": inputs})
 
 
-def _image(rng: random.Random) -> Request:
+def _ranking(rng: random.Random) -> Request:
+    if (fate := rng.random()) < 0.4:
+        return _pipeline("ranking", "Reranker", lambda rng: {"text": text(rng), "text_pair": text(rng)})(rng)
+    if fate < 0.55:
+        return Request("/rerank", fields(rng, _TEXTS) | {"query": text(rng), "texts": _texts(rng)})
+    if fate < 0.7:
+        return Request("/score", fields(rng, _SCORE) | {"queries": _texts(rng), "documents": _texts(rng)})
+    documents = [rng.choice([text(rng), text(rng), {"text": junk(rng)}]) for _ in range(rng.randint(0, 3))]
+    path = rng.choice(["/rerank", "/v1/rerank", "/v2/rerank"])
+    return Request(path, fields(rng, _RERANK) | {"query": text(rng), "documents": documents})
+
+
+def _picture(rng: random.Random) -> bytes:
     sizes = [(1, 1), (32, 20), (300, 200), (60_000, 1), (1, near(rng, limits.MAX_IMAGE_ASPECT))]
     size = rng.choices(sizes, [30, 30, 30, 5, 1])[0]
     size = (10_000, near(rng, 12_000)) if rng.random() < 0.0005 else size
     Image.new(rng.choice(["1", "L", "RGBA", "P"]) if size[0] < 1000 else "1", size).save(file := io.BytesIO(), "PNG")
-    return _media(rng, "image", "ImageClassificationPipeline", file.getvalue(), "image/png")
+    return file.getvalue()
+
+
+def _image(rng: random.Random) -> Request:
+    return _media(rng, "image", "ImageClassificationPipeline", _picture(rng), "image/png")
 
 
 def _speech(rng: random.Random) -> Request:
@@ -193,6 +259,11 @@ def _speech(rng: random.Random) -> Request:
         rate = rng.choice([100, 8000, 16000, 192_000])
         sound.setparams((rng.choice([1, 2]), 2, rate, 0, "NONE", ""))
         sound.writeframes(rng.randbytes(4 * int(rate * rng.choice([0, 0.001, 0.5, 0.5, 16]))))
+    if rng.random() < 0.5:
+        given = {name: str(value).encode(errors="replace") for name, value in fields(rng, _TRANSCRIPTION).items()}
+        part = b'--B\r\nContent-Disposition: form-data; name="%s"\r\n\r\n%s\r\n'
+        form = b"".join(part % (name.encode(), value) for name, value in (given | {"file": file.getvalue()}).items())
+        return Request("/v1/audio/transcriptions", form + b"--B--", {"Content-Type": "multipart/form-data; boundary=B"})
     return _media(rng, "speech", "AutomaticSpeechRecognitionPipeline", file.getvalue(), "audio/wav", max_new_tokens=4)
 
 
@@ -216,13 +287,14 @@ MAKERS: dict[str, Callable[[random.Random], Request]] = {
     "generation": _generation,
     "embedding": _embedding,
     "classification": _pipeline("classification", "TextClassificationPipeline", text),
-    "ranking": _pipeline("ranking", "Reranker", lambda rng: {"text": text(rng), "text_pair": text(rng)}),
+    "ranking": _ranking,
     "entities": _pipeline("entities", "TokenClassificationPipeline", text, aggregation_strategy="simple"),
     "answers": _pipeline("answers", "QuestionAnswering", lambda rng: {"question": text(rng), "context": text(rng)}),
     "masks": _pipeline("masks", "FillMaskPipeline", lambda rng: f"[MASK] {text(rng)}"),
     "labels": _pipeline("labels", "ZeroShotClassificationPipeline", text, candidate_labels=["a", "b"]),
     "text2text": _pipeline("text2text", "TextToText", text, max_new_tokens=3),
     "image": _image,
+    "vision": _vision,
     "speech": _speech,
     "handler": _form,
 }
