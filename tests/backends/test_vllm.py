@@ -106,7 +106,7 @@ def test_a_key_that_it_does_not_get_draws_a_warning(arguments, caplog):
     args = arguments(no_such_thing=1, reasoning_parser="qwen3", language_model_only=False, tokenizer_mode="auto")
     assert (args.reasoning_parser, args.language_model_only) == ("", True)
     warned = [message.partition(":")[0] for message in caplog.messages if message.startswith("OPTION_")]
-    assert warned == ["OPTION_LANGUAGE_MODEL_ONLY", "OPTION_NO_SUCH_THING", "OPTION_REASONING_PARSER"]
+    assert warned == ["OPTION_LANGUAGE_MODEL_ONLY", "OPTION_NO_SUCH_THING"]  # We honour the parser ourselves.
 
 
 @pytest.mark.parametrize(
