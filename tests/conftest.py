@@ -112,16 +112,23 @@ def client(smollm):
 
 
 @pytest.fixture
-def bucket(monkeypatch):
-    """An empty S3 bucket named models, which boto3 finds here and in servers that the test starts."""
-    import boto3
+def aws(monkeypatch):
+    """A mock of AWS on loopback, which boto3 finds here and in servers that the test starts."""
     from moto.server import ThreadedMotoServer
 
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     for name, value in (DUMMY_AWS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}).items():
         monkeypatch.setenv(name, value)
+    yield
+    server.stop()
+
+
+@pytest.fixture
+def bucket(aws):
+    """An empty S3 bucket named models."""
+    import boto3
+
     bucket = boto3.Session().resource("s3").create_bucket(Bucket="models")
     yield bucket
     bucket.objects.delete()
-    server.stop()

@@ -15,7 +15,6 @@ import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import constants
-from moto.server import ThreadedMotoServer
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollserve import host
@@ -27,7 +26,7 @@ from tests.support import models
 from tests.support.checking import lines_of
 from tests.support.deploy import ECHO, djl, write
 from tests.support.loading import context_for, load_backend
-from tests.support.mocks import DUMMY_AWS, tar_gz, web_server
+from tests.support.mocks import tar_gz, web_server
 from tests.support.server import eventually, is_running
 
 MB, GB = 1 << 20, 1 << 30
@@ -328,11 +327,8 @@ def test_a_model_that_the_hub_keeps_from_us_is_a_blocker(check, monkeypatch):
         assert_says(check("org/gated"), "blocker access: org/gated is a gated model.*HF_TOKEN")
 
 
-def test_of_weights_on_s3_only_the_header_is_read(check, tiny, tmp_path, monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    for name, value in (DUMMY_AWS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}).items():
-        monkeypatch.setenv(name, value)
+@pytest.mark.usefixtures("aws")
+def test_of_weights_on_s3_only_the_header_is_read(check, tiny, tmp_path):
     bucket = boto3.Session().resource("s3").create_bucket(Bucket="checked")
     try:
         for path in tiny.iterdir():
@@ -344,7 +340,6 @@ def test_of_weights_on_s3_only_the_header_is_read(check, tiny, tmp_path, monkeyp
         outlined = outline.outline_folder("s3://checked/tiny", tmp_path / "outline", str) / "model.safetensors"
     finally:
         bucket.objects.delete()
-        server.stop()
     real = (tiny / "model.safetensors").read_bytes()
     end = 8 + struct.unpack_from("<Q", real)[0]
     assert outlined.read_bytes() == real[:end] + bytes(len(real) - end)

@@ -5,13 +5,11 @@ from pathlib import Path
 import boto3
 import pytest
 import yaml
-from moto.server import ThreadedMotoServer
 
 from examples import sagemaker_deploy
 from rollserve import container
 from rollserve.config.deployment import Flags, load_deployment
 from rollserve.frontend.server import DRAIN_S
-from tests.support.mocks import DUMMY_AWS
 from tests.support.server import scripted_model
 
 ROOT = Path(__file__).parents[1]
@@ -53,13 +51,8 @@ def test_the_probes_pass_only_once_the_model_serves_and_need_no_key(start, tmp_p
 
 
 @pytest.fixture
-def sagemaker(monkeypatch):
-    mock = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    mock.start()
-    for name, value in (DUMMY_AWS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{mock.get_host_and_port()[1]}"}).items():
-        monkeypatch.setenv(name, value)
-    yield boto3.Session().client("sagemaker")
-    mock.stop()
+def sagemaker(aws):
+    return boto3.Session().client("sagemaker")
 
 
 def test_an_endpoint_is_created_asked_and_deleted(sagemaker, echo, monkeypatch, capsys, tmp_path):

@@ -11,7 +11,6 @@ import gguf
 import numpy as np
 import pytest
 from huggingface_hub import constants
-from moto.server import ThreadedMotoServer
 
 from benchmarks.peers.gguf_file import write_gguf
 from rollserve import limits
@@ -25,7 +24,7 @@ from tests.backends.tiny import save_tiny_checkpoint
 from tests.support.cases import LLAMA3
 from tests.support.engines import run, tokens
 from tests.support.loading import context_for, load_backend
-from tests.support.mocks import DUMMY_AWS, model_hub, web_server
+from tests.support.mocks import model_hub, web_server
 
 NAMES = [
     *(f"m-{kind}.gguf" for kind in ("Q4_K_M", "Q4_K", "Q4_0", "Q4_0_4_4", "f16", "bf16")),
@@ -91,24 +90,17 @@ def test_the_hub_sends_one_file_and_a_plan_needs_only_its_header(file, tmp_path,
     assert generated(load_backend(context_for(location))) == expected
 
 
+@pytest.mark.usefixtures("aws")
 def test_a_file_at_a_url_or_on_s3(file, monkeypatch, check):
     monkeypatch.setattr(limits, "MAX_GGUF_HEADER_BYTES", 20_000)
-    s3 = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    s3.start()
-    own = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{s3.get_host_and_port()[1]}"}
-    for name, value in (DUMMY_AWS | own).items():
-        monkeypatch.setenv(name, value)
     with web_server() as web:
-        try:
-            web.pages["/a/tiny.gguf"] = 200, {}, file.read_bytes()
-            client = boto3.Session().client("s3")
-            client.create_bucket(Bucket="ggufs")
-            client.upload_file(str(file), "ggufs", "a/tiny.gguf")
-            for location in (f"{web.url}/a/tiny.gguf?download=true", "s3://ggufs/a/tiny.gguf", "s3://ggufs/a"):
-                assert "ok runner: native" in (findings := check(location)), findings
-                assert (fetch_folder(location, len) / "tiny.gguf").read_bytes() == file.read_bytes()
-        finally:
-            s3.stop()
+        web.pages["/a/tiny.gguf"] = 200, {}, file.read_bytes()
+        client = boto3.Session().client("s3")
+        client.create_bucket(Bucket="ggufs")
+        client.upload_file(str(file), "ggufs", "a/tiny.gguf")
+        for location in (f"{web.url}/a/tiny.gguf?download=true", "s3://ggufs/a/tiny.gguf", "s3://ggufs/a"):
+            assert "ok runner: native" in (findings := check(location)), findings
+            assert (fetch_folder(location, len) / "tiny.gguf").read_bytes() == file.read_bytes()
 
 
 def test_a_store_of_folders_that_each_hold_a_file(file, tmp_path):
