@@ -65,8 +65,7 @@ class BaseLayers:
         own, wanted = _num_blocks(adapted), _num_blocks(self._like(adapted))
         if lora.config.reaches_every_block and own < wanted:
             raise AdapterError(f"It has weights for {own} blocks, and this model has {wanted}. {remedy}")
-        lacks_tower = any(find(given) is None for given in in_tower)
-        return replace(lora, changes=changes | self._through_ties(changes), is_for_text_only=lacks_tower)
+        return replace(lora, changes=changes | self._through_ties(changes), is_for_text_only=bool(in_tower))
 
     def _check(self, name: str, change: Change, remedy: str) -> None:
         layer = self.layers[name]

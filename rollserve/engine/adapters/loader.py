@@ -46,7 +46,7 @@ class LoraLoader(ABC):
         lora = self.rules.open(Path(adapter.folder))
         weights, num_bytes = self._pack(adapter, lora)
         _require_unchanged(adapter)
-        return LoadedAdapter(adapter.id, weights, num_bytes, lora.is_for_text_only or bool(lora.tower_changes))
+        return LoadedAdapter(adapter.id, weights, num_bytes, lora.is_for_text_only)
 
     def install(self, loaded: LoadedAdapter) -> None:  # noqa: B027
         """Most engines need nothing beyond the request's own reference."""

@@ -63,7 +63,7 @@ class Change:
 class Lora:
     config: LoraConfig
     changes: dict[str, Change]  # by the name of the layer
-    is_for_text_only: bool = False  # Its changes to a tower have been left out.
+    is_for_text_only: bool = False  # Before it was fitted to a base, it had changes to a tower.
 
     @property
     def tower_changes(self) -> dict[str, Change]:

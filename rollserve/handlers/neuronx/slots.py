@@ -65,9 +65,8 @@ class SlotEngine(RollingBatchEngine):
         self._model = model
 
     def add(self, request: Request) -> None:
-        refuse_unsupported(
-            "neuronx", request.sampling, None, "prompt_logprobs"
-        )  # A prefill gives only its last logits.
+        # A prefill gives only its last logits.
+        refuse_unsupported("neuronx", request.sampling, None, "prompt_logprobs")
         if len(request.prompt_ids) == 1 and not self._model.takes_lone_token:
             raise InvalidRequestError(
                 f"{self._model.library.distribution} gives wrong text for a prompt of one token. Send a longer prompt."

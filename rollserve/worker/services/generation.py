@@ -31,14 +31,14 @@ from rollserve.sampling import Sampling
 from rollserve.worker.loop import Commit, Loop, Service
 from rollserve.worker.services.adapters import AdapterCache
 from rollserve.worker.services.media import MediaIntake
-from rollserve.worker.text.chat import RenderedChat, render_chat
-from rollserve.worker.text.grammars import CompiledGrammar, Grammars, Matcher
+from rollserve.worker.text.chat import render_chat
+from rollserve.worker.text.grammars import CompiledGrammar, Grammars, Lead, Matcher
 from rollserve.worker.text.output import Output
 from rollserve.worker.text.preparer import Preparer, run_into
 from rollserve.worker.text.prompts import Prompts, within_settings
 from rollserve.worker.text.reasoning_budget import ReasoningBudget
 from rollserve.worker.text.replies.formats import Formats
-from rollserve.worker.text.replies.parser import ReplyParser
+from rollserve.worker.text.replies.parser import Expectation, ReplyParser
 from rollserve.worker.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -54,8 +54,10 @@ class _Prompt:
 
     token_ids: list[int]
     grammar: CompiledGrammar | None
-    chat: RenderedChat
-    media: object
+    # Only a chat has these:
+    expected: Expectation | None = None
+    budget: tuple[int, Lead] | None = None
+    media: object = None
 
 
 @dataclass(frozen=True)
@@ -191,22 +193,25 @@ class GenerationService(Service):
             return self._engine.step()
 
     def _read(self, generation: Generation, is_wanted: Callable[[], bool]) -> _Prompt | PromptReport:
-        given = generation.prompt
-        media = given.media if isinstance(given, Chat) else []
-        self._media.check(media)
-        chat = render_chat(given, self._tokenizer, self._formats) if isinstance(given, Chat) else RenderedChat("")
-        if generation.only_tokenize and not isinstance(given, Chat):
+        if isinstance(given := generation.prompt, Chat):
+            return self._read_chat(given, generation, is_wanted)
+        if generation.only_tokenize:
             spans = self._prompts.spans(str(given), self._prompts.truncation(generation))
             return PromptReport(len(spans), spans=spans)
+        token_ids = self._prompts.token_ids(given, generation)
+        return _Prompt(token_ids, self._grammars.compile(generation.grammar) if generation.grammar else None)
+
+    def _read_chat(self, given: Chat, generation: Generation, is_wanted: Callable[[], bool]) -> _Prompt | PromptReport:
+        self._media.check(media := given.media)
+        chat = render_chat(given, self._tokenizer, self._formats)
         if generation.only_tokenize:
             return PromptReport(self._media.count(chat.text, media) if media else self._prompts.count(chat.text))
-        prompt = chat.text if isinstance(given, Chat) else given
-        token_ids = [] if media else self._prompts.token_ids(prompt, generation)
+        token_ids = [] if media else self._prompts.token_ids(chat.text, generation)
         grammar, encoded = chat.grammar or generation.grammar, None
         compiled = self._grammars.compile(grammar, chat.lead) if grammar else None
         if media:  # This is the costly part, so it comes last.
             token_ids, encoded = self._media.encode(chat.text, media, generation, is_wanted)
-        return _Prompt(token_ids, compiled, chat, encoded)
+        return _Prompt(token_ids, compiled, chat.expected, chat.budget, encoded)
 
     def _admit(self) -> list[Event]:
         events: list[Event] = []
@@ -242,17 +247,17 @@ class GenerationService(Service):
             constraint = Matcher(prompt.grammar, submit) if prompt.grammar else None
             self._engine.add(Request(rid, *given, constraint, adapter, generation.cache_salt, prompt.media))
 
-        parser = ReplyParser(prompt.chat.expected) if prompt.chat.expected else None
+        parser = ReplyParser(prompt.expected) if prompt.expected else None
         continues = self._engine.limits.continues_prompt
         output = Output(rid, generation, prompt.token_ids, self._vocabulary, continues_prompt=continues, parser=parser)
-        budget = self._budget(generation, prompt.chat, sampling.max_new_tokens)
+        budget = self._budget(generation, prompt, sampling.max_new_tokens)
         add_to_engine(generation.resumed)
         return _Running(prepared, output, budget, add_to_engine)
 
-    def _budget(self, generation: Generation, chat: RenderedChat, max_new_tokens: int) -> ReasoningBudget | None:
-        if not chat.budget:
+    def _budget(self, generation: Generation, prompt: _Prompt, max_new_tokens: int) -> ReasoningBudget | None:
+        if not prompt.budget:
             return None
-        num_tokens, lead = chat.budget
+        num_tokens, lead = prompt.budget
         ending_ids = self._tokenizer.encode(lead.end + lead.after, add_special_tokens=False)
         if num_tokens + len(ending_ids) >= max_new_tokens:  # No room would be left for an answer.
             return None

@@ -73,10 +73,6 @@ class MediaIntake:
                 if not is_wanted():
                     raise CancelledError
 
-        if generation.truncate:
-            raise InvalidRequestError(
-                "A prompt with images or sounds cannot be truncated. Send fewer messages instead."
-            )
         reader = self._reader_for(text, media)
         num_tokens, items = self._prompts.count(text) - len(media), []
         files = self._fetch(media)

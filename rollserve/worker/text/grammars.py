@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from rollserve import limits
 from rollserve.errors import InvalidRequestError
 from rollserve.protocol import Grammar
 from rollserve.worker.text.preparer import run_into
+from rollserve.worker.text.vocabulary import added_ids_of
 
 logger = logging.getLogger(__name__)
 
@@ -72,8 +74,8 @@ def forcing_grammar(functions: list[dict[str, Any]], arguments_key: str) -> Gram
 
 def json_rule(schema: Any) -> str:
     """Returns the right-hand side of a Lark rule for one JSON value. The schema stays a root, so its $refs hold."""
-    patterns: set[str] = set()
-    for node in _objects(schema):
+    nodes, patterns = list(_objects(schema)), set[str]()
+    for node in nodes:
         if isinstance(node.get("properties"), dict) and len(node["properties"]) > limits.MAX_SCHEMA_PROPERTIES:
             raise InvalidRequestError(
                 f"An object in the schema has more properties than the limit of {limits.MAX_SCHEMA_PROPERTIES}. "
@@ -84,7 +86,7 @@ def json_rule(schema: Any) -> str:
         if isinstance(node.get("patternProperties"), dict):
             patterns.update(node["patternProperties"])
     _check_patterns(patterns)
-    _check_multiples(list(_objects(schema)))
+    _check_multiples(nodes)
     return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS})}"
 
 
@@ -196,12 +198,16 @@ class Grammars:
             rules.append(f"call: {json_rule(calls.schema)}")
         return "\n".join([f"start: {reasoning} ({' | '.join(choices)})", *rules])
 
+    @cached_property
+    def _added_ids(self) -> dict[str, int]:
+        return added_ids_of(self._library)
+
     def _spelled(self, text: str) -> str:
         """Writes text in Lark, where only its id matches a special token."""
         assert self._tokenizer
-        pieces, added = [], {token.content: i for i, token in self._library.added_tokens_decoder.items()}
+        pieces = []
         for piece in filter(None, _TOKEN_SHAPED.split(text)):
-            token = added.get(piece)
+            token = self._added_ids.get(piece)
             is_special = token is not None and self._tokenizer.is_special_token(token)
             pieces.append(f"<[{token}]>" if is_special else json.dumps(piece))
         return " ".join(pieces)

@@ -8,12 +8,16 @@ from typing import Any
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
+def added_ids_of(tokenizer: Any) -> dict[str, int]:
+    return {token.content: i for i, token in tokenizer.added_tokens_decoder.items()}
+
+
 class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
         pieces: dict[str, int] = tokenizer.get_vocab()
         added = [i for i, token in tokenizer.added_tokens_decoder.items() if token.special]
         self.special_ids = frozenset([*tokenizer.all_special_ids, *added])
-        self.added_ids: dict[str, int] = {token.content: i for i, token in tokenizer.added_tokens_decoder.items()}
+        self.added_ids = added_ids_of(tokenizer)
         self.byte_values = {i: int(piece[3:5], 16) for piece, i in pieces.items() if _BYTE_TOKEN.fullmatch(piece)}
         self.longest_token = max(map(len, pieces))
         self._exists = bytearray(max(pieces.values()) + 1)
