@@ -131,3 +131,7 @@ def panics_as_errors() -> Iterator[None]:
         raise
     except BaseException as error:
         raise RuntimeError(f"{type(error).__name__}: {error}") from error
+
+
+class NeedsTransformersError(Exception):
+    """Says why only transformers can read a model's config or tokenizer."""

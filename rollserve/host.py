@@ -1,12 +1,16 @@
 """The CPUs, memory and devices that this process may use, within a container's limits."""
 
+import ctypes
 import json
 import math
 import os
 import re
+import resource
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +18,10 @@ import psutil
 
 ROOT = Path("/")
 NEURON_PREFIX = "nc"  # Neuron cores are named nc0, nc1 and so on, as in load_on_devices
+CAN_SHARE_WEIGHTS = sys.platform == "linux"
+
+_MFD_CLOEXEC = 1
+_LARGEST_WEIGHTS = 1 << 42
 
 
 @dataclass(frozen=True)
@@ -108,3 +116,16 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
+
+
+@contextmanager
+def memory_file(name: str) -> Iterator[int | None]:
+    """Gives the descriptor of an empty file in memory, or None where the system allows no large one."""
+    # Many builds of Python lack os.memfd_create.
+    file = ctypes.CDLL(None).memfd_create(name.encode(), _MFD_CLOEXEC) if CAN_SHARE_WEIGHTS else -1
+    is_limited = 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < _LARGEST_WEIGHTS
+    try:
+        yield None if file < 0 or is_limited else file
+    finally:
+        if file >= 0:
+            os.close(file)

@@ -59,6 +59,7 @@ class Load(_Message):
     model: ModelConfig
     placement: Placement
     finds_adapters: bool = True  # A model's later workers are told of its adapters instead.
+    weights_file: int | None = None  # an inherited descriptor, through which a model's workers share packed weights
 
 
 class Media(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -255,6 +256,7 @@ class Ready(_Message):
     # A sequential worker starts jobs in order, each after it has reported earlier ones done. So it can be sent more
     # than its capacity: if it dies, only the oldest `capacity` jobs can have started.
     is_sequential: bool = False
+    is_pure: bool = False  # None of its invocations has a side effect, so one may be run again.
     resumes: bool = False  # whether it can continue another worker's generation exactly
     task: str | None = None
     revision: str | None = None

@@ -255,7 +255,8 @@ def test_the_plan_is_what_the_engine_then_does(tmp_path, model_type, overrides, 
         (6, {"OPTION_QUANTIZE": "int8"}, "ok memory: 4096 MB of weights"),
         (6, {"OPTION_QUANTIZE": "int4"}, "ok memory: 2048 MB of weights"),
         (12, {"OPTION_RUNNER": "torch"}, "blocker memory: .*need 16384 MB"),
-        (12, {"SERVING_MIN_WORKERS": "2"}, "blocker memory: .*in each of 2 workers.*lower minWorkers"),
+        (12, {"SERVING_MIN_WORKERS": "2"}, "ok memory: 8192 MB .*in each of 2 workers. They share the weights"),
+        (24, {"SERVING_MIN_WORKERS": "2", "OPTION_RUNNER": "torch"}, "blocker memory: .*each of 2 workers.*minWorkers"),
     ],
 )
 def test_weights_and_cache_against_memory(check, large, monkeypatch, free_gb, environ, expected):
@@ -301,7 +302,7 @@ def test_a_chat_template_that_is_missing_or_fails_is_a_warning(check, tiny, temp
 
 def test_a_script_without_model_fn_gets_a_pipeline(check):
     environ = {"OPTION_ENTRYPOINT": "sagemaker"}
-    assert_says(check(models.SST2, **environ), "(?s)hooks: the defaults.*pipeline, for text-classification.*255 MB")
+    assert_says(check(models.SST2, **environ), "(?s)hooks: the defaults.*native, for text-classification.*255 MB")
 
 
 def test_a_vendors_missing_library_is_a_blocker(check, tiny, monkeypatch):

@@ -64,7 +64,7 @@ def serving(command: list[object]) -> Iterator[int]:
             while not _is_ready(port):
                 if server.poll() is not None:
                     raise RuntimeError(f"{' '.join(words)} exited:\n{Path(log.name).read_text()[-2000:]}")
-                time.sleep(0.05)
+                time.sleep(0.005)
             yield port
         finally:
             server.terminate()

@@ -1,6 +1,6 @@
 """A plan's back-end, as findings. Only an adapter's values and code can still block the start here."""
 
-import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,11 @@ def describe(plan: Plan, notes: Recorder) -> None:
         _describe_adapters(plan, notes)
     if not (backend and backend.model_type):
         return
-    versions = " and ".join(f"{name} {sys.modules[name].__version__}" for name in ("transformers", "torch"))
-    notes.add("ok", "model", f"{backend.model_type}, with {versions}")
+    if backend.needs_transformers:
+        versions = " and ".join(f"{name} {metadata.version(name)}" for name in ("transformers", "torch"))
+        notes.add("ok", "model", f"{backend.model_type}, with {versions}, because {backend.needs_transformers}")
+    else:
+        notes.add("ok", "model", f"{backend.model_type}, without torch and transformers")
     if backend.tokenizer is not None:
         _describe_chat(backend.tokenizer, Formats.of(settings), notes)
     if not backend.runner:
@@ -33,6 +36,8 @@ def describe(plan: Plan, notes: Recorder) -> None:
         notes.add("unchecked", "weights", "Only loading them can tell whether they fit config.json.")
     batches = f"dynamic batches of up to {settings.batch_size}"
     batches = batches if backend.tokenizer is None else f"a rolling batch of up to {settings.max_sequences}"
+    if backend.runner == "native" and backend.tokenizer is None:
+        batches = "steps that requests share"
     notes.add("ok", "runner", "; ".join([f"{backend.runner}, for {backend.task} in {batches}", *backend.reasons]))
     if backend.memory:
         _describe_memory(backend.memory, plan.context.num_workers, notes)
@@ -65,9 +70,10 @@ def _describe_memory(memory: MemoryEstimate, num_workers: int, notes: Recorder) 
     text = f"{memory.weights >> 20} MB of weights"
     if memory.window:
         text += f" and {memory.window_bytes >> 20} MB of KV cache for a window of {memory.window} tokens"
-    text += f", in each of {num_workers} workers" if num_workers > 1 else ""
+    sharing = ". They share the weights" if memory.is_shared else ""
+    text += f", in each of {num_workers} workers{sharing}" if num_workers > 1 else ""
     notes.add(
-        "ok", "memory", f"{text}; {memory.free >> 20} MB of {memory.place} are free", memory.weights * num_workers
+        "ok", "memory", f"{text}; {memory.free >> 20} MB of {memory.place} are free", memory.weights_of(num_workers)
     )
     if memory.remedy:
         cut = f"room for about {memory.fitted_window} tokens, so the context window will be cut to that"

@@ -5,19 +5,16 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from rollserve import host
 from rollserve.engine import sizing
 from rollserve.engine.blocks import BlockPool
 from rollserve.engine.interface import Limits
 from rollserve.engine.overlapped import OverlappedEngine
+from rollserve.engine.plain_config import in_transformers
 from rollserve.engine.plan import EngineOptions, EnginePlan, SpeculationPlan, require_paged
 from rollserve.engine.rolling import RollingBatchEngine
 from rollserve.engine.runner_adapters import RunnerAdapters, load_own_adapter
-from rollserve.engine.runners import pretrained
 from rollserve.engine.runners.base import DeviceRunner, Runner
-from rollserve.engine.runners.cuda.device import Gpu
 from rollserve.engine.runners.native.runner import NativeRunner
 from rollserve.engine.scheduler import Scheduler
 from rollserve.engine.sequence import BLOCK_SIZE, blocks_for
@@ -40,9 +37,6 @@ def build_engine(
     speculation: SpeculationPlan | None = None,
 ) -> RollingBatchEngine:
     options, num_windows = plan.options, sizing.windows_per_sequence(plan)
-    torch.set_num_threads(options.num_threads)
-    # cuDNN's attention builds a plan for each new shape, and the number of keys grows at every step.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     runner = _load_runner(plan, report)
     drafter = _load_drafter(speculation, plan, runner, report) if speculation else None
     runners = [runner, drafter.runner] if isinstance(drafter, ModelDrafter) else [runner]
@@ -123,21 +117,29 @@ def _load_runner(plan: EnginePlan, report: Callable[[str], None], role: str = ""
 
     @functools.cache
     def model() -> Any:
+        import torch
+
+        from rollserve.engine.runners import pretrained
+
+        torch.set_num_threads(options.num_threads)
+        # cuDNN's attention builds a plan for each new shape, and the number of keys grows at every step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         report("loading weights")
         return pretrained.load_pretrained(
-            config,
+            in_transformers(config),
             weights,
             num_gpus=options.num_gpus,
-            dtype=options.dtype,
+            dtype=options.precision.weights,
             trust_remote_code=options.trust_remote_code,
             bitsandbytes_bits=options.bitsandbytes_bits,
         )
 
     def load(plan: EnginePlan) -> Runner:
         if plan.runner == "native":
-            threads, precision = options.num_threads, options.precision
-            return NativeRunner(config, weights, num_threads=threads, precision=precision, report=report)
+            threads, precision, shared = options.num_threads, options.precision, options.shared_weights
+            return NativeRunner(config, weights, num_threads=threads, precision=precision, shared=shared, report=report)
         # These import transformers' model code, which costs seconds that the native runner is spared.
+        from rollserve.engine.runners.cuda.device import Gpu
         from rollserve.engine.runners.cuda.runner import CudaRunner
         from rollserve.engine.runners.fallback import FallbackRunner
         from rollserve.engine.runners.hooked import TorchRunner

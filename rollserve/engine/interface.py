@@ -31,6 +31,18 @@ class MemoryEstimate:
     window_bytes: int = 0
     fitted_window: int = 0  # how much of the window the KV cache has room for
     remedy: str = ""  # how to fit the whole window
+    is_shared: bool = False  # whether all workers use one copy of the weights
+
+    def weights_of(self, num_workers: int) -> int:
+        return self.weights if self.is_shared else self.weights * num_workers
+
+
+@dataclass
+class WeightsFile:
+    """The file in memory through which a model's workers share packed weights."""
+
+    descriptor: int | None = None
+    offset: int = 0  # where the next network that this worker loads begins
 
 
 class Score(NamedTuple):

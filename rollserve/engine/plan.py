@@ -4,14 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-import torch
-import transformers
-from transformers import PretrainedConfig
-
 from rollserve.engine.adapters.lora import Lora
+from rollserve.engine.interface import WeightsFile
+from rollserve.engine.plain_config import in_transformers
 from rollserve.engine.precision import EXACT, Precision
 from rollserve.engine.runners import rope
 from rollserve.engine.runners.base import UnsupportedModelError
+from rollserve.engine.runners.families import Config
 from rollserve.engine.runners.native.runner import check_native
 from rollserve.engine.weights.files import Weights
 from rollserve.errors import StartupError
@@ -20,7 +19,6 @@ T = TypeVar("T")
 
 _RUNNERS = ("native", "torch", "fallback")  # fastest first
 _WINDOW_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _DEFAULT_WINDOW = 2048  # for a model that states none
 
 
@@ -49,16 +47,12 @@ class EngineOptions:
     num_gpus: int = 0
     gpu_memory_utilization: float = 0.9
     memory_share: float = 1.0  # this engine's part of the free memory, where workers share a device
-
-    @property
-    def dtype(self) -> torch.dtype | None:
-        """What transformers is asked to load the weights as."""
-        return DTYPES.get(self.precision.weights)
+    shared_weights: WeightsFile | None = None
 
 
 @dataclass(frozen=True)
 class EnginePlan:
-    config: PretrainedConfig
+    config: Config
     weights: Weights
     options: EngineOptions
     window: int
@@ -78,7 +72,7 @@ class EnginePlan:
         if self.options.runner != "auto":
             raise StartupError(f"option.runner={self.runner} cannot serve this model: {reason}. Use auto.") from reason
         if self.options.precision.quantizes:
-            raise _quantize_refusal(self.options, why) from reason
+            raise quantize_refusal(self.options, why) from reason
         return replace(self, runner=_RUNNERS[_RUNNERS.index(self.runner) + 1], reasons=(*self.reasons, why))
 
 
@@ -95,10 +89,10 @@ class SpeculationPlan:
     draft: DraftPlan | None = None  # Without it, n-grams draft.
 
 
-def plan_engine(config: PretrainedConfig, weights: Weights, options: EngineOptions) -> EnginePlan:
+def plan_engine(config: Config, weights: Weights, options: EngineOptions) -> EnginePlan:
     runner = _RUNNERS[0] if options.runner == "auto" else options.runner
     if options.precision.quantizes and runner != "native":
-        raise _quantize_refusal(options, f"option.runner={runner}")
+        raise quantize_refusal(options, f"option.runner={runner}")
     fastest = EnginePlan(config, weights, options, context_window(config, options.max_model_len), runner)
     return fastest.try_runners(_check_runner)[0]
 
@@ -109,7 +103,7 @@ def require_paged(runner: str, subject: str) -> None:
         raise StartupError(f"{subject} needs the fallback runner, which cannot take a draft back.")
 
 
-def context_window(config: PretrainedConfig, requested: int | None) -> int:
+def context_window(config: Config, requested: int | None) -> int:
     text_config = config.get_text_config()
     stated = next((size for name in _WINDOW_NAMES if (size := getattr(text_config, name, None) or 0) > 0), None)
     rotary = rope.rope_parameters(text_config)
@@ -138,6 +132,7 @@ def _check_runner(plan: EnginePlan) -> None:
             raise UnsupportedModelError("the model brings its own code")
         check_native(config, plan.weights)
         return
+    config = in_transformers(config)
     model_class = None if own_classes else _model_class(config)
     if plan.runner == "torch":
         from rollserve.engine.runners.hooked import check_hookable  # The native runner is spared this slow import.
@@ -145,7 +140,9 @@ def _check_runner(plan: EnginePlan) -> None:
         check_hookable(config, model_class)
 
 
-def _model_class(config: PretrainedConfig) -> Any:
+def _model_class(config: Config) -> Any:
+    import transformers
+
     classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if config.is_encoder_decoder:
         classes = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
@@ -162,6 +159,6 @@ def _model_class(config: PretrainedConfig) -> Any:
     )
 
 
-def _quantize_refusal(options: EngineOptions, why: str) -> StartupError:
+def quantize_refusal(options: EngineOptions, why: str) -> StartupError:
     width = options.precision.weights
     return StartupError(f"option.quantize={width} needs the native runner ({why}). Remove option.quantize.")

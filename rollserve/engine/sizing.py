@@ -3,15 +3,13 @@
 import math
 from dataclasses import replace
 
-import torch
-
 from rollserve import host
 from rollserve.engine.interface import MemoryEstimate
+from rollserve.engine.plain_config import in_transformers
 from rollserve.engine.plan import EngineOptions, EnginePlan
-from rollserve.engine.runners.cuda.device import Gpu
 from rollserve.engine.runners.native.arithmetic import Arithmetic
 from rollserve.engine.runners.native.linear import fits_kernels
-from rollserve.engine.runners.widening import is_read_by_us
+from rollserve.engine.runners.native.shared_weights import packed_bytes
 from rollserve.engine.sequence import BLOCK_SIZE
 from rollserve.engine.weights.tensor import Quantized
 from rollserve.errors import OutOfMemoryError, StartupError
@@ -33,6 +31,10 @@ def free_memory(gpus: tuple[str, ...], utilization: float) -> tuple[str, int]:
 
 
 def spare_on_gpus(num_gpus: int, utilization: float) -> list[float]:
+    import torch
+
+    from rollserve.engine.runners.cuda.device import Gpu
+
     return [Gpu().memory(torch.device("cuda", index)).spare(utilization) for index in range(num_gpus)]
 
 
@@ -87,17 +89,19 @@ def fit_window(plan: EnginePlan, num_bytes: int, bytes_per_token: int) -> tuple[
 def estimate_memory(plan: EnginePlan, place: str, free: int, num_workers: int) -> MemoryEstimate:
     """For the last of `num_workers` in one place. Activations are left out, so a model that may fit gets to try."""
     options = plan.options
-    size = _weight_bytes(plan)
-    if size * num_workers > free:
-        copies = f" in each of {num_workers} workers" if num_workers > 1 else ""
+    size, is_shared = _weight_bytes(plan), plan.runner == "native" and host.CAN_SHARE_WEIGHTS
+    if is_shared and options.shared_weights:  # Another worker may have packed them.
+        free += min(size, packed_bytes(options.shared_weights))
+    estimate = MemoryEstimate(place, free, size, is_shared=is_shared)
+    if (needed := estimate.weights_of(num_workers)) > free:
+        copies = f" in each of {num_workers} workers" if needed > size else ""
         raise OutOfMemoryError(
             f"On the {plan.runner} runner the weights need {size // MB} MB{copies}, and {free // MB} MB of {place} are "
-            f"free. {_remedies(plan, num_workers)}, or serve a smaller model."
+            f"free. {_remedies(plan, has_copies=needed > size)}, or serve a smaller model."
         )
-    estimate = MemoryEstimate(place, free, size)
     if not plan.window:
         return estimate
-    cache, per_token = cache_bytes(options, free - size * num_workers, place), _bytes_per_token(plan)
+    cache, per_token = cache_bytes(options, free - needed, place), _bytes_per_token(plan)
     if not per_token:
         return estimate
     window, remedy = fit_window(plan, cache, per_token)
@@ -106,15 +110,21 @@ def estimate_memory(plan: EnginePlan, place: str, free: int, num_workers: int) -
 
 
 def _compute_width(plan: EnginePlan) -> int:
-    dtype = plan.options.dtype or plan.config.dtype
-    return dtype.itemsize if plan.options.num_gpus and isinstance(dtype, torch.dtype) else 4
+    asked, saved = plan.options.precision.weights, str(plan.config.dtype)
+    is_narrow = asked in ("fp16", "bf16") or (asked != "fp32" and saved.endswith("float16"))
+    return 2 if plan.options.num_gpus and is_narrow else 4
 
 
 def widened(plan: EnginePlan) -> list[Quantized]:
     """The quantized tensors that the plan's runner holds as floats."""
     if plan.runner == "native":
         return [tensor for tensor in plan.weights.quantized if not fits_kernels(tensor)]
-    return plan.weights.quantized if is_read_by_us(plan.config, plan.weights, on_gpu=plan.options.num_gpus > 0) else []
+    if not plan.weights.quantized:
+        return []
+    from rollserve.engine.runners.widening import is_read_by_us
+
+    is_ours = is_read_by_us(in_transformers(plan.config), plan.weights, on_gpu=plan.options.num_gpus > 0)
+    return plan.weights.quantized if is_ours else []
 
 
 def widened_bytes(plan: EnginePlan, tensors: list[Quantized]) -> int:
@@ -151,12 +161,12 @@ def _bytes_per_token(plan: EnginePlan) -> int:
         return 0
 
 
-def _remedies(plan: EnginePlan, num_workers: int) -> str:
+def _remedies(plan: EnginePlan, *, has_copies: bool) -> str:
     on_gpu, precision = plan.options.num_gpus > 0, plan.options.precision
     can_quantize = plan.runner == "native" and not plan.weights.is_quantized
     applies = {
         "Use a larger GPU" if on_gpu else "Give the server more memory": True,
-        "lower minWorkers": num_workers > 1,
+        "lower minWorkers": has_copies,
         "raise option.tensor_parallel_degree": on_gpu,
         "set option.dtype=bf16": on_gpu and _compute_width(plan) > 2,
         "set option.quantize=int8": can_quantize and not precision.quantizes,

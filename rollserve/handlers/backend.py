@@ -12,8 +12,9 @@ from rollserve import limits
 from rollserve.bodies.payloads import JSON, to_json
 from rollserve.config.model import ModelConfig
 from rollserve.config.secrets import hide_secrets_in
-from rollserve.engine.interface import AdapterLoader, Engine, MemoryEstimate
+from rollserve.engine.interface import AdapterLoader, Engine, MemoryEstimate, WeightsFile
 from rollserve.errors import InvalidRequestError, RequestError
+from rollserve.handlers.steps import Steps, run
 from rollserve.notes import Notes
 from rollserve.protocol import Invocation, Placement, Reply
 
@@ -34,6 +35,9 @@ class LoadContext:
     # Turns a location such as option.model_id into an absolute folder, which it may fetch. A Hub id stays as it is.
     locate: Callable[[str], str] = field(default=str, kw_only=True)
     finds_adapters: bool = field(default=True, kw_only=True)  # those of start-up
+    # Why the config and the tokenizer must be transformers' own, if they must. An encoder then runs in torch, too.
+    needs_transformers: str = field(default="", kw_only=True)
+    shared_weights: WeightsFile = field(default_factory=WeightsFile, kw_only=True)
     # A worker sees the memory that others have taken. `rollserve check` sets these for workers that have not started.
     num_workers: int = 1
     reserved_bytes: int = 0
@@ -105,27 +109,37 @@ class MediaReader(Protocol):
 @dataclass(frozen=True)
 class GenerationBackend:
     engine: Engine
-    tokenizer: Any  # a transformers tokenizer
+    tokenizer: Any  # a PlainTokenizer, or transformers' own
     eos_token_ids: frozenset[int]
-    config: Any = None  # the model's transformers config, for formatters
+    originals: Callable[[], tuple[Any, Any]] | None = None  # transformers' tokenizer and config
     revision: str | None = None  # the commit on the Hub
     generation_defaults: dict[str, Any] = field(default_factory=dict)  # for requests
     adapters: AdapterLoader | None = None
     media: MediaReader | None = None
+
+    def for_user_code(self) -> tuple[Any, Any]:
+        """The tokenizer and the config. This may have to import transformers."""
+        return self.originals() if self.originals else (self.tokenizer, None)
 
 
 @dataclass(frozen=True)
 class PipelineBackend:
     task: str
     pipeline: Any  # a transformers pipeline
-    predict: Callable[[list[Any], dict[str, Any]], list[Any]]  # (inputs, parameters) -> one result per input
-    time_limit: Callable[[], AbstractContextManager[None]] = nullcontext  # for the calls to `predict` in its block
+    steps: Callable[[list[Any], dict[str, Any]], Steps[list[Any]]]  # (inputs, parameters) -> one result per input
+    time_limit: Callable[[], AbstractContextManager[None]] = nullcontext  # for the predictions in its block
     facts: dict[str, Any] = field(default_factory=dict)  # for TEI's /info
+    step_tokens: int = 0  # Unless it is 0, requests share steps of about this size.
+
+    def predict(self, inputs: list[Any], parameters: dict[str, Any]) -> list[Any]:
+        return run(self.steps(inputs, parameters))
 
 
 @dataclass(frozen=True)
 class HandlerBackend:
     handle: Handle
+    steps: Callable[[Invocation], Steps[Response]] | None = None  # if requests may share steps
+    step_tokens: int = 0
 
 
 Backend = GenerationBackend | PipelineBackend | HandlerBackend
@@ -141,6 +155,7 @@ class BackendPlan:
     tokenizer: Any = None  # only with a rolling batch
     runner: str | None = None  # None if a vendor's library computes the model
     reasons: tuple[str, ...] = ()  # why each faster runner was passed over
+    needs_transformers: str = ""  # why the worker imports torch and transformers, if it does
     are_shapes_checked: bool = False  # whether the tensors are known to fit config.json
     memory: MemoryEstimate | None = None
     stored_bytes: int = 0  # the size of the weights, given for a vendor's library in place of `memory`

@@ -4,6 +4,7 @@ import glob
 import importlib.util
 import logging
 import os
+import sys
 from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
@@ -107,9 +108,20 @@ def _begin(name: str, context: LoadContext) -> None:
         check_unused(context.model)
 
 
+def _reason_for_transformers(entrypoint: str, context: LoadContext) -> str:
+    """What rules the native runner out before any file is read."""
+    runner = context.model.settings.runner
+    reasons = {
+        f"the {entrypoint} entrypoint serves": entrypoint != "huggingface",
+        "it runs on a GPU": context.placement.gpus,
+        f"option.runner is {runner}": runner not in ("auto", "native"),
+    }
+    return next(filter(reasons.get, reasons), "")
+
+
 def _plan_checkpoint(name: str, context: LoadContext) -> BackendPlan:
-    """Everything here is imported late, since it loads torch, which a custom handler may not need or may pin."""
-    notes = context.notes
+    """Everything here is imported late, since a custom handler may not need numpy or torch, or may pin them."""
+    notes, had_torch = context.notes, "torch" in sys.modules
     _begin(name, context)
     context.report(f"importing the entrypoint {name}")
     from rollserve.handlers.checkpoint.opening import open_checkpoint
@@ -126,10 +138,14 @@ def _plan_checkpoint(name: str, context: LoadContext) -> BackendPlan:
         case "vllm":
             from rollserve.handlers.vllm.entrypoint import plan_backend
     notes.begin("access")
+    context = replace(context, needs_transformers=context.needs_transformers or _reason_for_transformers(name, context))
     model = open_checkpoint(context)
     notes.ok(
         f"{model.name} is on the Hub, at {model.source.commit}" if model.source.commit else "the folder can be read"
     )
     notes.begin("model")
     plan = plan_backend(model, context)
-    return replace(plan, model_type=plan.model_type or model.raw_config.get("model_type") or "built ahead")
+    model_type = plan.model_type or model.raw_config.get("model_type") or "built ahead"
+    if "torch" in sys.modules and not had_torch:
+        model.require_transformers("one of the model's files or modules needs them")
+    return replace(plan, model_type=model_type, needs_transformers=model.needs_transformers)

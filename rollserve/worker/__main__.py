@@ -11,6 +11,7 @@ import msgspec
 
 from rollserve import logs
 from rollserve.config.secrets import hide_secrets_in
+from rollserve.engine.interface import WeightsFile
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext, is_out_of_memory
 from rollserve.handlers.staging import Staging
@@ -29,10 +30,16 @@ def main() -> int:
         logging.getLogger(chatty).setLevel(logging.WARNING)
     channel = Channel(socket.socket(fileno=int(sys.argv.pop(1))))
     load = channel.wait_for_load()
+    if load.weights_file is not None:
+        os.set_inheritable(load.weights_file, False)  # A child would keep the weights in memory.
     gc.disable()  # Collections would take a quarter of the time that importing torch and transformers takes.
     try:
         context = LoadContext(
-            load.model, load.placement, lambda text: channel.send(Progress(text)), finds_adapters=load.finds_adapters
+            load.model,
+            load.placement,
+            lambda text: channel.send(Progress(text)),
+            finds_adapters=load.finds_adapters,
+            shared_weights=WeightsFile(load.weights_file),
         )
         plan = make_plan(context, Staging())
         gc.freeze()  # The loop collects these objects once, when it starts.

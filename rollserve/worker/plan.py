@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollserve.config.adapters import Adapter
@@ -70,6 +70,8 @@ def _plan_backend(context: LoadContext, code: loader.UserCode | None) -> Backend
         return None
     if code and code.role == "tabular":
         return BackendPlan(load=plan_tabular(code.framework, code.module, context))
+    if code and code.formatters:
+        context = replace(context, needs_transformers="the model's formatters are given its tokenizer")
     return plan_backend(context, hooks=code.module if code and code.role == "hooks" else None)
 
 

@@ -130,7 +130,7 @@ def test_a_trial_that_raises_is_a_warning(tiny, monkeypatch, caplog):
 
 def test_attention_does_not_run_on_cudnn(tiny):
     torch.backends.cuda.enable_cudnn_sdp(True)
-    engine_for(tiny)
+    engine_for(tiny, runner="torch")
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 

@@ -156,7 +156,8 @@ def test_the_oldest_format(bert, tmp_path):
 )
 def test_other_families(tmp_path, model_type, options):
     base, pooling = save_network(tmp_path / "base", model_type, **options), modules.Pooling(SIZE, ALL_MODES[:2])
-    assert_as_the_library(save(tmp_path / "model", network(base), pooling))
+    runner = "native" if model_type == "qwen3" else "pipeline"
+    assert_as_the_library(save(tmp_path / "model", network(base), pooling), runner=runner)
 
 
 def test_a_router_with_a_static_route(bert, tmp_path):
@@ -186,7 +187,7 @@ def test_another_module_goes_to_the_library_or_is_refused_by_name(bert, tmp_path
 def test_an_embedder_needs_no_pad_token(tmp_path):
     save_network(tmp_path, "llama", pad=False, pad_token_id=None)
     served = Answering(tmp_path, HF_TASK="text-embedding", POOLING="last-token")
-    tokenizer, model = served.backend.pipeline.tokenizer, served.backend.pipeline.model
+    tokenizer, model = (kind.from_pretrained(tmp_path) for kind in (transformers.AutoTokenizer, transformers.AutoModel))
     with torch.no_grad():
         expected = [model(**tokenizer(text, return_tensors="pt"))[0][0, -1].tolist() for text in TEXTS[:4]]
     assert_close(served({"inputs": TEXTS[:4], "normalize": False}), expected)
@@ -301,7 +302,7 @@ def test_a_ranker_with_its_saved_activation_prompt_and_modules(bert, tmp_path):
 def test_a_decoder_ranks_each_text_as_it_does_alone(tmp_path, options):
     save_network(tmp_path, "llama", transformers.AutoModelForSequenceClassification, num_labels=1, **options)
     served = Answering(tmp_path, ARGS_RERANKING="true", ARGS_SIGMOID="false")
-    tokenizer, model = served.backend.pipeline.tokenizer, served.backend.pipeline.model
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(tmp_path), served.backend.pipeline.model
     with torch.no_grad():
         expected = [model(**tokenizer([a], [b], return_tensors="pt")).logits[0].tolist() for a, b in PAIRS[:4]]
     assert_close(served({"inputs": PAIRS[:4]}), expected)

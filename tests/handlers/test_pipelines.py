@@ -103,7 +103,7 @@ def test_a_users_own_pipeline_gets_its_own_parameters(sentiment):
         def _sanitize_parameters(self, **parameters):
             return super()._sanitize_parameters(**parameters)
 
-    own = Own(model=sentiment.backend.pipeline.model, tokenizer=sentiment.backend.pipeline.tokenizer)
+    own = transformers.pipeline("text-classification", str(sentiment.folder), pipeline_class=Own)
     assert check_parameters({"mine": [1], "top_k": 2}, own) == {"mine": [1], "top_k": 2}
     with pytest.raises(InvalidRequestError, match="pad_to_multiple_of"):
         check_parameters({"pad_to_multiple_of": 2**40}, own)

@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
-from rollserve.engine import build
 from rollserve.engine.runners import pretrained
+from rollserve.engine.runners.cuda import device as devices
 from rollserve.engine.runners.cuda.device import Gpu, Memory
 from tests.support.engines import engine_for
 
@@ -115,7 +115,7 @@ def standing_in(gpu, prepare=lambda model: None):
         return model
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "Gpu", lambda: gpu)
+        patch.setattr(devices, "Gpu", lambda: gpu)
         patch.setattr(pretrained, "load_pretrained", load_on_cpu)
         yield
 

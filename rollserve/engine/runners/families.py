@@ -1,10 +1,11 @@
 """The table of model families that our own kernels compute, each by how it departs from Llama."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-Config = Any  # transformers' config of a text model
+Config = Any  # of a text model: a PlainConfig, or transformers' own
+Fields = dict[str, Any]  # of config.json
 
 
 class Norms(NamedTuple):
@@ -60,6 +61,48 @@ class Family:
     experts: Experts | None = None
     scales: Callable[[Config], Scales] = lambda _: Scales()
     lacking: Callable[[Config], Mapping[str, Any]] = lambda _: {}  # whether it uses each feature that we lack
+    defaults: Fields = field(default_factory=dict)  # transformers', where they are not those of DEFAULTS
+    derived: Callable[[Config], Fields] = lambda _: {}  # the fields that transformers computes from the others
+
+
+DEFAULTS: Fields = {
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10_000.0,
+    "tie_word_embeddings": False,
+    "num_key_value_heads": None,
+    "sliding_window": None,
+    "layer_types": None,
+    "pad_token_id": None,
+    "eos_token_id": 2,
+}
+
+
+def layer_types(config: Config, slides: Callable[[int], Any]) -> Fields:
+    implied = ["sliding_attention" if slides(i) else "full_attention" for i in range(config.num_hidden_layers)]
+    return {"layer_types": config.layer_types or implied}
+
+
+def _qwen_window(config: Config) -> Fields:
+    return {"sliding_window": config.sliding_window if config.use_sliding_window else None}
+
+
+def _qwen_layers(config: Config) -> Fields:
+    window = _qwen_window(config)
+    return window | layer_types(config, lambda i: window["sliding_window"] and i >= config.max_window_layers)
+
+
+def _qwen3_moe(config: Config) -> Fields:
+    num_experts = getattr(config, "num_local_experts", config.num_experts)
+    return _qwen_window(config) | {"num_experts": num_experts, "mlp_only_layers": config.mlp_only_layers or []}
+
+
+def _smollm3(config: Config) -> Fields:
+    rotates = config.no_rope_layers or [
+        int((i + 1) % config.no_rope_layer_interval != 0) for i in range(config.num_hidden_layers)
+    ]
+    slides = config.use_sliding_window and config.sliding_window is not None
+    return {"no_rope_layers": rotates} | layer_types(config, lambda i: slides and not rotates[i])
 
 
 def _gemma3(config: Config) -> Scales:
@@ -77,6 +120,21 @@ def _qwen3_routes(config: Config, layer: int) -> bool:
     )
 
 
+_QWEN = {
+    "num_key_value_heads": 32,
+    "eos_token_id": None,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+_GRANITE = dict.fromkeys(("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"), 1.0)
+_GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "pad_token_id": 0, "eos_token_id": 1}
+_LATER_GEMMA = _GEMMA | {
+    "hidden_activation": "gelu_pytorch_tanh",
+    "num_key_value_heads": 4,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+}
 _GEMMA2: dict[str, Any] = {
     "sliding": True,
     "layer_types": True,
@@ -89,19 +147,32 @@ _GEMMA2: dict[str, Any] = {
 
 FAMILIES = {
     "llama": Family("LlamaForCausalLM"),
-    "mistral": Family("MistralForCausalLM", sliding=True),
+    "mistral": Family("MistralForCausalLM", sliding=True, defaults={"num_key_value_heads": 8, "sliding_window": 4096}),
     "mixtral": Family(
         "MixtralForCausalLM",
         sliding=True,
         experts=Experts(Mlp("block_sparse_moe", "w1", "w3", "w2"), "num_local_experts"),
+        defaults={"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
     ),
-    "qwen2": Family("Qwen2ForCausalLM", sliding=True, layer_types=True, qkv_bias=True),
-    "qwen3": Family("Qwen3ForCausalLM", sliding=True, layer_types=True, head_norms=True),
+    "qwen2": Family(
+        "Qwen2ForCausalLM", sliding=True, layer_types=True, qkv_bias=True, defaults=_QWEN, derived=_qwen_layers
+    ),
+    "qwen3": Family(
+        "Qwen3ForCausalLM",
+        sliding=True,
+        layer_types=True,
+        head_norms=True,
+        defaults=_QWEN | {"head_dim": 128},
+        derived=_qwen_layers,
+    ),
     "qwen3_moe": Family(
         "Qwen3MoeForCausalLM",
         sliding=True,
         head_norms=True,
         experts=Experts(Mlp(size="moe_intermediate_size"), "num_experts", lambda c: c.norm_topk_prob, _qwen3_routes),
+        defaults=_QWEN
+        | {"num_key_value_heads": 4, "num_experts": 128, "decoder_sparse_step": 1, "mlp_only_layers": None},
+        derived=_qwen3_moe,
     ),
     "phi3": Family(
         "Phi3ForCausalLM",
@@ -109,27 +180,68 @@ FAMILIES = {
         fused_qkv=True,
         mlp=Mlp(gate="gate_up_proj", up="gate_up_proj"),
         partial_rotary=True,
+        defaults={"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096}
+        | dict.fromkeys(("pad_token_id", "eos_token_id"), 32000),
     ),
-    "gemma": Family("GemmaForCausalLM", norm_offset=1.0, scales=lambda c: Scales(c.hidden_size**0.5)),
+    "gemma": Family(
+        "GemmaForCausalLM",
+        norm_offset=1.0,
+        scales=lambda c: Scales(c.hidden_size**0.5),
+        defaults=_GEMMA | {"hidden_act": "gelu", "num_key_value_heads": 16},
+        derived=lambda c: {"hidden_act": "gelu_pytorch_tanh"} if c.hidden_act == "gelu" else {},
+    ),
     "gemma2": Family(
-        "Gemma2ForCausalLM", scales=lambda c: _gemma3(c)._replace(attention_cap=c.attn_logit_softcapping), **_GEMMA2
+        "Gemma2ForCausalLM",
+        scales=lambda c: _gemma3(c)._replace(attention_cap=c.attn_logit_softcapping),
+        defaults=_LATER_GEMMA | {"final_logit_softcapping": 30.0, "attn_logit_softcapping": 50.0},
+        derived=lambda c: layer_types(c, lambda i: i % 2 == 0),
+        **_GEMMA2,
     ),
-    "gemma3_text": Family("Gemma3ForCausalLM", head_norms=True, scales=_gemma3, **_GEMMA2),
+    "gemma3_text": Family(
+        "Gemma3ForCausalLM",
+        head_norms=True,
+        scales=_gemma3,
+        defaults=_LATER_GEMMA
+        | {
+            "final_logit_softcapping": None,
+            "rope_theta": 1e6,
+            "rope_local_base_freq": 1e4,
+            "sliding_window_pattern": 6,
+        },
+        derived=lambda c: layer_types(c, lambda i: (i + 1) % c.sliding_window_pattern),
+        **_GEMMA2,
+    ),
     "smollm3": Family(
-        "SmolLM3ForCausalLM", sliding=True, layer_types=True, rotates=lambda c, layer: c.no_rope_layers[layer]
+        "SmolLM3ForCausalLM",
+        sliding=True,
+        layer_types=True,
+        rotates=lambda c, layer: c.no_rope_layers[layer],
+        defaults={
+            "num_key_value_heads": 4,
+            "rope_theta": 2e6,
+            "tie_word_embeddings": True,
+            "use_sliding_window": False,
+            "no_rope_layers": None,
+            "no_rope_layer_interval": 4,
+            "pad_token_id": 128004,
+            "eos_token_id": 128001,
+        },
+        derived=_smollm3,
     ),
-    "granite": Family("GraniteForCausalLM", scales=_granite),
+    "granite": Family("GraniteForCausalLM", scales=_granite, defaults=_GRANITE),
     "granitemoehybrid": Family(  # Granite 4's dense models
         "GraniteMoeHybridForCausalLM",
         mlp=Mlp("shared_mlp", "input_linear", "input_linear", "output_linear", "shared_intermediate_size"),
         rotates=lambda c, _: c.position_embedding_type == "rope",
         scales=_granite,
         lacking=lambda c: {"experts in this family": c.num_local_experts},
+        defaults=_GRANITE | {"position_embedding_type": None, "layer_types": ["mamba"]},
     ),
     "olmo2": Family(
         "Olmo2ForCausalLM",
         head_norms=True,
         norms_across_heads=True,
         norms=Norms(None, "post_attention_layernorm", None, "post_feedforward_layernorm"),
+        defaults={"rms_norm_eps": 1e-5, "pad_token_id": 1, "eos_token_id": 50279},
     ),
 }

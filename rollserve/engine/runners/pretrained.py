@@ -15,6 +15,7 @@ from rollserve.engine.runners import widening
 from rollserve.engine.weights.files import Weights
 from rollserve.errors import StartupError
 
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.)")  # of a layer or an expert, in a weight's name
 
 
@@ -23,7 +24,7 @@ def load_pretrained(
     weights: Weights,
     *,
     num_gpus: int,
-    dtype: torch.dtype | None,
+    dtype: str,
     trust_remote_code: bool,
     auto_class: Any = None,
     optional: tuple[str, ...] = (),
@@ -34,7 +35,7 @@ def load_pretrained(
     `auto_class` is by default the one that generates. Weights with one of `optional` in their name may be missing.
     With `bitsandbytes_bits`, that library quantizes the weights as they are loaded.
     """
-    options: dict[str, Any] = {"dtype": (dtype or "auto") if num_gpus else torch.float32}
+    options: dict[str, Any] = {"dtype": DTYPES.get(dtype, "auto") if num_gpus else torch.float32}
     if num_gpus > 1:
         options["device_map"] = "auto"
     if getattr(config, "attn_logit_softcapping", None):  # transformers' default attention leaves the cap out.

@@ -3,6 +3,7 @@
 import errno
 import json
 import math
+import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ class Weights:
     unknown_layout: str = ""  # why none of our readers fits, so that `tensors` are as stored
     is_renamed: bool = False  # The files have other names for the tensors, so transformers cannot load the folder.
     spare_biases: frozenset[str] = frozenset()  # AutoGPTQ gives every layer a bias, which is zero if it has none.
+    adapter_stamp: str = ""  # of the files of an adapter that is merged into the tensors
 
     @classmethod
     def from_tensors(cls, files: list[str], tensors: Mapping[str, Tensor], **fields: Any) -> "Weights":
@@ -68,6 +70,13 @@ class Weights:
         return sum(tensor.num_bytes for tensor in self.quantized) + sum(
             int(count * (float_width(width_of(dtype)) if dtype in pickled.DTYPES.values() else width_of(dtype)))
             for dtype, count in (self.counts or {}).items()
+        )
+
+    def stamp(self) -> str:
+        """It changes with the files that say what the tensors are."""
+        paths = filter(Path.exists, (self.folder / name for name in (*self.files, "config.json")))
+        return repr(
+            [self.adapter_stamp, *((each.st_ino, each.st_size, each.st_mtime_ns) for each in map(os.stat, paths))]
         )
 
     def check_scales(self) -> None:

@@ -69,7 +69,7 @@ class Job:
     def can_resume_on(self, abilities: Ready) -> bool:
         """A handler's call may have had side effects, so it is never run again."""
         if isinstance(self.work, Invocation):
-            return self.work.is_built_in
+            return self.work.is_built_in or abilities.is_pure
         if abilities.resumes or not self.token_ids:
             return True
         return abilities.task == "text-generation" and self.work.depends_on_text_alone

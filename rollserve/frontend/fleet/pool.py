@@ -1,6 +1,7 @@
 """One model's workers and its queue."""
 
 import asyncio
+import contextlib
 import itertools
 import operator
 import time
@@ -8,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from rollserve import host
 from rollserve.config.adapters import Adapter
 from rollserve.config.model import ModelConfig
 from rollserve.errors import InvalidRequestError, OverloadedError, StartupError, UnavailableError
@@ -57,6 +59,7 @@ class Pool:
         self._job_ids = itertools.count(1)
         self._worker_ids = itertools.count()
         self._failure: str | None = None
+        self._weights_file: int | None = None
         self.configure(model, groups)
 
     def configure(self, model: ModelConfig, groups: Sequence[Devices]) -> None:
@@ -84,7 +87,9 @@ class Pool:
     async def run(self) -> None:
         """Keeps the workers going until cancelled, or until none can restart. Raises StartupError if loading fails."""
         try:
-            async with asyncio.TaskGroup() as tasks:
+            async with contextlib.AsyncExitStack() as stack:
+                self._weights_file = stack.enter_context(host.memory_file("rollserve-weights"))
+                tasks = await stack.enter_async_context(asyncio.TaskGroup())
                 self._add_worker(self.groups[0], tasks)
                 # The first worker loads alone, so there is one download, and one error if the model is broken.
                 await self.has_served.wait()
@@ -246,7 +251,7 @@ class Pool:
         name = f"{self.model.label}[{next(self._worker_ids)}]"
 
         def make_worker() -> Worker:
-            load = Load(self.model, self._place(group.devices), finds_adapters=not self.has_served.is_set())
+            load = Load(self.model, self._place(group.devices), not self.has_served.is_set(), self._weights_file)
             introduce = self.adapters.introduce if self.model.settings.has_adapters else None
             return Worker(name, load, self.stats, self._on_free, introduce)
 

@@ -17,7 +17,18 @@ from rollserve.config.entries import printable
 from rollserve.config.environment import Environment
 from rollserve.config.model import ModelSettings
 from rollserve.config.secrets import hide_secrets_in
-from rollserve.protocol import BodyPart, FrameReader, FromWorker, Placement, Reply, Step, ToWorker, frame, in_parts
+from rollserve.protocol import (
+    BodyPart,
+    FrameReader,
+    FromWorker,
+    Load,
+    Placement,
+    Reply,
+    Step,
+    ToWorker,
+    frame,
+    in_parts,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +57,8 @@ class WorkerProcess:
         self._reaper = asyncio.create_task(self._reap(tag))
 
     @classmethod
-    async def start(cls, name: str, settings: ModelSettings, placement: Placement) -> "WorkerProcess":
+    async def start(cls, name: str, load: Load) -> "WorkerProcess":
+        settings, shared = load.model.settings, [] if load.weights_file is None else [load.weights_file]
         (ours, theirs), (output, their_output) = socket.socketpair(), socket.socketpair()
         python = settings.python_executable or sys.executable
         tag = reaper.new_tag()
@@ -54,11 +66,11 @@ class WorkerProcess:
             try:
                 process = await asyncio.create_subprocess_exec(
                     *(python, "-P", "-m", "rollserve.worker", str(theirs.fileno())),
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[theirs.fileno(), *shared],
                     stdin=DEVNULL,
                     stdout=their_output.fileno(),
                     stderr=their_output.fileno(),
-                    env=worker_environment(settings, placement) | {reaper.VARIABLE: tag},
+                    env=worker_environment(settings, load.placement) | {reaper.VARIABLE: tag},
                     start_new_session=True,  # so that Ctrl-C reaches only the front-end, and we can end its children
                 )
             except OSError as error:

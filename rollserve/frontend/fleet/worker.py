@@ -86,7 +86,7 @@ class Worker:
 
     async def run(self) -> str:
         """Serves until the process ends, and returns how it ended. Raises StartupError if it never got ready."""
-        self._process = await WorkerProcess.start(self.name, self._settings, self._load.placement)
+        self._process = await WorkerProcess.start(self.name, self._load)
         self.pid, self._launched_at = self._process.pid, time.monotonic()
         watchdog = asyncio.create_task(self._watch())
         try:

@@ -10,21 +10,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
-from safetensors.torch import save_file
-from transformers import PretrainedConfig
-
 from rollserve.config.adapters import stamp_of
 from rollserve.engine.adapters.layers import BaseLayers
 from rollserve.engine.adapters.lora import Lora
 from rollserve.engine.adapters.merging import merge, unties
-from rollserve.engine.runners import pretrained
-from rollserve.engine.runners.widening import to_torch
+from rollserve.engine.plain_config import PlainConfig
+from rollserve.engine.runners.families import Config
 from rollserve.engine.weights.files import Weights
-from rollserve.errors import AdapterError, StartupError
+from rollserve.errors import AdapterError, NeedsTransformersError, StartupError
 from rollserve.handlers.backend import LoadContext
-from rollserve.handlers.checkpoint.files import Checkpoint, fingerprint, read_json
+from rollserve.handlers.checkpoint.files import Checkpoint, fingerprint
+from rollserve.handlers.checkpoint.json_files import read_json
+from rollserve.handlers.checkpoint.tokenizer.loading import load_tokenizer
 from rollserve.sources.cache import cached
 
 _AUTO_CLASSES = {
@@ -60,10 +57,10 @@ class AdaptedCheckpoint(Checkpoint):
 
     @cached_property
     def raw_config(self) -> dict[str, Any]:
-        return self.base.raw_config | {"architectures": self.config.architectures}
+        return self.base.raw_config | {"architectures": self.light_config.architectures}
 
     @cached_property
-    def config(self) -> PretrainedConfig:
+    def config(self) -> Config:
         config = copy.deepcopy(self._config_with_ties)
         if self._may_untie and unties(self._layers, self._fitted):
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
@@ -76,7 +73,7 @@ class AdaptedCheckpoint(Checkpoint):
             problem = weights.unknown_layout or "its weights are in torch's older format"
             raise StartupError(f"{self.name} cannot be merged into {self.base.name}: {problem}. Merge it with PEFT.")
         with refusing(self.name):
-            return merge(weights, self._layers, self._fitted)
+            return replace(merge(weights, self._layers, self._fitted), adapter_stamp=self._stamp)
 
     def fetch_weights(self) -> Weights:
         if not self.base.weights.has_values:
@@ -96,10 +93,18 @@ class AdaptedCheckpoint(Checkpoint):
                 "Serve the base with option.enable_lora=true, and register the adapter."
             )
         weights = self.fetch_weights()
-        key = f"{fingerprint(weights.folder)} {self._own.folder.resolve()} {stamp_of(self._own.folder)}"
-        return cached("merged", key, lambda folder: self._write(weights, folder))
+        return cached("merged", self._stamp, lambda folder: self._write(weights, folder))
+
+    @property
+    def _stamp(self) -> str:
+        return f"{fingerprint(self.base.folder)} {self._own.folder.resolve()} {stamp_of(self._own.folder)}"
 
     def _write(self, weights: Weights, folder: Path) -> None:
+        import torch
+        from safetensors.torch import save_file
+
+        from rollserve.engine.runners.widening import to_torch
+
         self._report(f"merging {self.name} into its base, once")
         for file in self.base.folder.iterdir():
             if file.suffix == ".py" or file.name in _COPIED_FILES:
@@ -113,10 +118,24 @@ class AdaptedCheckpoint(Checkpoint):
                 tensors[name] = values.to(dtype if values.is_floating_point() else values.dtype, copy=True)
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
-    def _own_tokenizer(self) -> Any:
-        if not any((self._own.folder / name).is_file() for name in _TOKENIZER_FILES):
-            return self.base._own_tokenizer()
-        return self._own._own_tokenizer()
+    def _plain_config(self) -> Config:
+        if self._may_untie or self.lora.config.task_type in _AUTO_CLASSES:
+            raise NeedsTransformersError("the adapter changes the model's embedding or its head")
+        return self.base._plain_config()
+
+    def _plain_tokenizer(self) -> Any:
+        folder = (
+            self._tokenizers_owner.folder
+        )  # Without a config beside it, a tokenizer gets the class that it declares.
+        config = self.light_config if (folder / "config.json").is_file() else PlainConfig(model_type="")
+        return self._with_processors_template(load_tokenizer(folder, config))
+
+    def _library_tokenizer(self) -> Any:
+        return self._tokenizers_owner._library_tokenizer()
+
+    @property
+    def _tokenizers_owner(self) -> Checkpoint:
+        return self._own if any((self._own.folder / name).is_file() for name in _TOKENIZER_FILES) else self.base
 
     @property
     def _may_untie(self) -> bool:
@@ -124,8 +143,10 @@ class AdaptedCheckpoint(Checkpoint):
         return any(not re.search(r"\.\d+\.", name) for name in self.lora.changes)
 
     @cached_property
-    def _config_with_ties(self) -> PretrainedConfig:
+    def _config_with_ties(self) -> Config:
         """The base's config, with the adapter's vocabulary and its head."""
+        from rollserve.engine.runners import pretrained
+
         config = copy.deepcopy(self.base.config)
         if size := self._num_saved_rows(_EMBEDDING):
             config.get_text_config().vocab_size = size
@@ -142,6 +163,8 @@ class AdaptedCheckpoint(Checkpoint):
 
     @property
     def _head_class(self) -> Any:
+        import transformers
+
         name = _AUTO_CLASSES.get(self.lora.config.task_type or "")
         return name and getattr(transformers, name)
 
@@ -151,6 +174,7 @@ class AdaptedCheckpoint(Checkpoint):
 
     @cached_property
     def _layers(self) -> BaseLayers:
+        self.require_transformers("the adapter is merged into the weights")
         return self._outline(self._config_with_ties, self._head_class)
 
     @cached_property

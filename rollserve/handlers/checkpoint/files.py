@@ -1,34 +1,30 @@
-"""Reads a Hugging Face checkpoint's config and tokenizer, and says what is wrong when that fails."""
+"""Reads a checkpoint's config and tokenizer, and checks that they and the weights belong together."""
 
-import json
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
-import transformers
-from jinja2 import TemplateError
-from transformers import AutoConfig, AutoTokenizer, PretrainedConfig
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING
-from transformers.utils.chat_template_utils import _compile_jinja_template
-
 from rollserve.charsets import to_text
 from rollserve.config.model import ModelConfig, ModelSettings
 from rollserve.engine.adapters.layers import BaseLayers
 from rollserve.engine.interface import AdapterLoader, Engine
+from rollserve.engine.plain_config import in_transformers, read_config
 from rollserve.engine.plan import EnginePlan
-from rollserve.engine.runners import pretrained
-from rollserve.engine.runners.widening import library_problem
+from rollserve.engine.runners.families import Config
+from rollserve.engine.runners.native.encoder import shape_of
 from rollserve.engine.weights import safetensors, vision
 from rollserve.engine.weights.files import Weights, quantization_of, read_weights, weight_files, with_layers
 from rollserve.engine.weights.quantized.methods import GPU_LAYOUTS, method_of
-from rollserve.errors import StartupError
+from rollserve.errors import NeedsTransformersError, StartupError
 from rollserve.handlers.backend import GenerationBackend, LoadContext
 from rollserve.handlers.checkpoint.generation import GenerationDefaults, generation_defaults
 from rollserve.handlers.checkpoint.hub import ModelSource
+from rollserve.handlers.checkpoint.json_files import read_json
 from rollserve.handlers.checkpoint.quantization import kinds_of
+from rollserve.handlers.checkpoint.tokenizer.loading import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -36,11 +32,14 @@ T = TypeVar("T")
 
 _QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json")  # of older AutoGPTQ and AutoAWQ
 _MEDIA_KINDS = {"vision_config": "image", "audio_config": "audio"}
-_IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 
 
 class Checkpoint:
-    """A model's small files, each read when it is first needed. `source` fetches the weights."""
+    """A model's small files, each read when it is first needed. `source` fetches the weights.
+
+    `config` and `tokenizer` are transformers' own, and take seconds to import. `light_config` and `light_tokenizer` are
+    ours where they can be.
+    """
 
     READ_AGAIN: tuple[str, ...] = ("weights", "decoder")  # once the weights have been fetched
 
@@ -48,6 +47,7 @@ class Checkpoint:
         self._model, self._on_gpu = context.model, bool(context.placement.gpus)
         self.source, self.folder, self.name = source, folder, source.name
         self.adapter_refusal: StartupError | None = None  # why only transformers can apply the folder's adapter
+        self.needs_transformers = context.needs_transformers  # the reason, once there is one
 
     @property
     def hub_commit(self) -> str | None:
@@ -73,20 +73,60 @@ class Checkpoint:
         return str(self.raw_config.get("dtype") or self.raw_config.get("torch_dtype") or "float32")
 
     @cached_property
-    def config(self) -> PretrainedConfig:
-        return _load_config(self.folder, self.raw_config, trust_remote_code=self._model.settings.trust_remote_code)
+    def config(self) -> Config:
+        from rollserve.handlers.checkpoint import library
+
+        return library.load_config(
+            self.folder, self.raw_config, trust_remote_code=self._model.settings.trust_remote_code
+        )
+
+    @cached_property
+    def light_config(self) -> Config:
+        return self._ours_or(self._plain_config, lambda: self.config)
 
     @cached_property
     def tokenizer(self) -> Any:
-        tokenizer, template = self._own_tokenizer(), self._model.settings.chat_template
-        if template:
-            tokenizer.chat_template = _chat_template(template, self._model)
-        return tokenizer
+        return self._with_template(self._library_tokenizer())
 
-    def _own_tokenizer(self) -> Any:
-        tokenizer = _load_tokenizer(self.folder, trust_remote_code=self._model.settings.trust_remote_code)
+    @cached_property
+    def light_tokenizer(self) -> Any:
+        return self._ours_or(lambda: self._with_template(self._plain_tokenizer()), lambda: self.tokenizer)
+
+    def require_transformers(self, reason: str) -> None:
+        self.needs_transformers = self.needs_transformers or reason
+
+    def _ours_or(self, ours: Callable[[], T], theirs: Callable[[], T]) -> T:
+        try:
+            if not self.needs_transformers:
+                return ours()
+        except NeedsTransformersError as reason:
+            self.require_transformers(str(reason))
+        return theirs()
+
+    def _plain_config(self) -> Config:
+        if not (self.source.gguf_files or (self.folder / "config.json").is_file()):
+            raise NeedsTransformersError("it has no config.json")
+        if self._model.settings.trust_remote_code and self.raw_config.get("auto_map"):
+            raise NeedsTransformersError("the model brings its own code")
+        return read_config(self.raw_config, lambda: self.config, shape_of)
+
+    def _plain_tokenizer(self) -> Any:
+        return self._with_processors_template(load_tokenizer(self.folder, self._plain_config()))
+
+    def _library_tokenizer(self) -> Any:
+        from rollserve.handlers.checkpoint import library
+
+        is_trusted = self._model.settings.trust_remote_code
+        return self._with_processors_template(library.load_tokenizer(self.folder, trust_remote_code=is_trusted))
+
+    def _with_processors_template(self, tokenizer: Any) -> Any:
         if not tokenizer.chat_template:  # An older vision-language model has only its processor's.
             tokenizer.chat_template = read_json(self.folder / "chat_template.json", dict).get("chat_template")
+        return tokenizer
+
+    def _with_template(self, tokenizer: Any) -> Any:
+        if template := self._model.settings.chat_template:
+            tokenizer.chat_template = _chat_template(template, self._model)
         return tokenizer
 
     @cached_property
@@ -102,20 +142,21 @@ class Checkpoint:
         return with_layers(stored, folder, config)
 
     @cached_property
-    def decoder(self) -> tuple[PretrainedConfig, Weights]:
+    def decoder(self) -> tuple[Config, Weights]:
         """What generates text. In a vision-language checkpoint, that is the text model alone."""
+        if not vision.has_text_model(self.light_config.model_type, self.weights):
+            return self.light_config, self.weights
+        import transformers
+
         # On a GPU, a library can keep a quantized model packed only if transformers loads all of it.
-        stays_whole = (
-            self._on_gpu and self.weights.method and type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        )
-        if stays_whole or not vision.has_text_model(self.config.model_type, self.weights):
+        if self._on_gpu and self.weights.method and type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             return self.config, self.weights
         model_type, fields, weights = vision.text_model(self.config, self.weights)
-        return AutoConfig.for_model(model_type, **fields), weights
+        return transformers.AutoConfig.for_model(model_type, **fields), weights
 
     def media_kind(self, settings: ModelSettings) -> str | None:
         """What the model takes beside text, unless the settings allow none of it."""
-        kind = next((kind for field, kind in _MEDIA_KINDS.items() if getattr(self.config, field, None)), None)
+        kind = next((kind for field, kind in _MEDIA_KINDS.items() if getattr(self.light_config, field, None)), None)
         return kind if kind and settings.media_limit(kind) and not self.source.gguf_files else None
 
     def fetch_weights(self) -> Weights:
@@ -145,8 +186,8 @@ class Checkpoint:
         """Every id that any of the checkpoint's files says ends a text. Chat models often name theirs in only one."""
         sources = (
             read_json(self.folder / "generation_config.json", dict).get("eos_token_id"),
-            getattr(self.config.get_text_config(decoder=True), "eos_token_id", None),
-            self.tokenizer.eos_token_id,
+            getattr(self.light_config.get_text_config(decoder=True), "eos_token_id", None),
+            self.light_tokenizer.eos_token_id,
         )
         return frozenset(i for ids in sources for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int))
 
@@ -177,9 +218,10 @@ class Checkpoint:
 
     def check_tokenizer(self) -> None:
         """Checks that the tokenizer belongs to the model. An encoder may have a vocabulary of its own."""
-        parts = (self.config, self.config.get_text_config(decoder=True), getattr(self.config, "encoder", None))
+        config = self.light_config
+        parts = (config, config.get_text_config(decoder=True), getattr(config, "encoder", None))
         sizes = (getattr(part, name, None) or 0 for part in parts for name in ("vocab_size", "src_vocab_size"))
-        tokenizer, size = self.tokenizer, max(sizes)
+        tokenizer, size = self.light_tokenizer, max(sizes)
         if size and len(tokenizer) > size:
             # Added tokens without an embedding are common, and fail only the requests that use them.
             largest = max(set(tokenizer.get_vocab().values()) - tokenizer.added_tokens_decoder.keys())
@@ -199,11 +241,14 @@ class Checkpoint:
                 "the model's GPTQ or AWQ checkpoint instead."
             )
         # transformers would skip a method that it does not know, and read the quantized numbers as plain weights.
-        if (unknown := self.weights.unknown_layout) and (problem := library_problem(self.config)):
-            raise StartupError(
-                f"{self.name} is quantized in a way that cannot be loaded here (quantization_config): {unknown}, and "
-                f"transformers says: {problem}. Serve a copy in another format, or use option.entryPoint=vllm."
-            )
+        if unknown := self.weights.unknown_layout:
+            from rollserve.engine.runners.widening import library_problem
+
+            if problem := library_problem(self.config):
+                raise StartupError(
+                    f"{self.name} is quantized in a way that cannot be loaded here (quantization_config): {unknown}, "
+                    f"and transformers says: {problem}. Serve a copy in another format, or use option.entryPoint=vllm."
+                )
         self.weights.check_scales()
 
     def check_tensors(self, auto_class: Any = None, optional: tuple[str, ...] = ()) -> bool:
@@ -211,7 +256,11 @@ class Checkpoint:
 
         Without `auto_class`, this is about the decoder.
         """
-        config, weights = (self.config, self.weights) if auto_class else self.decoder
+        from rollserve.engine.runners import pretrained
+
+        config, weights = (
+            (self.config, self.weights) if auto_class else (in_transformers(self.decoder[0]), self.decoder[1])
+        )
         if self._model.settings.trust_remote_code and getattr(self.config, "auto_map", None):
             return False
         try:
@@ -226,13 +275,24 @@ class Checkpoint:
 
     def served_by(self, engine: Engine, adapters: AdapterLoader | None = None) -> GenerationBackend:
         defaults, commit = self.generation.values, self.source.commit
-        return GenerationBackend(engine, self.tokenizer, self.eos_token_ids, self.config, commit, defaults, adapters)
+        return GenerationBackend(
+            engine,
+            self.light_tokenizer,
+            self.eos_token_ids,
+            lambda: (self.tokenizer, self.config),
+            commit,
+            defaults,
+            adapters,
+        )
 
     def decoder_layers(self) -> BaseLayers:
-        return self._outline(self.decoder[0])
+        return self._outline(in_transformers(self.decoder[0]))
 
-    def _outline(self, config: PretrainedConfig, auto_class: Any = None) -> BaseLayers:
-        from rollserve.engine.adapters.modules import layers_of  # The native runner is spared this slow import.
+    def _outline(self, config: Config, auto_class: Any = None) -> BaseLayers:
+        import transformers
+
+        from rollserve.engine.adapters.modules import layers_of
+        from rollserve.engine.runners import pretrained
 
         trusted = self.folder if self._model.settings.trust_remote_code else None
         named = getattr(transformers, (config.architectures or [""])[0], None)
@@ -254,76 +314,15 @@ def fingerprint(folder: Path) -> str:
     return repr([(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
 
 
-def read_json(path: Path, kind: type[T]) -> T:
-    """An empty dict or list if there is no such file."""
-    try:
-        return msgspec.convert(json.loads(to_text(path.read_bytes(), strict=True)), kind) if path.is_file() else kind()
-    except (OSError, ValueError, msgspec.ValidationError) as error:
-        raise StartupError(f"Cannot read {path}: {error}. Correct its JSON, or copy the file again.") from error
-
-
-def _load_config(folder: Path, raw: dict[str, Any], *, trust_remote_code: bool) -> PretrainedConfig:
-    model_type = raw.get("model_type")
-    has_own_code = "AutoConfig" in (raw.get("auto_map") or {})
-    if not (isinstance(model_type, str) and model_type in CONFIG_MAPPING) and not (has_own_code and trust_remote_code):
-        remedy = (
-            "It comes with code of its own: read that, and set option.trust_remote_code=true."
-            if has_own_code
-            else "If the model is newer, run `pip install --upgrade transformers`; otherwise check its config.json."
-        )
-        raise StartupError(
-            f"The model has model_type {model_type!r}, which the installed transformers {transformers.__version__} "
-            f"does not know. {remedy}"
-        )
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        remedy = "Save it as UTF-8 without a byte-order mark." if isinstance(error, OSError) else "Correct it."
-        raise StartupError(f"transformers rejects {folder / 'config.json'}: {error} {remedy}") from error
-    if _IS_TRANSFORMERS_4:
-        _check_rope(config.get_text_config())
-    return config
-
-
-def _check_rope(config: PretrainedConfig) -> None:
-    """transformers 4 does not read the RoPE settings that 5 writes. It would use defaults, and give wrong text."""
-    by_layer = getattr(config, "rope_parameters", None) or {}
-    written = dict(by_layer.get("full_attention", by_layer))
-    older = {key: written.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in written}
-    if written.get("rope_type", "default") != "default" and not getattr(config, "rope_scaling", None):
-        older["rope_scaling"] = written
-    if missing := {key: value for key, value in older.items() if getattr(config, key, None) != value}:
-        raise StartupError(
-            f"The model was saved by transformers 5, whose rope_parameters the installed {transformers.__version__} "
-            f"ignores. Add {json.dumps(missing)[1:-1]} beside them in its config.json."
-        )
-
-
-def _load_tokenizer(folder: Path, *, trust_remote_code: bool) -> Any:
-    remedy = "Save the model's tokenizer beside its weights, with tokenizer.save_pretrained()."
-    try:
-        tokenizer = _tokenizer_class(folder).from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:
-        raise StartupError(f"Cannot load a tokenizer from {folder}: {error} {remedy}") from error
-    # Given no files, transformers 5 makes an empty tokenizer instead of failing.
-    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
-        raise StartupError(f"{folder} has no tokenizer files. {remedy}")
-    return tokenizer
-
-
-def _tokenizer_class(folder: Path) -> Any:
-    """transformers 4 knows the plain tokenizer that 5 saves, but by another name."""
-    name = read_json(folder / "tokenizer_config.json", dict).get("tokenizer_class")
-    if _IS_TRANSFORMERS_4 and name == "TokenizersBackend":
-        return transformers.PreTrainedTokenizerFast
-    return AutoTokenizer
-
-
 def _chat_template(setting: str, model: ModelConfig) -> str:
+    from jinja2 import TemplateError
+
+    from rollserve.handlers.checkpoint.tokenizer.templates import compile_template
+
     is_inline = "{{" in setting or "{%" in setting
     try:
         template = setting if is_inline else to_text(Path(model.folder or ".", setting).read_bytes())
-        _compile_jinja_template(template)
+        compile_template(template)
     except (OSError, TemplateError) as error:
         problem = f"expected a Jinja template or a file with one ({error})."
         raise model.settings.refusal("chat_template", problem) from error

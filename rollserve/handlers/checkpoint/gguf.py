@@ -4,8 +4,7 @@ import copy
 from functools import cached_property
 from typing import Any
 
-from transformers import AutoConfig, PretrainedConfig
-
+from rollserve.engine.runners.families import Config
 from rollserve.engine.weights.files import Weights, explained, unreadable
 from rollserve.engine.weights.gguf.header import Header, read_header
 from rollserve.engine.weights.gguf.model import GgufModel, read_model
@@ -13,10 +12,17 @@ from rollserve.engine.weights.tensor import LayoutError
 from rollserve.handlers.checkpoint.files import Checkpoint
 from rollserve.handlers.checkpoint.generation import GenerationDefaults, generation_defaults
 from rollserve.handlers.checkpoint.gguf_tokenizer import build_tokenizer, end_token_ids
+from rollserve.handlers.checkpoint.tokenizer.loading import require_transformers_5
 
 
 class GgufCheckpoint(Checkpoint):
-    READ_AGAIN = (*Checkpoint.READ_AGAIN, "_contents", "raw_config", "config")  # RoPE's scaling may be a tensor.
+    READ_AGAIN = (
+        *Checkpoint.READ_AGAIN,
+        "_contents",
+        "raw_config",
+        "config",
+        "light_config",
+    )  # RoPE's scaling may be a tensor.
 
     @cached_property
     def _contents(self) -> GgufModel:
@@ -40,7 +46,9 @@ class GgufCheckpoint(Checkpoint):
         return self._contents.config
 
     @cached_property
-    def config(self) -> PretrainedConfig:
+    def config(self) -> Config:
+        from transformers import AutoConfig
+
         fields = copy.deepcopy(self.raw_config)
         with explained(self.name):
             try:
@@ -60,12 +68,22 @@ class GgufCheckpoint(Checkpoint):
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
         with explained(self.name):
-            return end_token_ids(self._contents.metadata, self.tokenizer)
+            return end_token_ids(self._contents.metadata, self.light_tokenizer)
 
     @cached_property
     def generation(self) -> GenerationDefaults:
         return generation_defaults({}, self._model.settings, self.name)
 
-    def _own_tokenizer(self) -> Any:
+    def _plain_tokenizer(self) -> Any:
+        require_transformers_5()
         with explained(self.name):
             return build_tokenizer(self._contents.metadata)
+
+    def _library_tokenizer(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        with explained(self.name):
+            plain = build_tokenizer(self._contents.metadata)
+        return PreTrainedTokenizerFast(
+            tokenizer_object=plain.backend_tokenizer, chat_template=plain.chat_template, **plain.special_tokens_map
+        )

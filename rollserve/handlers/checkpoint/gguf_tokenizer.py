@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast
 
 from rollserve.engine.weights.gguf.architectures import Metadata
 from rollserve.engine.weights.tensor import LayoutError, UnknownLayoutError
+from rollserve.handlers.checkpoint.tokenizer.classes import SPACE, pieces_decoder
+from rollserve.handlers.checkpoint.tokenizer.plain import PlainTokenizer, add_special_tokens
 
 _KEY = "tokenizer.ggml."
 _TEMPLATE = "tokenizer.chat_template"
-_SPACE = "▁"
 _LONGEST_PIECE = 256  # characters; no real token that is made by merging comes near this
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # Files often name only one of the tokens that end a turn, so llama.cpp knows these by their text.
@@ -54,7 +54,7 @@ _SPLITTINGS = {
 }
 
 
-def build_tokenizer(metadata: Metadata) -> Any:
+def build_tokenizer(metadata: Metadata) -> PlainTokenizer:
     tokens, kind = metadata.get(f"{_KEY}tokens", list[str]), metadata.get(f"{_KEY}model", str)
     if kind not in ("llama", "gpt2"):
         raise UnknownLayoutError(f"its tokenizer is of the kind {kind}")
@@ -86,7 +86,8 @@ def build_tokenizer(metadata: Metadata) -> Any:
         special_tokens=[{"id": name, "ids": [tokens.index(token)], "tokens": [token]} for name, token in added.items()],
     )
     roles = {role: token for role, token in special.items() if token}
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=_templates(metadata), **roles)
+    add_special_tokens(tokenizer, list(roles.values()))
+    return PlainTokenizer(backend_tokenizer=tokenizer, special_tokens_map=roles, chat_template=_templates(metadata))
 
 
 def end_token_ids(metadata: Metadata, tokenizer: Any) -> frozenset[int]:
@@ -122,16 +123,9 @@ def _sentencepiece(metadata: Metadata, tokens: list[str], unknown: str | None) -
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True))
     has_prefix = metadata.get(f"{_KEY}add_space_prefix", bool, True)
     tokenizer.normalizer = normalizers.Sequence(
-        [*[normalizers.Prepend(_SPACE)] * has_prefix, normalizers.Replace(" ", _SPACE)]
+        [*[normalizers.Prepend(SPACE)] * has_prefix, normalizers.Replace(" ", SPACE)]
     )
-    tokenizer.decoder = decoders.Sequence(
-        [
-            decoders.Replace(_SPACE, " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            *[decoders.Strip(" ", 1)] * has_prefix,
-        ]
-    )
+    tokenizer.decoder = pieces_decoder(has_prefix=has_prefix)
     return tokenizer, True
 
 

@@ -13,10 +13,6 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors
-from tqdm import tqdm
-
 from rollserve import limits
 from rollserve.config import adapters, gguf
 from rollserve.config.specs import is_hub_id
@@ -82,10 +78,10 @@ class ModelSource:
         self._report(f"fetching {self.name} from the Hub")
         with self._explained():
             try:
-                info = huggingface_hub.model_info(
+                info = _client().model_info(
                     self._repository, revision=self._commit, token=self._token, timeout=30, files_metadata=True
                 )
-            except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            except (_client().errors.RepositoryNotFoundError, _client().errors.RevisionNotFoundError):
                 raise
             except Exception as error:
                 self._folder = self._cached_copy(error)
@@ -115,7 +111,7 @@ class ModelSource:
             yield self.fetch_weights() / name
             return
         remote = f"{self._repository}@{self._commit}/{name}"
-        with self._explained(), huggingface_hub.HfFileSystem(token=self._token).open(remote, block_size=0) as file:
+        with self._explained(), _client().HfFileSystem(token=self._token).open(remote, block_size=0) as file:
             start = file.read(limits.MAX_GGUF_HEADER_BYTES)
         with tempfile.TemporaryDirectory() as scratch:
             write_outline(path := Path(scratch, Path(name).name), start, size)
@@ -125,7 +121,7 @@ class ModelSource:
         """The tensors in each of these safetensors files on the Hub. It is empty if a mirror serves no byte ranges."""
 
         def fetch(file: str) -> Headers:
-            read = huggingface_hub.parse_safetensors_file_metadata
+            read = _client().parse_safetensors_file_metadata
             header = read(self.name, file, revision=self._commit, token=self._token)
             return {name: (each.dtype, tuple(each.shape)) for name, each in header.tensors.items()}
 
@@ -157,7 +153,7 @@ class ModelSource:
     def _download(self, files: list[str]) -> Path:
         progress = _progress_bar(lambda text: self._report(f"downloading {self.name}: {text}"))
         return Path(
-            huggingface_hub.snapshot_download(
+            _client().snapshot_download(
                 self._repository,
                 revision=self._commit,
                 allow_patterns=list(map(glob.escape, files if self.gguf_files else ["config.json", *files])),
@@ -169,7 +165,7 @@ class ModelSource:
     def _cached_copy(self, cause: Exception) -> Path:
         try:
             folder = Path(
-                huggingface_hub.snapshot_download(
+                _client().snapshot_download(
                     self._repository, revision=self._commit, local_files_only=True, allow_patterns=[]
                 )
             )
@@ -187,17 +183,17 @@ class ModelSource:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except errors.GatedRepoError as error:
+        except _client().errors.GatedRepoError as error:
             raise StartupError(
                 f"{self.name} is a gated model. Accept its terms at https://huggingface.co/{self._repository}, and set "
                 "HF_TOKEN to a token of that account."
             ) from error
-        except errors.RepositoryNotFoundError as error:
+        except _client().errors.RepositoryNotFoundError as error:
             raise StartupError(
                 f"There is no folder or file {self.name}, and the Hub has no such model that this server may see. "
                 "Check the spelling; for a private model, set HF_TOKEN."
             ) from error
-        except errors.RevisionNotFoundError as error:
+        except _client().errors.RevisionNotFoundError as error:
             raise self._settings.refusal("revision", f"{self.name} has no such branch, tag or commit.") from error
         except Exception as error:
             raise StartupError(
@@ -206,8 +202,16 @@ class ModelSource:
             ) from error
 
 
+def _client() -> Any:
+    """A model in a folder starts sooner without this import."""
+    import huggingface_hub.errors
+
+    return huggingface_hub
+
+
 def _progress_bar(report: Callable[[str], None]) -> Any:
     """A progress bar for the Hub's client that reports instead of drawing, and only when it has advanced."""
+    from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[misc]
         def __init__(self, *args: Any, **options: Any) -> None:

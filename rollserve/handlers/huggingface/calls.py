@@ -11,7 +11,7 @@ from rollserve.bodies import media
 from rollserve.errors import InvalidRequestError
 from rollserve.handlers.checkpoint.tasks import GENERATION
 from rollserve.handlers.huggingface import costs, generating, padding
-from rollserve.handlers.huggingface.inputs import check_inputs
+from rollserve.handlers.huggingface.inputs import check_examples, check_inputs, not_one_example
 from rollserve.handlers.huggingface.parameters import GENERATE_NAMES, check_parameters, kind_of
 
 _SPEECH = "AutomaticSpeechRecognitionPipeline"
@@ -34,8 +34,7 @@ def call_pipeline(pipeline: Any, inputs: Any, parameters: Any) -> Any:
 def predict(pipeline: Any, inputs: list[Any], parameters: dict[str, Any], *, can_batch: bool) -> list[Any]:
     """Returns for each input the result that it gets alone. The inputs may come from several requests."""
     with checked_call(pipeline, inputs, parameters) as (inputs, options):
-        if len(inputs) > 1 and any(_is_part_of_an_example(item, options) for item in inputs):
-            raise _not_one_example()
+        check_examples(inputs, options)
         has_lmi_shape = pipeline.task in GENERATION and kind_of(pipeline) in _GENERATE_TEXT
         if has_lmi_shape:
             options = generating.with_lmi_defaults(options, pipeline.model)
@@ -57,16 +56,6 @@ def checked_call(pipeline: Any, inputs: Any, parameters: Any) -> Iterator[tuple[
         yield items if isinstance(inputs, list) else items[0], options
 
 
-def _is_part_of_an_example(item: Any, options: dict[str, Any]) -> bool:
-    """transformers reads a list of messages, or of words, as a single input."""
-    is_message = isinstance(item, dict) and "role" in item
-    return is_message or (isinstance(item, str) and bool(options.get("is_split_into_words")))
-
-
-def _not_one_example() -> InvalidRequestError:
-    return InvalidRequestError("Each input must be one whole example. Make inputs a list with one entry for each.")
-
-
 def _batch_size(pipeline: Any, inputs: list[Any], options: dict[str, Any]) -> int:
     generates = pipeline.model.can_generate()
     is_empty = generates and any(isinstance(item, str) and not item for item in inputs)  # It would be only padding.
@@ -85,7 +74,7 @@ def _call_batch(pipeline: Any, batch: list[Any], options: dict[str, Any]) -> lis
     if kind_of(pipeline) in _TAKE_ONE_UNLISTED:
         return [_call(pipeline, batch[0], options)]
     if len(results := list(_call(pipeline, batch, options))) != 1:
-        raise _not_one_example()
+        raise not_one_example()
     return results
 
 

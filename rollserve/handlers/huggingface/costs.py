@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
-
 from rollserve import limits
 from rollserve.bodies.payloads import check_num_inputs
 from rollserve.errors import InvalidRequestError, UnavailableError
@@ -112,6 +110,13 @@ def longest_sequence(model: Any, tokenizer: Any) -> int:
     return max([limits.SHORT_SEQUENCE_TOKENS, *_stated_lengths(model, tokenizer)])
 
 
+def check_length(num_tokens: int, most_positions: int | None, model: Any, tokenizer: Any, kind: str) -> None:
+    """What token_limits() does, for a model that says how many positions it has."""
+    window = longest_sequence(model, tokenizer)
+    if num_tokens > (most := min(window, most_positions or window)):
+        raise _too_long(num_tokens, min([most, *_stated_lengths(model, tokenizer)]), kind)
+
+
 @contextmanager
 def token_limits(model: Any, tokenizer: Any, options: dict[str, Any], *, kind: str = "") -> Iterator[None]:
     """Refuses a sequence that is too long just before the model would compute it, when its length is known.
@@ -131,7 +136,7 @@ def token_limits(model: Any, tokenizer: Any, options: dict[str, Any], *, kind: s
         if (length := ids.shape[-1]) > window:
             raise _too_long(length, most, kind)
         mask = arguments.get("attention_mask")  # In a later step of a generation, only this has the whole length.
-        whole_length = mask.shape[-1] if isinstance(mask, torch.Tensor) else length
+        whole_length = mask.shape[-1] if mask is not None and hasattr(mask, "shape") else length
         likely_cause = _too_long(length, most, kind) if whole_length > most else None
         _check_candidate_tokens(candidates * length, window)
         if kind == "FeatureExtractionPipeline":  # Its reply has the hidden state of every token.
@@ -202,7 +207,7 @@ def _check_samples(count: int) -> InvalidRequestError | None:
 @contextmanager
 def _before_each_pass(model: Any, check: Callable[[dict[str, Any]], None]) -> Iterator[None]:
     """`generate` calls an encoder directly, so that gets the hook too."""
-    modules = [model] if isinstance(model, torch.nn.Module) else []
+    modules = [model] if hasattr(model, "register_forward_pre_hook") else []
     if modules and model.config.is_encoder_decoder and hasattr(model, "get_encoder"):
         modules.append(model.get_encoder())
     with ExitStack() as hooks:

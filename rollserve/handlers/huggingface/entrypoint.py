@@ -6,35 +6,45 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
-import torch
-import transformers
 from safetensors import SafetensorError
-from transformers import PretrainedConfig
 
 from rollserve.config import lmcache
 from rollserve.config.model import ModelSettings
 from rollserve.config.tasks import ENCODER_FIELDS
 from rollserve.engine.build import build_engine
 from rollserve.engine.interface import MemoryEstimate
+from rollserve.engine.plain_config import PlainConfig
 from rollserve.engine.plan import EngineOptions, EnginePlan
-from rollserve.engine.precision import QUANTIZED
+from rollserve.engine.precision import Precision
+from rollserve.engine.runners.base import UnsupportedModelError
+from rollserve.engine.runners.native.encoder import NativeEncoder, Output
 from rollserve.engine.sizing import estimate_memory, free_memory
 from rollserve.engine.weights.files import explained, unreadable
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import Backend, BackendPlan, LoadContext, PipelineBackend
 from rollserve.handlers.checkpoint.adapted import AdaptedCheckpoint, refusing
-from rollserve.handlers.checkpoint.files import Checkpoint, read_json
+from rollserve.handlers.checkpoint.files import Checkpoint
+from rollserve.handlers.checkpoint.json_files import read_json
 from rollserve.handlers.checkpoint.onnx import choose_onnx_file, refuse_jvm_formats
-from rollserve.handlers.checkpoint.tasks import CLASSIFICATION, EMBEDDING, GENERATION, RERANKING, choose_task, outline
+from rollserve.handlers.checkpoint.tasks import (
+    CLASSIFICATION,
+    EMBEDDING,
+    GENERATION,
+    RERANKING,
+    TAGGING,
+    choose_task,
+    outline,
+)
 from rollserve.handlers.huggingface.adapters import adapter_options, adapter_rules, is_better_unmerged
+from rollserve.handlers.huggingface.encoders import native
 from rollserve.handlers.huggingface.precision import (
     PRECISION_FIELDS,
+    asks_for_bitsandbytes,
     plan_bitsandbytes,
     plan_generation,
     precision_of,
     warn_of,
     warn_of_widening,
-    weight_width,
 )
 from rollserve.handlers.huggingface.speculation import plan_speculation
 from rollserve.handlers.huggingface.translators import TRANSLATORS, as_jvm_engine
@@ -46,12 +56,8 @@ _GENERATION_FIELDS = (*PRECISION_FIELDS, "speculative_config", "draft_model")
 
 def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
     settings = context.model.settings
-    transformers.logging.disable_progress_bar()
-    if context.placement.gpus and not torch.cuda.is_available():
-        raise StartupError(
-            f"This machine has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of torch that "
-            "fits the driver, or set load_on_devices=-1 to serve on the CPU."
-        )
+    if context.placement.gpus:
+        _check_cuda()
     task, onnx_file = task_of(model, settings), _onnx_file(model, settings)
     if onnx_file:  # DJL too infers the engine from the file.
         context = replace(context, model=context.model.with_settings(engine="OnnxRuntime"))
@@ -63,9 +69,6 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
         )
     if task in GENERATION and settings.allows_rolling_batch and not onnx_file:
         return _plan_generation(task, model, context)
-    if (width := weight_width(settings)) in QUANTIZED:
-        problem = f"{width} needs the native runner, which serves rolling-batch generation. Remove this."
-        raise settings.refusal("quantize" if settings.quantize == width else "dtype", problem)
     warn_of(settings, _GENERATION_FIELDS, task)
     is_translated = settings.has_jvm_engine and task not in GENERATION
     if task in (EMBEDDING, RERANKING) or (is_translated and task == CLASSIFICATION):
@@ -77,17 +80,27 @@ def plan_backend(model: Checkpoint, context: LoadContext) -> BackendPlan:
         )
     else:
         _check_pipeline_settings(task, settings, is_translated=is_translated)
-        plan = _plan_pipeline(task, model, context)
+        plan = _plan_task(task, model, context)
     if is_translated:
         return replace(plan, load=lambda: as_jvm_engine(cast(PipelineBackend, plan.load()), settings))
     return plan
+
+
+def _check_cuda() -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise StartupError(
+            f"This machine has a GPU, but torch {torch.__version__} cannot use it. Install a CUDA build of torch that "
+            "fits the driver, or set load_on_devices=-1 to serve on the CPU."
+        )
 
 
 def task_of(model: Checkpoint, settings: ModelSettings) -> str:
     """An ONNX file or sentence-transformers' modules may come with no config.json that transformers can read."""
     if _onnx_file(model, settings):
         return choose_task(model.folder, outline(model.folder), replace(settings, engine="OnnxRuntime"), model.name)
-    config = outline(model.folder) if (model.folder / "modules.json").is_file() else model.config
+    config = outline(model.folder) if (model.folder / "modules.json").is_file() else model.light_config
     return choose_task(model.folder, config, settings, model.name)
 
 
@@ -121,6 +134,8 @@ def _plan_generation(task: str, model: Checkpoint, context: LoadContext) -> Back
     if isinstance(model, AdaptedCheckpoint) and is_better_unmerged(model, options):
         weights, own_adapter = model.base, model.lora
     engine = replace(plan_generation(weights, options, context), own_adapter=own_adapter)
+    if engine.reasons:
+        model.require_transformers(f"the {engine.runner} runner serves")
     context.notes.begin("weights")
     are_shapes_checked = engine.weights.tensors is not None if engine.runner == "native" else weights.check_tensors()
     memory = _estimate(engine, context)
@@ -140,7 +155,7 @@ def _plan_generation(task: str, model: Checkpoint, context: LoadContext) -> Back
     return BackendPlan(
         load=lambda: _load(model, load),
         task=task if engine.config.is_encoder_decoder else "text-generation",
-        tokenizer=model.tokenizer,
+        tokenizer=model.light_tokenizer,
         runner=engine.runner,
         reasons=engine.reasons,
         are_shapes_checked=are_shapes_checked,
@@ -149,10 +164,46 @@ def _plan_generation(task: str, model: Checkpoint, context: LoadContext) -> Back
     )
 
 
+def _plan_task(task: str, model: Checkpoint, context: LoadContext) -> BackendPlan:
+    model.check_quantization()
+    if task not in (CLASSIFICATION, TAGGING):
+        native.passed_over(f"a pipeline serves {task}", model, context)
+        return _plan_pipeline(task, model, context)
+    try:
+        return _plan_classifier(task, model, context)
+    except UnsupportedModelError as reason:
+        why = native.passed_over(str(reason), model, context)
+    return replace(_plan_pipeline(task, model, context), reasons=(why,))
+
+
+def _plan_classifier(task: str, model: Checkpoint, context: LoadContext) -> BackendPlan:
+    from rollserve.handlers.huggingface.encoders.classifiers import PIPELINES
+    from rollserve.handlers.huggingface.encoders.plan import backend_of
+
+    source = native.plan_native(model, Output.TEXT_SCORES if task == CLASSIFICATION else Output.TOKEN_SCORES, context)
+    model.check_tokenizer()
+    if model.needs_transformers:
+        raise UnsupportedModelError(model.needs_transformers)
+    if asks_for_bitsandbytes(model, context):
+        raise UnsupportedModelError("the settings ask for bitsandbytes")
+
+    def serve(encoder: NativeEncoder) -> Backend:
+        return backend_of(task, PIPELINES[task](encoder, model.light_tokenizer), "native", context)
+
+    return BackendPlan(
+        load=lambda: _load(model, lambda: source.load(serve, lambda: _plan_pipeline(task, model, context).load())),
+        task=task,
+        runner="native",
+        are_shapes_checked=source.are_shapes_checked,
+        memory=_estimate(
+            EnginePlan(model.light_config, model.weights, _encoder_options(context), 0, "native"), context
+        ),
+    )
+
+
 def _plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> BackendPlan:
     from rollserve.handlers.huggingface.pipelines import plan_pipeline  # The native runner is spared this slow import.
 
-    model.check_quantization()
     bits = plan_bitsandbytes(model, context, is_pipeline=True)
     pipeline = plan_pipeline(task, model, context)
     context.notes.begin("weights")
@@ -172,10 +223,10 @@ def _plan_encoder(task: str, model: Checkpoint, onnx_file: str | None, context: 
 
     plan_bitsandbytes(model, context, is_pipeline=False)
     encoder, raw = plan_encoder(task, model, onnx_file, context), read_json(model.folder / "config.json", dict)
-    config = PretrainedConfig(dtype=raw.get("dtype") or raw.get("torch_dtype"))
-    config = model.config if encoder.computer.weights.method else config
+    config = PlainConfig(dtype=raw.get("dtype") or raw.get("torch_dtype"))
+    config = model.light_config if encoder.computer.weights.method else config
     without_cache = EnginePlan(
-        config, encoder.computer.weights, _engine_options(context), window=0, runner=encoder.computer.runner
+        config, encoder.computer.weights, _encoder_options(context), window=0, runner=encoder.computer.runner
     )
     return BackendPlan(
         load=lambda: _load(model, encoder.load),
@@ -196,6 +247,11 @@ def _estimate(engine: EnginePlan, context: LoadContext) -> MemoryEstimate | None
     return estimate_memory(engine, place, free, context.num_workers) if engine.weights.counts else None
 
 
+def _encoder_options(context: LoadContext) -> EngineOptions:
+    options = _engine_options(context)
+    return options if options.num_gpus else replace(options, precision=Precision(weights=native.native_width(context)))
+
+
 def _engine_options(context: LoadContext) -> EngineOptions:
     settings, placement = context.model.settings, context.placement
     return EngineOptions(
@@ -213,6 +269,7 @@ def _engine_options(context: LoadContext) -> EngineOptions:
         num_gpus=len(placement.gpus),
         gpu_memory_utilization=settings.gpu_memory_utilization,
         memory_share=placement.memory_share,
+        shared_weights=context.shared_weights,
     )
 
 

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from rollserve.errors import InvalidRequestError
 
 _LMI_ONLY = ("details", "stream", "output_formatter")
@@ -81,6 +79,8 @@ def explained() -> Iterator[None]:
 @contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
     """The draws of later requests do not follow from this one's seed."""
+    import torch  # The native runner uses the rest of this module.
+
     with torch.random.fork_rng(enabled=seed is not None):
         if seed is not None:
             torch.manual_seed(seed)

@@ -30,6 +30,22 @@ def check_inputs(inputs: list[Any], options: dict[str, Any], pipeline: Any) -> l
     return inputs
 
 
+def check_examples(inputs: list[Any], options: dict[str, Any]) -> None:
+    """For inputs of which each gets a result of its own."""
+    if len(inputs) > 1 and any(_is_part_of_an_example(item, options) for item in inputs):
+        raise not_one_example()
+
+
+def _is_part_of_an_example(item: Any, options: dict[str, Any]) -> bool:
+    """transformers reads a list of messages, or of words, as a single input."""
+    is_message = isinstance(item, dict) and "role" in item
+    return is_message or (isinstance(item, str) and bool(options.get("is_split_into_words")))
+
+
+def not_one_example() -> InvalidRequestError:
+    return InvalidRequestError("Each input must be one whole example. Make inputs a list with one entry for each.")
+
+
 def _pair(item: dict[str, Any], pipeline: Any) -> dict[str, Any]:
     """The pipeline hands every field to the tokenizer, so the other fields are parameters too."""
     if not (isinstance(item.get("text"), str) and isinstance(item.get("text_pair"), str | None)):

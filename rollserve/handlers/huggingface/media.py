@@ -8,6 +8,7 @@ import torch
 
 from rollserve.engine.interface import MemoryEstimate
 from rollserve.engine.plan import EnginePlan
+from rollserve.engine.runners.pretrained import DTYPES
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext, MediaReader
 from rollserve.handlers.checkpoint.adapted import AdaptedCheckpoint
@@ -47,7 +48,7 @@ def _plan(model: Checkpoint, kind: str, engine: EnginePlan, context: LoadContext
 
     def load() -> MediaReader:
         context.report(f"loading the {kind} encoder")
-        place = ("cuda", options.dtype or "auto") if options.num_gpus else ("cpu", torch.float32)
+        place = ("cuda", DTYPES.get(options.precision.weights, "auto")) if options.num_gpus else ("cpu", torch.float32)
         return Tower(base, processor, changes, *place)
 
     if memory:

@@ -13,7 +13,6 @@ from transformers import PretrainedConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from rollserve.engine.plan import DTYPES
 from rollserve.engine.runners.pretrained import load_pretrained
 from rollserve.engine.weights.files import Weights
 from rollserve.errors import StartupError
@@ -22,6 +21,7 @@ from rollserve.handlers.checkpoint.files import Checkpoint
 from rollserve.handlers.checkpoint.tasks import EMBEDDING, RERANKING
 from rollserve.handlers.huggingface import calls, costs, padding, restored
 from rollserve.handlers.huggingface.parameters import kind_of
+from rollserve.handlers.steps import at_once
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class PipelinePlan:
             self.config,
             weights,
             num_gpus=len(placement.gpus),
-            dtype=DTYPES.get(settings.dtype),
+            dtype=settings.dtype,
             trust_remote_code=settings.trust_remote_code,
             auto_class=self.auto_class,
             optional=self.optional_weights,
@@ -62,7 +62,7 @@ class PipelinePlan:
         pipeline = self.assemble(model)
         logger.info("%s, in dynamic batches of up to %d", self.task, settings.batch_size)
         time_limit = partial(costs.time_limit, pipeline.model, settings.predict_timeout_s, self.context.report)
-        return PipelineBackend(self.task, pipeline, _predictor(self.task, pipeline), time_limit)
+        return PipelineBackend(self.task, pipeline, at_once(_predictor(self.task, pipeline)), time_limit)
 
 
 def plan_pipeline(task: str, model: Checkpoint, context: LoadContext) -> PipelinePlan:

@@ -11,7 +11,6 @@ from rollserve.engine import sizing
 from rollserve.engine.plan import EngineOptions, EnginePlan, plan_engine
 from rollserve.engine.precision import QUANTIZED, Precision
 from rollserve.engine.runners.native.arithmetic import Arithmetic
-from rollserve.engine.runners.widening import packing_library
 from rollserve.engine.weights.tensor import Quantized
 from rollserve.handlers.backend import LoadContext
 from rollserve.handlers.checkpoint.files import Checkpoint
@@ -57,6 +56,16 @@ def plan_generation(model: Checkpoint, options: EngineOptions, context: LoadCont
     return plan
 
 
+def asks_for_bitsandbytes(model: Checkpoint, context: LoadContext) -> bool:
+    """Any other server's way of quantizing gets a warning here."""
+    asked = _asked(model, context.model.settings)
+    if asked and asked.bitsandbytes_bits and find_spec("bitsandbytes"):
+        return True
+    if asked:
+        _without_native(asked, context, "native")
+    return False
+
+
 def plan_bitsandbytes(model: Checkpoint, context: LoadContext, *, is_pipeline: bool) -> int:
     """For a model without a rolling batch, the bits to which bitsandbytes quantizes it, or 0."""
     if not (asked := _asked(model, context.model.settings)):
@@ -80,6 +89,8 @@ def _how_to_stay_packed(plan: EnginePlan, tensors: list[Quantized]) -> str:
         return f"The first is {tensors[0].name}. Serve a copy in another type, or with larger groups, to avoid that."
     if plan.weights.method == "gguf":
         return "Only the native runner keeps them packed, on a CPU."
+    from rollserve.engine.runners.widening import packing_library
+
     library = packing_library(plan.weights, on_gpu=plan.options.num_gpus > 0)
     return f"Install {library} to keep them packed." if library else "option.entryPoint=vllm can keep them packed."
 

@@ -56,9 +56,11 @@ def _plan(
     draft = _open_draft(asked, context)
     _check_vocabulary(draft, model)
     plan = _plan_draft(draft, engine)
+    if draft.needs_transformers or plan.runner != "native":
+        model.require_transformers("the draft model needs them")
     cost = 0.0
     if memory and plan.weights.counts:
-        free = memory.free - memory.weights * context.num_workers
+        free = memory.free - memory.weights_of(context.num_workers)
         size = estimate_memory(replace(plan, window=0), memory.place, free, context.num_workers).weights
         cost = size / memory.weights
     if cost > MAX_COST:
@@ -82,7 +84,7 @@ def _open_draft(asked: Speculation, context: LoadContext) -> Checkpoint:
 
 def _check_vocabulary(draft: Checkpoint, model: Checkpoint) -> None:
     """Models of one family often differ in their added tokens, which does no harm."""
-    drafts, own = (each.tokenizer for each in (draft, model))
+    drafts, own = (each.light_tokenizer for each in (draft, model))
     added = drafts.added_tokens_decoder.keys() | own.added_tokens_decoder.keys()
     if any(token_id not in added for _, token_id in drafts.get_vocab().items() ^ own.get_vocab().items()):
         raise StartupError(f"{draft.name} has another vocabulary than {model.name}. Use a draft of the same family.")

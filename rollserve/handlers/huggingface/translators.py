@@ -11,8 +11,10 @@ from rollserve.bodies.payloads import to_json
 from rollserve.config.model import ModelSettings
 from rollserve.errors import InvalidRequestError
 from rollserve.handlers.backend import PipelineBackend, Response
+from rollserve.handlers.steps import Steps
 
-Predict = Callable[[list[Any], dict[str, Any]], list[Any]]
+Results = Steps[list[Any]]
+Predict = Callable[[list[Any], dict[str, Any]], Results]
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,8 @@ class JvmBackend(PipelineBackend):
 
 def as_jvm_engine(backend: PipelineBackend, settings: ModelSettings) -> JvmBackend:
     translate = TRANSLATORS.get(backend.task)
-    predict = partial(translate, backend.predict, settings) if translate else backend.predict
-    return JvmBackend(backend.task, backend.pipeline, predict, backend.time_limit, backend.facts)
+    steps = partial(translate, backend.steps, settings) if translate else backend.steps
+    return JvmBackend(backend.task, backend.pipeline, steps, backend.time_limit, backend.facts, backend.step_tokens)
 
 
 def jvm_refusal(error: Exception) -> Response:
@@ -34,32 +36,35 @@ def jvm_refusal(error: Exception) -> Response:
     return response
 
 
-def _fill_mask(predict: Predict, settings: ModelSettings, inputs: list[Any], given: dict[str, Any]) -> list[Any]:
-    results = predict(inputs, {"top_k": settings.top_k} | given)
+def _fill_mask(predict: Predict, settings: ModelSettings, inputs: list[Any], given: dict[str, Any]) -> Results:
+    results = yield from predict(inputs, {"top_k": settings.top_k} | given)
     if any(isinstance(candidate, list) for result in results for candidate in result):
         raise InvalidRequestError("A text has several masks. Send one in each.")
     return [[{"className": c["token_str"].strip(), "probability": c["score"]} for c in result] for result in results]
 
 
-def _find_entities(predict: Predict, settings: ModelSettings, inputs: list[Any], given: dict[str, Any]) -> list[Any]:
+def _find_entities(predict: Predict, settings: ModelSettings, inputs: list[Any], given: dict[str, Any]) -> Results:
     def renamed(entity: dict[str, Any]) -> dict[str, Any]:
         return {"entity": entity.pop("entity_group"), "index": -1, **entity} if "entity_group" in entity else entity
 
-    results = predict(inputs, {"aggregation_strategy": settings.aggregation} | given)
+    results = yield from predict(inputs, {"aggregation_strategy": settings.aggregation} | given)
     return [list(map(renamed, result)) for result in results]
 
 
-def _answer(predict: Predict, settings: ModelSettings, inputs: list[Any], given: dict[str, Any]) -> list[Any]:
+def _answer(predict: Predict, settings: ModelSettings, inputs: list[Any], given: dict[str, Any]) -> Results:
     pairs = [
         {"question": item.get("question"), "context": item.get("paragraph", item.get("context"))}
         for item in _objects(inputs, '{"question": "q", "context": "c"}')
     ]
-    return [{"answer": result["answer"]} for result in predict(pairs, given | {"top_k": 1})]
+    results = yield from predict(pairs, given | {"top_k": 1})
+    return [{"answer": result["answer"]} for result in results]
 
 
-def _choose_labels(predict: Predict, settings: ModelSettings, inputs: list[Any], given: dict[str, Any]) -> list[Any]:
-    items = map(dict, _objects(inputs, '{"text": "t", "candidate_labels": ["a", "b"]}'))
-    return [predict([item.pop("text", None)], given | item)[0] for item in items]
+def _choose_labels(predict: Predict, settings: ModelSettings, inputs: list[Any], given: dict[str, Any]) -> Results:
+    results = []
+    for item in map(dict, _objects(inputs, '{"text": "t", "candidate_labels": ["a", "b"]}')):
+        results += yield from predict([item.pop("text", None)], given | item)
+    return results
 
 
 def _objects(inputs: list[Any], example: str) -> list[dict[str, Any]]:

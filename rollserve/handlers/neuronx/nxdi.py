@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import PretrainedConfig
 
-from rollserve.engine.plan import DTYPES
+from rollserve.engine.runners.pretrained import DTYPES
 from rollserve.handlers.backend import LoadContext
 from rollserve.handlers.neuronx.compiled import REMEDY, CompiledModel, Row, Shape
 from rollserve.handlers.vendor.library import Library

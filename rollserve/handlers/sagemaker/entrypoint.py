@@ -33,7 +33,10 @@ def plan_backend(
     fetch_weights = _locate_weights(context)
     default = None
     if "model_fn" not in hooks:
-        default = plan_default(dataclasses.replace(context, model=context.model.with_settings(rolling_batch="disable")))
+        given_model = sorted(hooks.keys() & {"predict_fn", "transform_fn"})
+        reason = f"{given_model[0]} is given the model" if given_model else context.needs_transformers
+        unbatched = context.model.with_settings(rolling_batch="disable")
+        default = plan_default(dataclasses.replace(context, model=unbatched, needs_transformers=reason))
 
     def load() -> HandlerBackend:
         model_dir = str(fetch_weights())
@@ -44,7 +47,8 @@ def plan_backend(
             context.report("calling model_fn")
             with explained(context.model.folder):
                 model = hooks["model_fn"](hook_context, model_dir)
-        return HandlerBackend(Transformer(hooks, hook_context, model, context).handle)
+        transformer = Transformer(hooks, hook_context, model, context)
+        return HandlerBackend(transformer.handle, transformer.steps, 0 if hooks else getattr(model, "step_tokens", 0))
 
     return dataclasses.replace(default, load=load) if default else BackendPlan(load=load)
 

@@ -1,10 +1,10 @@
 """Runs a request through a script's hooks, and through the toolkit's defaults for those that it leaves out."""
 
-import contextlib
 import inspect
 import logging
 from collections.abc import Iterator
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, cast
 
 from rollserve.bodies import payloads
 from rollserve.bodies.payloads import CSV, JSON, JSON_LINES, Payload
@@ -14,6 +14,7 @@ from rollserve.handlers.backend import LoadContext, Response, as_bytes, is_out_o
 from rollserve.handlers.sagemaker import codecs
 from rollserve.handlers.sagemaker.context import Context
 from rollserve.handlers.sagemaker.hooks import Hook, with_content_type
+from rollserve.handlers.steps import Steps, run
 from rollserve.handlers.user_code.remedies import explained
 from rollserve.protocol import Invocation
 
@@ -25,14 +26,15 @@ class Transformer:
         self._hooks, self._context, self._model, self._load = hooks, context, model, load
 
     def handle(self, invocations: list[Invocation]) -> list[Response]:
-        return [self._respond(invocation) for invocation in invocations]
+        return [run(self.steps(invocation, is_timed=True)) for invocation in invocations]
 
-    def _respond(self, invocation: Invocation) -> Response:
+    def steps(self, invocation: Invocation, *, is_timed: bool = False) -> Steps[Response]:
+        """Only without hooks may the steps of several requests take turns, since hooks share one context."""
         response = Response()
         self._context.begin(invocation, response)
         try:
-            with self._running():
-                result, content_type = self._transform(invocation)
+            with self._running(is_timed=is_timed):
+                result, content_type = yield from self._transform(invocation)
                 if isinstance(result, Iterator):
                     # The status and the headers are not settled until the first chunk is made.
                     first = next(chunks := _chunks(result), b"")
@@ -57,7 +59,7 @@ class Transformer:
         except Exception as error:  # The message of this error becomes the stream's last line.
             raise InvalidRequestError(as_bytes(self._refusal(error).body).decode()) from error
 
-    def _transform(self, invocation: Invocation) -> tuple[Any, str]:
+    def _transform(self, invocation: Invocation) -> Steps[tuple[Any, str]]:
         content_type, accept = invocation.header("Content-Type") or JSON, invocation.header("Accept") or JSON
         if "*/*" in accept or ("," in accept and not self._hooks.keys() & {"output_fn", "transform_fn"}):
             accept = payloads.preferred(accept, (*codecs.WRITABLE, JSON_LINES), JSON)
@@ -70,25 +72,30 @@ class Transformer:
         elif payload.media_type in (JSON, JSON_LINES):
             (line, parsed), *_ = records = payload.records()
             if line:
-                return b"".join(self._result_line(record) for _, record in records), JSON_LINES
+                lines = []
+                for _, record in records:
+                    lines.append(self._result_line((yield from self._predict(record))))
+                return b"".join(lines), JSON_LINES
         else:
             parsed = codecs.decode(payload.body, content_type)
-        return self._output(self._predict(parsed), accept)
+        return self._output((yield from self._predict(parsed)), accept)
 
-    def _result_line(self, record: Any) -> bytes:
+    def _result_line(self, prediction: Any) -> bytes:
         """Batch transform matches results to records by their lines, so a stream becomes one list."""
-        result, _ = self._output(self._predict(record), JSON)
+        result, _ = self._output(prediction, JSON)
         if isinstance(result, Iterator):
             return b"[%b]\n" % b",".join(b"".join(_chunks(result)).splitlines())
         return codecs.as_line(result)
 
-    def _predict(self, data: Any) -> Any:
+    def _predict(self, data: Any) -> Steps[Any]:
         if predict_fn := self._hooks.get("predict_fn"):
             return predict_fn(self._context, data, self._model)
         if not isinstance(data, dict):
             data = {"inputs": data}
         parameters = data.pop("parameters", None) or {}
         inputs = data.get("inputs", data)
+        if self._is_built_in:
+            return (yield from self._model.steps(inputs, parameters))
         if not self._is_pipeline:
             return self._model(inputs, **parameters)
         from rollserve.handlers.huggingface.calls import call_pipeline
@@ -127,20 +134,28 @@ class Transformer:
         return all(hasattr(self._model, name) for name in ("task", "preprocess", "model", "tokenizer"))
 
     @property
+    def _is_built_in(self) -> bool:
+        """Whether the model is one of our own TextModels."""
+        return "model_fn" not in self._hooks and hasattr(self._model, "step_tokens")
+
+    @property
     def _is_toolkit(self) -> bool:
         return self._load.model.settings.container.answers_as_pipelines
 
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        with panics_as_errors(), explained(self._load.model.folder), self._time_limit():
+    @contextmanager
+    def _running(self, *, is_timed: bool = True) -> Iterator[None]:
+        with panics_as_errors(), explained(self._load.model.folder), self._time_limit() if is_timed else nullcontext():
             yield
 
-    def _time_limit(self) -> contextlib.AbstractContextManager[None]:
+    def _time_limit(self) -> AbstractContextManager[None]:
+        limit = self._load.model.settings.predict_timeout_s, self._load.report
+        if self._is_built_in:
+            return cast(AbstractContextManager[None], self._model.time_limit(*limit))
         if not self._is_pipeline:
-            return contextlib.nullcontext()
+            return nullcontext()
         from rollserve.handlers.huggingface.costs import time_limit
 
-        return time_limit(self._model.model, self._load.model.settings.predict_timeout_s, self._load.report)
+        return time_limit(self._model.model, *limit)
 
     def _refusal(self, error: Exception) -> Response:
         """The toolkit's clients expect the exception's text, whatever went wrong."""

@@ -7,7 +7,8 @@ from typing import Any
 from transformers import PretrainedConfig
 
 from rollserve.errors import StartupError
-from rollserve.handlers.checkpoint.files import Checkpoint, read_json
+from rollserve.handlers.checkpoint.files import Checkpoint
+from rollserve.handlers.checkpoint.json_files import read_json
 
 # A Triton model keeps its engine in 1/ and its tokenizer beside that. A repository has a folder for each model.
 _TRITON = ("1/*.engine", "*/1/*.engine")

@@ -113,7 +113,9 @@ class FormattedGeneration(Service):
         self.ready = msgspec.structs.replace(self._inner.ready, invokes=bool(formatters))
         self._formatters = formatters
         self._model = replace(context.model, generation_defaults=self.ready.generation_defaults)
-        self._keywords = _keywords(context, backend.tokenizer, backend.config, is_rolling=True)
+        self._for_user_code = backend.for_user_code
+        tokenizer, config = backend.for_user_code() if formatters else (backend.tokenizer, None)
+        self._keywords = _keywords(context, tokenizer, config, is_rolling=True)
         self._keywords["adapter_registry"] = self.adapters = self._inner.adapters
         self._adapters_formatters: dict[str, Formatters] = {}
         self._lowest_id = 0
@@ -130,6 +132,8 @@ class FormattedGeneration(Service):
         adapter, is_new = change.adapter, change.action in ("register", "restore")
         commit_weights = self._inner.prepare_change(change)
         own = formatters_of(adapter, self._model.settings) if is_new and adapter.has_code else None
+        if own:
+            self._keywords["tokenizer"], self._keywords["model_config"] = self._for_user_code()
 
         def commit() -> None:
             commit_weights()

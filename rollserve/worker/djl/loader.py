@@ -14,7 +14,7 @@ from rollserve.config.entrypoints import ENTRYPOINTS
 from rollserve.config.model import ModelSettings
 from rollserve.config.secrets import shown_location
 from rollserve.errors import StartupError
-from rollserve.handlers.backend import Backend, LoadContext
+from rollserve.handlers.backend import Backend, GenerationBackend, LoadContext
 from rollserve.handlers.sagemaker import toolkits
 from rollserve.handlers.sagemaker.hooks import PARAMETERS as HOOKS
 from rollserve.handlers.user_code import importing
@@ -106,7 +106,7 @@ def load_service(code: UserCode, load_backend: Callable[[], Backend] | None, con
 
 def built_in_service(backend: Backend, formatters: Formatters, context: LoadContext) -> Service:
     """Without formatters, which an adapter may bring too, the front-end parses requests and can resume them."""
-    if formatters or context.model.settings.has_adapters:
+    if formatters or (context.model.settings.has_adapters and isinstance(backend, GenerationBackend)):
         return formatted_service(backend, formatters, context)
     return service_for(backend, context.model)
 

@@ -54,9 +54,11 @@ class WrappedEntrypoint:
         self.settings, given = context.model.settings, properties.get("output_formatter")
         formatters = Formatters.of(worker_state.module, context.model.settings, given if callable(given) else None)
         model = context.model.with_settings(entrypoint=self.entrypoint) if self.entrypoint else context.model
-        backend = plan_backend(dataclasses.replace(context, model=model)).load()
+        backend = plan_backend(
+            dataclasses.replace(context, model=model, needs_transformers="a handler has the model")
+        ).load()
         if isinstance(backend, GenerationBackend):
-            self.tokenizer, self.model_config = backend.tokenizer, backend.config
+            self.tokenizer, self.model_config = backend.for_user_code()
             self.rolling_batch = FormattedGeneration(backend, formatters, context)
             self.rolling_batch.start()
             worker_state.rolling_batch = self.rolling_batch

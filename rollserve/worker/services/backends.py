@@ -4,6 +4,7 @@ from rollserve.config.model import ModelConfig
 from rollserve.handlers.backend import Backend, GenerationBackend, Handle, HandlerBackend, PipelineBackend
 from rollserve.worker.loop import Service
 from rollserve.worker.services.batching import BatchService
+from rollserve.worker.services.encoding import EncodingService, Respond
 
 
 def service_for(backend: Backend, model: ModelConfig) -> Service:
@@ -11,7 +12,12 @@ def service_for(backend: Backend, model: ModelConfig) -> Service:
         from rollserve.worker.services.generation import GenerationService
 
         return GenerationService(backend, model.settings)
-    service = BatchService(handle_for(backend, model), model.settings, getattr(backend, "task", None))
+    task = getattr(backend, "task", None)
+    service: Service
+    if backend.step_tokens:
+        service = EncodingService(_steps_for(backend, model), backend.step_tokens, model.settings, task)
+    else:
+        service = BatchService(handle_for(backend, model), model.settings, task)
     service.ready.facts = getattr(backend, "facts", {})
     return service
 
@@ -23,3 +29,12 @@ def handle_for(backend: Backend, model: ModelConfig) -> Handle:
     from rollserve.worker.services.predictions import Predictions
 
     return Predictions(backend, model.settings).handle
+
+
+def _steps_for(backend: PipelineBackend | HandlerBackend, model: ModelConfig) -> Respond:
+    if isinstance(backend, HandlerBackend):
+        assert backend.steps
+        return backend.steps
+    from rollserve.worker.services.predictions import Predictions
+
+    return Predictions(backend, model.settings).steps

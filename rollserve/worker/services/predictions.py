@@ -1,7 +1,8 @@
 """Serves a pipeline in DJL's dynamic-batch shapes: the reply is a list with one entry for each input."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ from rollserve.config.model import ModelSettings
 from rollserve.errors import InvalidRequestError, UnavailableError, panics_as_errors
 from rollserve.handlers.backend import PipelineBackend, Response
 from rollserve.handlers.huggingface.translators import JvmBackend, jvm_refusal
+from rollserve.handlers.steps import Steps, run
 from rollserve.protocol import EMBED, RANK, TRANSCRIBE, Invocation
 from rollserve.worker.services import builtin_calls
 
@@ -36,6 +38,9 @@ class _Query:
     results: list[Any] | Exception | None = None  # None until it has succeeded, or has failed alone
 
 
+TimeLimit = Callable[[], AbstractContextManager[None]]
+
+
 class Predictions:
     def __init__(self, backend: PipelineBackend, settings: ModelSettings) -> None:
         self._backend = backend
@@ -45,8 +50,15 @@ class Predictions:
         self._top_level = _TOP_LEVEL + _TEIS_TOP_LEVEL * (backend.task in ("text-embedding", "text-ranking"))
 
     def handle(self, invocations: list[Invocation]) -> list[Response]:
+        return run(self._answer(invocations, self._backend.time_limit))
+
+    def steps(self, invocation: Invocation) -> Steps[Response]:
+        """Whoever does the work must limit its time."""
+        return (yield from self._answer([invocation], nullcontext))[0]
+
+    def _answer(self, invocations: list[Invocation], time_limit: TimeLimit) -> Steps[list[Response]]:
         requests = [self._parse(invocation) for invocation in invocations]
-        self._predict([request for request in requests if isinstance(request, list)])
+        yield from self._predict([request for request in requests if isinstance(request, list)], time_limit)
         return [
             self._respond(request, invocation) if isinstance(request, list) else request
             for request, invocation in zip(requests, invocations, strict=True)
@@ -73,37 +85,37 @@ class Predictions:
         except Exception as error:
             return self._refusal(error, invocation)
 
-    def _predict(self, requests: list[list[_Query]]) -> None:
+    def _predict(self, requests: list[list[_Query]], time_limit: TimeLimit) -> Steps[None]:
         """Records with equal parameters share a call. If it fails, each runs alone, so only the bad one is refused."""
         groups: dict[bytes, list[_Query]] = defaultdict(list)
         for query in (query for request in requests for query in request):
             groups[msgspec.json.encode(query.parameters, order="sorted")].append(query)
-        with self._backend.time_limit():
+        with time_limit():
             for group in groups.values():
-                error = self._run(group)
+                error = yield from self._run(group)
                 is_late = isinstance(error, UnavailableError)
                 if error and (len(requests) == 1 if is_late else len(group) == 1):
                     group[0].results = error
                 if is_late:
                     break
         for request in requests:
-            with self._backend.time_limit():
-                self._run_until_failure(request)
+            with time_limit():
+                yield from self._run_until_failure(request)
 
-    def _run_until_failure(self, request: list[_Query]) -> None:
+    def _run_until_failure(self, request: list[_Query]) -> Steps[None]:
         if any(isinstance(query.results, UnavailableError) for query in request):
             return
         for query in request:
-            if query.results is None and (error := self._run([query])):
+            if query.results is None and (error := (yield from self._run([query]))):
                 query.results = error
             if isinstance(query.results, Exception):
                 return
 
-    def _run(self, queries: list[_Query]) -> Exception | None:
+    def _run(self, queries: list[_Query]) -> Steps[Exception | None]:
         try:
             with panics_as_errors():
                 inputs = [item for query in queries for item in query.inputs]
-                results = iter(self._backend.predict(inputs, queries[0].parameters))
+                results = iter((yield from self._backend.steps(inputs, queries[0].parameters)))
         except Exception as error:
             return error
         for query in queries:

@@ -6,6 +6,7 @@ typedef struct {
     bool in_bfloat16;
     int first_position, num_tokens, heads, dim, window;
     float cap;
+    bool is_bidirectional; /* and has a bias */
 } Case;
 
 enum { NUM_SEQUENCES = 2 };
@@ -34,12 +35,13 @@ static void write_token(Case c, char *block, int slot, bool is_last) {
 
 static void check_row(Case c, const Attention *a, const int32_t *table, int row, int end) {
     double total = 0, mixed[MAX_HEAD_DIM] = {0};
-    for (int t = MAX(0, end - c.window); t < end; t++) {
+    const int last_end = c.is_bidirectional ? MIN(end - 1 + c.window, c.first_position + c.num_tokens) : end;
+    for (int t = MAX(0, end - c.window); t < last_end; t++) {
         const char *block = a->cache + table[t / BLOCK] * a->block_stride;
         double score = 0;
         for (int d = 0; d < c.dim; d++) score += a->queries[row * c.dim + d] * cached(c, block, false, t % BLOCK, d);
         score *= a->scale;
-        total += score = exp(c.cap ? c.cap * tanh(score / c.cap) : score);
+        total += score = exp((c.cap ? c.cap * tanh(score / c.cap) : score) + (a->bias ? a->bias[t - (end - 1)] : 0));
         for (int d = 0; d < c.dim; d++) mixed[d] += score * cached(c, block, true, t % BLOCK, d);
     }
     for (int d = 0; d < c.dim; d++)
@@ -61,16 +63,18 @@ static void check(Case c) {
     }
     float *queries = random_floats(NUM_SEQUENCES * num_rows * c.dim);
     float *output = random_floats(NUM_SEQUENCES * num_rows * c.dim);
+    float *bias = random_floats(2 * length + STRIP);
     const Attention a = {queries, stride, output, stride, cache, block_bytes, c.type, c.in_bfloat16, c.heads, c.dim,
-                         c.window, 1 / sqrtf(c.dim), c.cap};
+                         c.window, 1 / sqrtf(c.dim), c.cap, NULL, c.is_bidirectional,
+                         c.is_bidirectional ? bias + length : NULL};
     for (int row = 0; row < num_rows; row += MAX_QUERY_ROWS / NUM_SEQUENCES) {
         const int count = MIN(MAX_QUERY_ROWS / NUM_SEQUENCES, num_rows - row);
-        const Queries second = {num_rows + row, count, c.first_position - c.num_tokens, tables[1], NULL};
-        kernels->attend(&a, &(Queries){row, count, c.first_position, tables[0], &second});
+        const Queries second = {num_rows + row, count, c.first_position - c.num_tokens, tables[1], NULL, length};
+        kernels->attend(&a, &(Queries){row, count, c.first_position, tables[0], &second, length});
     }
     for (int row = 0; row < NUM_SEQUENCES * num_rows; row++)
         check_row(c, &a, tables[row / num_rows], row, c.first_position + row % num_rows / c.heads + 1);
-    free(queries), free(output), free(cache);
+    free(queries), free(output), free(cache), free(bias);
 }
 
 void check_attention(void) {
@@ -81,5 +85,7 @@ void check_attention(void) {
             check((Case){type, in_bfloat16, 13 * (i - 1), 1 + i % 7, 1 + i % 5, 16 * (1 + i * i % 7),
                          i % 3 ? 999 : 3 * i, i % 4 ? 0 : 0.5f});
         check((Case){type, in_bfloat16, 63, 26, 1, MAX_HEAD_DIM, 20});
+        check((Case){type, in_bfloat16, 0, 150, 1, 32, 999, 0, true});
+        check((Case){type, in_bfloat16, 0, 150, 1, 48, 9, 0, true});
     }
 }

@@ -128,24 +128,31 @@ static float *pair_rows(float *input, int count) {
     return pairs;
 }
 
-enum { NUM_EPILOGUES = TIMES_GELU + 1 };
+enum { NUM_EPILOGUES = TIMES + 1 };
 #define EARLIER_OUTPUT 0.75f
 
-static bool is_gated(Epilogue epilogue) { return epilogue == GATE_SILU || epilogue == GATE_GELU; }
+static double activated(Activation activation, double x) {
+    switch (activation) {
+        case SILU: return x / (1 + exp(-x));
+        case GELU_TANH: return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+        case GELU: return x / 2 * erfc(-x * M_SQRT1_2);
+        default: return fmax(x, 0);
+    }
+}
 
-static double finished(Epilogue epilogue, float cap, const double *sums, int output) {
-    if (epilogue <= ADD) return (cap ? cap * tanh(sums[output] / cap) : sums[output]) + epilogue * EARLIER_OUTPUT;
+static double finished(const Product *product, const double *sums, int output) {
+    const double sum = sums[output], cap = product->cap;
+    if (product->epilogue <= ADD) return (cap ? cap * tanh(sum / cap) : sum) + product->epilogue * EARLIER_OUTPUT;
+    if (product->epilogue == ACTIVATE) return activated(product->activation, sum);
+    if (product->epilogue == TIMES) return activated(product->activation, EARLIER_OUTPUT) * sum;
     const double *gate = &sums[output / (STRIP / 2) * STRIP + output % (STRIP / 2)];
-    const double x = is_gated(epilogue) ? *gate : EARLIER_OUTPUT;
-    const double up = is_gated(epilogue) ? gate[STRIP / 2] : sums[output];
-    const double gelu = x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
-    return (epilogue == GATE_SILU || epilogue == TIMES_SILU ? x / (1 + exp(-x)) : gelu) * up;
+    return activated(product->activation, *gate) * gate[STRIP / 2];
 }
 
 static void check_product(Matrix format, Epilogue epilogue, int num_rows, int num_outputs, int num_inputs) {
-    if (epilogue >= TIMES_SILU) num_outputs = CEIL_DIV(num_outputs, STRIP / 2) * (STRIP / 2);
+    if (epilogue == TIMES) num_outputs = CEIL_DIV(num_outputs, STRIP / 2) * (STRIP / 2);
     const Matrix m = random_matrix(format, num_outputs, num_inputs);
-    const int padded = num_strips(&m) * STRIP, width = is_gated(epilogue) ? padded / 2 : num_outputs;
+    const int padded = num_strips(&m) * STRIP, width = epilogue == GATE ? padded / 2 : num_outputs;
     const float cap = epilogue == STORE && num_rows < 10 ? 2 : 0;
     float *input = random_floats(num_rows * num_inputs), *output = malloc(num_rows * width * sizeof(float));
     for (int i = 0; i < num_rows * width; i++) output[i] = EARLIER_OUTPUT;
@@ -153,20 +160,21 @@ static void check_product(Matrix format, Epilogue epilogue, int num_rows, int nu
     QuantizedGroup *quantized = m.activations == INTEGER ? quantize_rows(&m, input, num_rows) : NULL;
     float *pairs = m.activations == BFLOAT16 ? pair_rows(input, num_rows * num_inputs) : NULL;
     double (*sums)[padded] = calloc(num_rows, sizeof *sums);
-    for (int o = 0; o < (is_gated(epilogue) ? padded : num_outputs); o++)
+    for (int o = 0; o < (epilogue == GATE ? padded : num_outputs); o++)
         for (int i = 0; i < num_inputs; i++) {
             const double weight = pairs ? rounded((float)weight_at(&m, o, i), 8) : weight_at(&m, o, i);
             for (int r = 0; r < num_rows; r++) sums[r][o] += weight * input[r * num_inputs + i] + (i ? 0 : m.bias[o]);
         }
 
+    static int num_products; /* The activations take turns. */
     const Product product = {&m, pairs ? pairs : input, num_inputs / (pairs ? 2 : 1), quantized, num_rows, output,
-                             width, epilogue, cap};
+                             width, epilogue, cap, num_products++ % (RELU + 1)};
     for (int strip = 0; strip < num_strips(&m); strip++)
         kernels->multiply(&product, (Part){strip, 0, num_rows, m.strips});
     for (int r = 0; r < num_rows; r++)
         for (int o = 0; o < width; o++)
-            expect("multiply", output[r * width + o], finished(epilogue, cap, sums[r], o),
-                   (is_gated(epilogue) ? 4e-6 : 2e-7) * num_inputs);
+            expect("multiply", output[r * width + o], finished(&product, sums[r], o),
+                   (epilogue == GATE ? 4e-6 : 2e-7) * num_inputs);
     free_matrix(m), free(input), free(output), free(quantized), free(pairs), free(sums);
 }
 

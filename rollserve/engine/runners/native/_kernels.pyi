@@ -1,7 +1,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from rollserve.engine.runners.architecture import Architecture
+from rollserve.engine.runners.architecture import NetworkShape
 from rollserve.engine.runners.native.adapters import PackedAdapter
 from rollserve.engine.runners.native.arithmetic import Arithmetic
 from rollserve.engine.runners.native.packing import Matrix
@@ -16,15 +16,15 @@ def has_bfloat16(instruction_set: str, /) -> bool:
 def quantize(source: Matrix, target: Matrix, first_strip: int, instruction_set: str, /) -> None:
     """Writes the codes and scales for `source` into `target`, from that strip on, without the GIL."""
 
-class Decoder:
+class Network:
     def __new__(
         cls,
-        architecture: Architecture,
+        architecture: NetworkShape,
         weights: PackedWeights,
         arithmetic: Arithmetic,
         num_threads: int,
         /,
-    ) -> Decoder: ...
+    ) -> Network: ...
     def forward(
         self,
         chunks: NDArray[np.int32],
@@ -36,10 +36,10 @@ class Decoder:
         /,
         *media: NDArray[np.generic] | int,
     ) -> None:
-        """Runs one step without the GIL. Each row of `chunks` is a Chunk of csrc/decoder.h, and may have an adapter.
+        """Runs one step without the GIL. Each row of `chunks` is a Chunk of csrc/network.h, and may have an adapter.
 
         `media` are the fields of that file's Media.
         """
 
 class Adapter:
-    def __new__(cls, decoder: Decoder, packed: PackedAdapter, /) -> Adapter: ...
+    def __new__(cls, network: Network, packed: PackedAdapter, /) -> Adapter: ...

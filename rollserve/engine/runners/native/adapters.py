@@ -116,6 +116,7 @@ class AdapterPacker:
         return to_float32(self._tensors[f"{name}.bias"].read()) if self.layers.layers[name].has_bias else None
 
     def _embedding(self, update: Update) -> EmbeddingChange:
+        assert self._packed.embedding
         change = EmbeddingChange(gain=update.gain, replacement=self._replacement(self._packed.embedding, [update]))
         if update.a is None or update.b is None:
             return change

@@ -14,6 +14,7 @@ from rollserve.engine.runners.native import formats
 from rollserve.engine.runners.native.arithmetic import Arithmetic, Role
 from rollserve.engine.runners.native.formats import GROUP, STRIP, Type, WeightFormat
 from rollserve.engine.runners.native.linear import Linear, Source
+from rollserve.engine.runners.native.shared_weights import Region
 from rollserve.engine.weights import tensor
 from rollserve.engine.weights.tensor import Array, Codes, Floats
 
@@ -55,11 +56,13 @@ class Matrix:
 
 
 class Packer:
-    def __init__(self, arithmetic: Arithmetic, num_threads: int, reservation: int = 256 << 20) -> None:
-        self._arithmetic = arithmetic
+    def __init__(
+        self, arithmetic: Arithmetic, num_threads: int, region: Region | None = None, reservation: int = 256 << 20
+    ) -> None:
+        self._arithmetic, self._region = arithmetic, region or Region()
         self._threads = ThreadPoolExecutor(num_threads)
         # The kernels fetch past a matrix's end, so the next matrix's weights and scales should follow its own.
-        self._strips, self._factors = Arena(reservation), Arena(reservation)
+        self._strips, self._factors = (Arena(reservation, self._region.reserve) for _ in range(2))
         self._order = np.empty(0, np.int32)
 
     def __enter__(self) -> Self:
@@ -96,8 +99,27 @@ class Packer:
             rows = slice(first * run, min((first + slab_strips) * run, part_rows))
             write([part.read(rows) for part in parts], matrix, slice(first, first + slab_strips))
 
-        list(self._threads.map(pack_slab, range(0, num_strips, slab_strips)))
+        self._fill(pack_slab, range(0, num_strips, slab_strips))
         return matrix
+
+    def table(self, source: tensor.Tensor) -> Array:
+        """Keeps a table of embeddings row by row. It has 16 bits if the other weights have fewer."""
+        read, (num_rows, size), narrow_to = source.open(), source.shape, self._arithmetic.narrow_to
+        dtype = tensor.as_floats(read(slice(0, 1))).dtype
+        dtype = np.dtype(np.float16) if narrow_to and narrow_to.bits < 16 and dtype == np.float32 else dtype
+        table = self._strips.take(num_rows * size * dtype.itemsize).view(dtype).reshape(num_rows, size)
+        slab_rows = max(1, _SLAB_WEIGHTS // size)
+
+        def copy_slab(first: int) -> None:
+            rows = slice(first, min(first + slab_rows, num_rows))
+            table[rows] = tensor.as_floats(read(rows))
+
+        self._fill(copy_slab, range(0, num_rows, slab_rows))
+        return table
+
+    def _fill(self, write_slab: Callable[[int], None], starts: range) -> None:
+        if not self._region.is_full:
+            list(self._threads.map(write_slab, starts))
 
     def _with_factors(self, matrix: Matrix, sample: Codes) -> Matrix:
         def allocate(source: tensor.Factor, values: Array | None = None) -> Factor:

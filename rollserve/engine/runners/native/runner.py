@@ -1,33 +1,43 @@
-"""The runner that drives the C decoder."""
+"""The runner that drives the C network."""
 
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from transformers import PretrainedConfig
 
 from rollserve.engine.adapters.lora import Lora
+from rollserve.engine.interface import WeightsFile
 from rollserve.engine.media import step_media
 from rollserve.engine.precision import EXACT, Precision
 from rollserve.engine.runners.architecture import Architecture, describe
 from rollserve.engine.runners.base import AdapterPacking, Runner, UnsupportedModelError
+from rollserve.engine.runners.families import Config
 from rollserve.engine.runners.memory import reserve
 from rollserve.engine.runners.native.adapters import AdapterPacker
 from rollserve.engine.runners.native.arithmetic import Arithmetic
 from rollserve.engine.runners.native.formats import Type
 from rollserve.engine.runners.native.packing import Packer
+from rollserve.engine.runners.native.shared_weights import next_region
 from rollserve.engine.runners.native.weights import WeightLoader, check_tensors
 from rollserve.engine.sequence import BLOCK_SIZE, Chunk
 from rollserve.engine.weights.files import Weights
 from rollserve.engine.weights.tensor import Array
 
 
-def check_native(config: PretrainedConfig, weights: Weights) -> Architecture:
+def check_native(config: Config, weights: Weights) -> Architecture:
     """Raises UnsupportedModelError unless the kernels can compute this checkpoint exactly."""
     architecture = describe(config)
+    check_readable(weights)
+    if weights.tensors is not None:
+        check_tensors(architecture, weights)
+    return architecture
+
+
+def check_readable(weights: Weights) -> None:
     if not importlib.util.find_spec(f"{__package__}._kernels"):
         raise UnsupportedModelError(
             "its kernels were not built; install a C compiler and Python's headers, then reinstall rollserve"
@@ -36,9 +46,13 @@ def check_native(config: PretrainedConfig, weights: Weights) -> Architecture:
         raise UnsupportedModelError("it reads only safetensors and GGUF files")
     if weights.unknown_layout:
         raise UnsupportedModelError(f"it cannot read the checkpoint: {weights.unknown_layout}")
-    if weights.tensors is not None:
-        check_tensors(architecture, weights)
-    return architecture
+
+
+@contextmanager
+def packing(stored: Weights, arithmetic: Arithmetic, num_threads: int, shared: WeightsFile | None) -> Iterator[Packer]:
+    key = f"{stored.stamp()} {arithmetic}"
+    with next_region(shared or WeightsFile(), key) as region, Packer(arithmetic, num_threads, region) as packer:
+        yield packer
 
 
 class NativeRunner(Runner):
@@ -46,25 +60,25 @@ class NativeRunner(Runner):
 
     def __init__(
         self,
-        config: PretrainedConfig,
+        config: Config,
         stored: Weights,
         *,
         num_threads: int,
         precision: Precision = EXACT,
         instruction_set: str | None = None,
+        shared: WeightsFile | None = None,
         report: Callable[[str], None] = lambda _: None,
     ) -> None:
         from rollserve.engine.runners.native import _kernels
 
         architecture = check_native(config, stored)
         arithmetic = Arithmetic.choose(precision, instruction_set, is_quantized=stored.is_quantized)
-        with Packer(arithmetic, num_threads) as packer:
+        with packing(stored, arithmetic, num_threads, shared) as packer:
             weights = WeightLoader(stored, architecture, packer).load(report)
-        self._decoder = _kernels.Decoder(architecture, weights, arithmetic, num_threads)
+        self._network = _kernels.Network(architecture, weights, arithmetic, num_threads)
         self._adapter_packer = functools.partial(AdapterPacker, architecture, stored, weights, arithmetic)
-        matrices = [matrix for layer in weights.layers for matrix in layer.matrices]
-        activations = {matrix.activations for matrix in matrices}
-        self.description = arithmetic.describe({matrix.format for matrix in matrices}, activations)
+        self.description = weights.describe(arithmetic)
+        activations = {matrix.activations for layer in weights.layers for matrix in layer.matrices}
         # A step is as short as the threads can run efficiently, because a new request waits for its end.
         speed = 1 if Type.FLOAT32 in activations else 2
         self.default_prefill_tokens = speed * min(144, max(48, 24 * num_threads))
@@ -87,7 +101,7 @@ class NativeRunner(Runner):
 
         def pack(lora: Lora, narrow: Callable[[Array], Array]) -> tuple[object, int]:
             packed = packer.pack(lora, narrow)
-            return _kernels.Adapter(self._decoder, packed), packed.num_bytes
+            return _kernels.Adapter(self._network, packed), packed.num_bytes
 
         return AdapterPacking(packer.layers, pack)
 
@@ -105,7 +119,7 @@ class NativeRunner(Runner):
             self._logits = np.empty((num_logits, self.vocab_size), np.float32)
         inputs = np.array(descriptors, np.int32), np.array(token_ids, np.int32), np.array(block_tables, np.int32)
         adapters = tuple(chunk.sequence.adapter.weights if chunk.sequence.adapter else None for chunk in chunks)
-        self._decoder.forward(
+        self._network.forward(
             *inputs, self._cache, self._logits, adapters if any(adapters) else (), *self._media(chunks)
         )
         return self._logits[:num_logits]

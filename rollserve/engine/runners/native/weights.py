@@ -1,19 +1,19 @@
 """Reads a checkpoint's tensors into the kernels' layouts."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise, starmap
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from rollserve.engine.runners.architecture import Architecture, LayerShape
 from rollserve.engine.runners.base import UnsupportedModelError
 from rollserve.engine.runners.families import Mlp
-from rollserve.engine.runners.native.arithmetic import Role
-from rollserve.engine.runners.native.linear import Linear, Source
+from rollserve.engine.runners.native.arithmetic import Arithmetic, Role
+from rollserve.engine.runners.native.linear import Linear, open_linear, open_linears
 from rollserve.engine.runners.native.packing import Matrix, Packer
 from rollserve.engine.weights.files import Weights
-from rollserve.engine.weights.tensor import FLOAT_TYPES, Array, Floats, Plain, Quantized, rows_of, to_float32
+from rollserve.engine.weights.tensor import FLOAT_TYPES, Array, Floats, Plain, Quantized, Tensor, to_float32
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
@@ -29,16 +29,16 @@ class Layer:
     window: int
     rotary: int
     attention_norm: Floats | None
-    post_attention_norm: Floats | None
+    post_attention_norm: Floats | None = None
     mlp_norm: Floats | None
-    post_mlp_norm: Floats | None
-    query_norm: Floats | None
-    key_norm: Floats | None
+    post_mlp_norm: Floats | None = None
+    query_norm: Floats | None = None
+    key_norm: Floats | None = None
     query: Matrix
     key: Matrix
     value: Matrix
     attention_output: Matrix
-    router: Matrix | None
+    router: Matrix | None = None
     gates: list[Matrix]  # for each expert, or just one
     ups: list[Matrix]  # empty if the gates hold them
     downs: list[Matrix]
@@ -48,34 +48,56 @@ class Layer:
         return [self.query, self.key, self.value, self.attention_output, *self.gates, *self.ups, *self.downs]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PackedWeights:
-    embedding: Matrix
     layers: list[Layer]
     final_norm: Floats
-    head: Matrix
-    norms: dict[str, Floats]  # all of them, by name
+    embedding: Matrix | None = None  # A network without these two takes vectors, and gives hidden states.
+    head: Matrix | None = None
+    embedding_norm: Floats | None = None
+    position_bias: Floats | None = None  # [head, distance]
+    norms: dict[str, Floats] = field(default_factory=dict)  # all that an adapter may replace, by name
+
+    @property
+    def bias_reach(self) -> int:
+        return 0 if self.position_bias is None else int(self.position_bias.shape[1]) // 2
 
     @property
     def matrices(self) -> list[Matrix]:
         """All but the embedding."""
-        routers = [layer.router for layer in self.layers if layer.router]
-        return [*(matrix for layer in self.layers for matrix in layer.matrices), *routers, self.head]
+        others = filter(None, [*(layer.router for layer in self.layers), self.head])
+        return [*(matrix for layer in self.layers for matrix in layer.matrices), *others]
+
+    def describe(self, arithmetic: Arithmetic) -> str:
+        matrices = [matrix for layer in self.layers for matrix in layer.matrices]
+        return arithmetic.describe({each.format for each in matrices}, {each.activations for each in matrices})
 
 
 def check_tensors(architecture: Architecture, weights: Weights) -> None:
     """The checkpoint must hold exactly what the kernels use. An extra tensor means an unsupported feature."""
-    tensors, used = weights.tensors or {}, set(weights.spare_biases)
-    for name, shape in expected_shapes(architecture):
-        if name == f"{HEAD}.weight" and architecture.tied and name not in tensors:
-            continue
+    tensors = weights.tensors or {}
+    has_head = f"{HEAD}.weight" in tensors or not architecture.tied
+    shapes = ((name, shape) for name, shape in expected_shapes(architecture) if has_head or name != f"{HEAD}.weight")
+    check_shapes(tensors, shapes, lambda name: name in weights.spare_biases or name.endswith(".inv_freq"))
+
+
+def check_shapes(tensors: Mapping[str, Tensor], shapes: Shapes, is_harmless: Callable[[str], bool]) -> None:
+    """`is_harmless` says whether a tensor may be left unused."""
+    used = set()
+    for name, shape in shapes:
         if (tensor := tensors.get(name)) is None:
             raise UnsupportedModelError(f"the checkpoint has no {name}")
         if tensor.shape != shape or (isinstance(tensor, Plain) and tensor.dtype not in FLOAT_TYPES):
             raise UnsupportedModelError(f"{tensor.name} is {tensor.dtype} of shape {tensor.shape}")
         used.add(name)
-    if unused := [tensors[name].name for name in tensors if name not in used and not name.endswith(".inv_freq")]:
+    if unused := [tensors[name].name for name in tensors if name not in used and not is_harmless(name)]:
         raise UnsupportedModelError(f"it has no use for {min(unused)}")
+
+
+def linear_shapes(name: str, num_outputs: int, num_inputs: int, has_bias: bool) -> Shapes:
+    yield f"{name}.weight", (num_outputs, num_inputs)
+    if has_bias:
+        yield f"{name}.bias", (num_outputs,)
 
 
 def expected_shapes(a: Architecture) -> Shapes:
@@ -86,25 +108,20 @@ def expected_shapes(a: Architecture) -> Shapes:
 
 
 def _layer_shapes(a: Architecture, layer: LayerShape) -> Shapes:
-    def linear(name: str, num_outputs: int, num_inputs: int, has_bias: bool) -> Shapes:
-        yield f"{name}.weight", (num_outputs, num_inputs)
-        if has_bias:
-            yield f"{name}.bias", (num_outputs,)
-
     family, hidden, sizes = a.family, a.hidden_size, _qkv_sizes(a)
     yield from ((f"{name}.weight", (hidden,)) for name in family.norms if name)
     for name, size in ({"qkv": sum(sizes)} if family.fused_qkv else dict(zip("qkv", sizes, strict=True))).items():
-        yield from linear(f"self_attn.{name}_proj", size, hidden, a.qkv_bias)
+        yield from linear_shapes(f"self_attn.{name}_proj", size, hidden, a.qkv_bias)
     for name, size in zip("qk", sizes, strict=False) if family.head_norms else ():
         yield f"self_attn.{name}_norm.weight", (size if family.norms_across_heads else a.head_dim,)
-    yield from linear("self_attn.o_proj", hidden, sizes[0], a.output_bias)
+    yield from linear_shapes("self_attn.o_proj", hidden, sizes[0], a.output_bias)
     mlp, inner = _mlp_of(a, layer), a.expert_size if layer.is_routed else a.intermediate_size
     if layer.is_routed:
         yield f"{mlp.name}.gate.weight", (a.num_experts, hidden)
     for prefix in _mlp_names(a, layer):
         for name in dict.fromkeys((mlp.gate, mlp.up)):
-            yield from linear(f"{prefix}.{name}", 2 * inner if mlp.gate == mlp.up else inner, hidden, a.mlp_bias)
-        yield from linear(f"{prefix}.{mlp.down}", hidden, inner, a.mlp_bias)
+            yield from linear_shapes(f"{prefix}.{name}", 2 * inner if mlp.gate == mlp.up else inner, hidden, a.mlp_bias)
+        yield from linear_shapes(f"{prefix}.{mlp.down}", hidden, inner, a.mlp_bias)
 
 
 def _qkv_sizes(a: Architecture) -> list[int]:
@@ -128,16 +145,19 @@ class WeightLoader:
         self._tensors = {name: stored[name] for name, _ in expected_shapes(architecture) if name in stored}
         self._architecture = architecture
         self._pack = packer.pack
+        self._linear, self._linears = partial(open_linear, self._tensors), partial(open_linears, self._tensors)
         self._norms: dict[str, Floats] = {}
 
     def load(self, report: Callable[[str], None]) -> PackedWeights:
-        a = self._architecture
         embedding, head = self._embedding_and_head()
-        layers = []
-        for index, shape in enumerate(a.layers):
-            report(f"loading layer {index + 1} of {len(a.layers)}")
+        return replace(self.load_layers(report), embedding=embedding, head=head)
+
+    def load_layers(self, report: Callable[[str], None]) -> PackedWeights:
+        shapes, layers = self._architecture.layers, []
+        for index, shape in enumerate(shapes):
+            report(f"loading layer {index + 1} of {len(shapes)}")
             layers.append(self._layer(f"model.layers.{index}", shape))
-        return PackedWeights(embedding, layers, self._norm(FINAL_NORM), head, self._norms)
+        return PackedWeights(layers=layers, final_norm=self._norm(FINAL_NORM), norms=self._norms)
 
     def _embedding_and_head(self) -> tuple[Matrix, Matrix]:
         embedding = self._pack(self._linear(EMBEDDING), role=Role.VOCABULARY)
@@ -195,24 +215,6 @@ class WeightLoader:
         else:
             gates, ups = ([pack(pair[side], role=Role.GATE) for pair in pairs()] for side in (0, 1))
         return gates, ups, [pack(self._linear(f"{name}.{mlp.down}")) for name in names]
-
-    def _linears(self, names: list[str], sizes: list[int]) -> list[Linear]:
-        """If the names are the same, that tensor holds the layers on top of each other."""
-        if names[0] != names[1]:
-            return list(map(self._linear, names))
-        whole, bias = self._tensors[f"{names[0]}.weight"], self._bias(names[0])
-        return [
-            Linear(rows_of(whole, rows.start, rows.stop), None if bias is None else bias[rows], Source(names[0], rows))
-            for rows in starmap(slice, pairwise([0, *accumulate(sizes)]))
-        ]
-
-    def _linear(self, name: str) -> Linear:
-        weight = self._tensors[f"{name}.weight"]
-        return Linear(weight, self._bias(name), Source(name, slice(0, weight.shape[0])))
-
-    def _bias(self, name: str) -> Floats | None:
-        bias = self._tensors.get(f"{name}.bias")
-        return to_float32(bias.read()) if bias else None
 
     def _norm(self, name: str) -> Floats:
         self._norms[name] = packed_norm(self._architecture, name, self._tensors[f"{name}.weight"].read())

@@ -4,26 +4,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import torch
-from torch.nn.utils.rnn import pad_sequence
-
+from rollserve.engine.runners.native.encoder import Tokens
+from rollserve.engine.weights.tensor import Floats
 from rollserve.errors import InvalidRequestError
-from rollserve.handlers.huggingface.encoders.layers import Layer, Pooling, Span
-from rollserve.handlers.huggingface.encoders.networks import SCORES, Batch, Network
-from rollserve.handlers.huggingface.encoders.tokens import Reading, Row, Tokenizer, Tokens
+from rollserve.handlers.huggingface.encoders.layers import SCORES, Layer, Pooling, on_host
+from rollserve.handlers.huggingface.encoders.networks import Network
+from rollserve.handlers.huggingface.encoders.tokens import Reading, Row, Tokenizer
+from rollserve.handlers.steps import Steps, Work
 
 
 class Computer(Protocol):
     """A whole model, up to the normalization of its vectors or the activation of its scores."""
 
-    # transformers' own objects, for a script that reaches inside. Either may be None.
+    # For a script that reaches inside, these are transformers' own objects. Either may be None.
     model: Any
     tokenizer: Any
     max_length: int | None
     pooling: str | None  # as TEI names it
 
-    def compute(self, rows: list[Row], reading: Reading) -> torch.Tensor:
-        """Returns [row, size], in float32."""
+    def compute(self, rows: list[Row], reading: Reading) -> Steps[list[Floats]]:
+        """Returns a vector for each row."""
 
     def count_tokens(self, rows: list[Row], reading: Reading) -> int: ...
 
@@ -38,30 +38,19 @@ class Chain:
     output: str  # the feature that is the result
     has_token_types: bool = True
 
-    def compute(self, rows: list[Row], reading: Reading) -> torch.Tensor:
+    def compute(self, rows: list[Row], reading: Reading) -> Steps[list[Floats]]:
         texts, prompt_length = self.tokenizer.encode(rows, reading), self.tokenizer.prompt_length(reading)
         if self.output == SCORES and not all(text.ids for text in texts):
             raise InvalidRequestError("An input is empty, so this model has no token to score. Leave it out.")
-        groups = [[text] for text in texts] if self.network.pad_id is None else [texts]
-        return torch.cat([self._run(self._padded(group), prompt_length) for group in groups])
-
-    def _run(self, batch: Batch, prompt_length: int) -> torch.Tensor:
-        features = self.network(batch)
-        for layer in self.layers:
-            features |= layer(features, Span(batch.attention_mask, prompt_length))
-        return features[self.output].cpu()
-
-    def _padded(self, texts: list[Tokens]) -> Batch:
-        def pad(rows: list[list[int]], value: int = 0) -> torch.Tensor:
-            tensors = [torch.tensor(row or [value]) for row in rows]  # An empty text is one token of padding.
-            return pad_sequence(tensors, batch_first=True, padding_value=value)
-
-        types = pad([text.type_ids for text in texts])
-        return Batch(
-            pad([text.ids for text in texts], self.network.pad_id or 0),
-            pad([[1] * len(text.ids) for text in texts]),
-            types if self.has_token_types else torch.zeros_like(types),
-        )
+        if not self.has_token_types:
+            texts = [Tokens(text.ids, [0] * len(text.ids)) for text in texts]
+        for text in texts:
+            self.network.check(text)
+        outputs = yield Work(self.network, texts)
+        for features in outputs:
+            for layer in self.layers:
+                features |= layer(features, prompt_length)
+        return [on_host(features[self.output]) for features in outputs]
 
 
 class Chains:
@@ -70,12 +59,12 @@ class Chains:
     def __init__(self, chains: dict[str | None, Chain]) -> None:
         self._chains = chains
         first = next(iter(chains.values()))
-        self.model, self.tokenizer = getattr(first.network, "model", None), first.tokenizer.library
+        self.model, self.tokenizer = first.network.model, first.tokenizer.library
         self.max_length: int | None = first.tokenizer.max_length
         modes = (mode for layer in first.layers if isinstance(layer, Pooling) for mode in layer.modes)
         self.pooling = next((mode.replace("lasttoken", "last_token") for mode in modes), None)
 
-    def compute(self, rows: list[Row], reading: Reading) -> torch.Tensor:
+    def compute(self, rows: list[Row], reading: Reading) -> Steps[list[Floats]]:
         return self._chain(reading).compute(rows, reading)
 
     def count_tokens(self, rows: list[Row], reading: Reading) -> int:

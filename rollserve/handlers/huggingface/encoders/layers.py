@@ -1,43 +1,46 @@
-"""The modules of sentence-transformers that follow a network: pooling, and the small layers around it."""
+"""The modules of sentence-transformers that follow a network: pooling, and the small layers around it.
+
+Each is given one text at a time, so no padding and no neighbour can change a result.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
-import torch
-from torch.nn import functional
+import numpy as np
 
-from rollserve.handlers.huggingface.encoders.networks import LAYER_STATES, TOKEN_STATES, VECTORS, Features
+from rollserve.engine import vectors
+from rollserve.engine.weights.tensor import Floats
 
-Weights = dict[str, torch.Tensor]
+# One text's arrays, by sentence-transformers' names for them. Those of a torch network stay on its device until needed.
+Features = dict[str, Any]
+TOKEN_STATES = "token_embeddings"  # [token, size]
+LAYER_STATES = "all_layer_embeddings"  # [layer, token, size]
+VECTORS = "sentence_embedding"  # [size]
+SCORES = "scores"  # [label]
 
-
-class Span(NamedTuple):
-    """The tokens of a batch that are not padding, and how many of each text's are its prompt."""
-
-    mask: torch.Tensor  # [text, token]
-    prompt_length: int
-
-
-Layer = Callable[[Features, Span], Features]  # returns the features that it adds or replaces
+Weights = dict[str, Floats]
+Layer = Callable[[Features, int], Features]  # from the features and the prompt's length to the features that it sets
 
 
-def _mean(states: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    return (states * weights).sum(1) / weights.sum(1).clamp(min=1)
+def on_host(array: Any) -> Floats:
+    floats: Floats = array if isinstance(array, np.ndarray) else array.cpu().numpy()
+    return floats
 
 
-def _at(states: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    return states[range(len(states)), positions[:, 0]]
+def _by_position(states: Any, first: int) -> Floats:
+    weights = np.arange(first + 1, first + 1 + len(states), dtype=np.float32)
+    return vectors.linear(weights / weights.sum(), on_host(states).T)
 
 
-# Each takes states [text, token, size], which are zero where the mask [text, token, 1] is.
-POOLS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
-    "cls": lambda states, mask: _at(states, mask.argmax(1)),
-    "max": lambda states, mask: states.masked_fill(mask == 0, -torch.inf).amax(1).nan_to_num(torch.nan, neginf=0),
-    "mean": _mean,
-    "mean_sqrt_len_tokens": lambda states, mask: states.sum(1) / mask.sum(1).clamp(min=1).sqrt(),
-    "weightedmean": lambda states, mask: _mean(states, torch.ones_like(mask).cumsum(1) * mask),
-    "lasttoken": lambda states, mask: _at(states, mask.cumsum(1).argmax(1)),
+# Each takes the states that are pooled, of which there is at least one, and the position of the first.
+POOLS: dict[str, Callable[[Any, int], Any]] = {
+    "cls": lambda states, _: states[0],
+    "max": lambda states, _: on_host(states).max(0),
+    "mean": lambda states, _: states.sum(0) / len(states),
+    "mean_sqrt_len_tokens": lambda states, _: states.sum(0) / len(states) ** 0.5,
+    "weightedmean": _by_position,
+    "lasttoken": lambda states, _: states[-1],
 }
 
 
@@ -47,43 +50,42 @@ class Pooling:
     includes_prompt: bool = True
     is_default: bool = False  # If so, a network that pools for itself has the last word.
 
-    def __call__(self, features: Features, span: Span) -> Features:
+    def __call__(self, features: Features, prompt_length: int) -> Features:
         if self.is_default and VECTORS in features:
             return {}
-        states = features[TOKEN_STATES]
-        mask = span.mask[..., None].to(states)
-        if not self.includes_prompt:
-            mask[:, : span.prompt_length] = 0
-        states = states.masked_fill(mask == 0, 0)
-        return {VECTORS: torch.cat([POOLS[mode](states, mask) for mode in self.modes], dim=1)}
+        first = 0 if self.includes_prompt else prompt_length
+        states = features[TOKEN_STATES][first:]
+        if not len(states):
+            return {VECTORS: np.zeros(states.shape[1] * len(self.modes), np.float32)}
+        return {VECTORS: np.concatenate([on_host(POOLS[mode](states, first)) for mode in self.modes])}
 
 
 @dataclass(frozen=True)
 class WeightedLayerPooling:
-    weights: torch.Tensor
+    weights: Floats
     first_layer: int
 
-    def __call__(self, features: Features, span: Span) -> Features:
+    def __call__(self, features: Features, prompt_length: int) -> Features:
         if LAYER_STATES not in features:  # The library too passes over it unless the config has output_hidden_states.
             return {}
-        layers = features[LAYER_STATES][self.first_layer :]
-        return {TOKEN_STATES: torch.tensordot((self.weights / self.weights.sum()).to(layers), layers, dims=1)}
+        layers = on_host(features[LAYER_STATES][self.first_layer :])
+        return {TOKEN_STATES: np.einsum("l,lts->ts", self.weights / self.weights.sum(), layers)}
 
 
 @dataclass(frozen=True)
 class Dense:
     weights: Weights
-    activation: torch.nn.Module
+    activation: vectors.Function
     has_residual: bool = False
     source: str = VECTORS
     target: str = VECTORS
 
-    def __call__(self, features: Features, span: Span) -> Features:
-        inputs = features[self.source]
-        weights = {name: tensor.to(inputs) for name, tensor in self.weights.items()}
-        outputs = self.activation(functional.linear(inputs, weights["linear.weight"], weights.get("linear.bias")))
+    def __call__(self, features: Features, prompt_length: int) -> Features:
+        inputs, weights = on_host(features[self.source]), self.weights
+        outputs = self.activation(vectors.linear(inputs, weights["linear.weight"], weights.get("linear.bias")))
         if self.has_residual:
-            outputs = outputs + (inputs @ weights["residual.weight"].T if "residual.weight" in weights else inputs)
+            projection = weights.get("residual.weight")
+            outputs = outputs + (inputs if projection is None else vectors.linear(inputs, projection))
         return {self.target: outputs}
 
 
@@ -91,9 +93,9 @@ class Dense:
 class LayerNorm:
     weights: Weights
 
-    def __call__(self, features: Features, span: Span) -> Features:
-        weight, bias = (self.weights[name].to(features[VECTORS]) for name in ("norm.weight", "norm.bias"))
-        return {VECTORS: functional.layer_norm(features[VECTORS], weight.shape, weight, bias)}
+    def __call__(self, features: Features, prompt_length: int) -> Features:
+        gains, biases = self.weights["norm.weight"], self.weights["norm.bias"]
+        return {VECTORS: vectors.layer_norm(on_host(features[VECTORS]), gains, biases)}
 
 
 @dataclass(frozen=True)
@@ -101,5 +103,5 @@ class Normalize:
     source: str = VECTORS
     target: str = VECTORS
 
-    def __call__(self, features: Features, span: Span) -> Features:
-        return {self.target: functional.normalize(features[self.source], dim=-1)} if self.source in features else {}
+    def __call__(self, features: Features, prompt_length: int) -> Features:
+        return {self.target: vectors.normalize(on_host(features[self.source]))} if self.source in features else {}

@@ -4,13 +4,12 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from rollserve.config.tasks import ENCODER_FIELDS
-from rollserve.engine.plan import DTYPES
+from rollserve.engine.weights.tensor import Floats
 from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.backend import LoadContext
 from rollserve.handlers.huggingface.encoders.tokens import Reading, Row
+from rollserve.handlers.steps import Steps, at_once
 
 
 def check_library(name: str, part: str, context: LoadContext) -> None:
@@ -27,7 +26,11 @@ def check_library(name: str, part: str, context: LoadContext) -> None:
 class LibraryComputer:
     def __init__(self, folder: Path, context: LoadContext, *, ranks: bool) -> None:
         import sentence_transformers
+        import torch
 
+        from rollserve.engine.runners.pretrained import DTYPES
+
+        torch.set_num_threads(context.placement.num_threads)
         settings, has_gpu = context.model.settings, bool(context.placement.gpus)
         kind = sentence_transformers.CrossEncoder if ranks else sentence_transformers.SentenceTransformer
         try:
@@ -52,13 +55,18 @@ class LibraryComputer:
             if type(self._model[-1]).__name__ == "Normalize":
                 del self._model[-1]
 
-    def compute(self, rows: list[Row], reading: Reading) -> torch.Tensor:
+    def compute(self, rows: list[Row], reading: Reading) -> Steps[list[Floats]]:
+        return at_once(self._compute)(rows, reading)
+
+    def _compute(self, rows: list[Row], reading: Reading) -> list[Floats]:
+        import torch
+
         run = self._model.predict if self._ranks else self._model.encode
         options = {"activation_fn": torch.nn.Identity()} if self._ranks else {}
         results: torch.Tensor = run(
             self._inputs(rows), convert_to_tensor=True, show_progress_bar=False, **_arguments(reading), **options
         )
-        return results.reshape(len(rows), -1).float().cpu()
+        return list(results.reshape(len(rows), -1).float().cpu().numpy())
 
     def count_tokens(self, rows: list[Row], reading: Reading) -> int:
         features = self._model.preprocess(self._inputs(rows), **_arguments(reading))

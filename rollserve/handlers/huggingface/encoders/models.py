@@ -5,43 +5,78 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
+import numpy as np
 
 from rollserve import limits
+from rollserve.engine import vectors
+from rollserve.engine.weights.tensor import Floats
 from rollserve.errors import InvalidRequestError
 from rollserve.handlers.huggingface import costs
 from rollserve.handlers.huggingface.encoders.chains import Computer
 from rollserve.handlers.huggingface.encoders.tokens import Reading, Row
 from rollserve.handlers.huggingface.parameters import check_parameters
+from rollserve.handlers.steps import Steps, run
 
 _BATCH = 32
 _CLASSES_IN_A_REPLY = 5
 
-Activation = Callable[[torch.Tensor], torch.Tensor]
+
+class TextModel:
+    """A model whose predictions yield their work."""
+
+    model: Any
+    tokenizer: Any
+    step_tokens = 0  # Unless it is 0, requests may share steps of about this size.
+    _check_time: Callable[[], None] | None = None
+
+    def __call__(self, inputs: Any, /, **parameters: Any) -> Any:
+        return run(self.steps(inputs, parameters))
+
+    def steps(self, inputs: Any, parameters: Any) -> Steps[Any]:
+        """Answers as the model's class does in its own library."""
+        raise NotImplementedError
+
+    def each(self, inputs: list[Any], parameters: dict[str, Any]) -> Steps[list[Any]]:
+        """Returns for each input the result that it gets alone."""
+        return self.steps(inputs, parameters)
+
+    def facts(self) -> dict[str, Any]:
+        """The fields of TEI's /info."""
+        return {}
+
+    @contextmanager
+    def time_limit(self, seconds: float, report: Callable[[str], None]) -> Iterator[None]:
+        outer, self._check_time = self._check_time, costs.deadline(seconds, report)
+        try:
+            yield
+        finally:
+            self._check_time = outer
+
+    def _before_batch(self) -> None:
+        if self._check_time:
+            self._check_time()
 
 
 @dataclass
-class Encoder:
+class Encoder(TextModel):
     computer: Computer
     default: Reading
     prompts: Mapping[str, str]
 
     def __post_init__(self) -> None:
         self.model, self.tokenizer = self.computer.model, self.computer.tokenizer
-        self._before_batch: Callable[[], None] = lambda: None
 
-    def __call__(self, inputs: Any, /, **parameters: Any) -> list[Any]:
+    def steps(self, inputs: Any, parameters: Any) -> Steps[list[Any]]:
         """Returns one result for each input, or for the only one."""
         options = self._options(parameters)
         rows, reading = list(map(self._row, inputs if isinstance(inputs, list) else [inputs])), self._reading(options)
-        order, results = list[int](), []
+        results: dict[int, Floats] = {}
         for batch in _batches(rows, reading):
             self._before_batch()
-            order += batch
-            with torch.inference_mode():
-                results.append(self.computer.compute([rows[index] for index in batch], reading))
-            costs.check_reply_numbers(len(rows) * results[-1].shape[1])
-        return self._finish(torch.cat(results)[torch.tensor(order).argsort()], options) if rows else []
+            outputs = yield from self.computer.compute([rows[index] for index in batch], reading)
+            costs.check_reply_numbers(len(rows) * len(outputs[0]))
+            results.update(zip(batch, outputs, strict=True))
+        return self._finish(np.array([results[index] for index in range(len(rows))]), options) if rows else []
 
     def count_tokens(self, texts: list[Any], parameters: dict[str, Any]) -> int:
         rows, reading = list(map(self._row, texts)), self._reading(self._options(parameters))
@@ -49,8 +84,7 @@ class Encoder:
         return sum(self.computer.count_tokens(batch, reading) for batch in batches)
 
     def facts(self) -> dict[str, Any]:
-        """The fields of TEI's /info."""
-        dtype = str(getattr(self.model, "dtype", torch.float32)).removeprefix("torch.")
+        dtype = str(getattr(self.model, "dtype", "float32")).removeprefix("torch.")
         sizes = {"max_input_length": self.computer.max_length, "max_client_batch_size": limits.MAX_EMBEDDING_INPUTS}
         truncates = self.default.truncation != "do_not_truncate"
         return {"model_dtype": dtype, "model_type": self._model_type(), "auto_truncate": truncates, **sizes}
@@ -60,20 +94,12 @@ class Encoder:
         names = {"id2label": {str(i): labels[i] for i in labels}, "label2id": {labels[i]: i for i in labels}}
         return {type(self).__name__.lower(): names}
 
-    @contextmanager
-    def time_limit(self, seconds: float, report: Callable[[str], None]) -> Iterator[None]:
-        unlimited, self._before_batch = self._before_batch, costs.deadline(seconds, report)
-        try:
-            yield
-        finally:
-            self._before_batch = unlimited
-
     def _row(self, item: Any) -> Row:
         if not isinstance(item, str):
             raise InvalidRequestError("inputs must be a string or a list of strings.")
         return (item,)
 
-    def _finish(self, outputs: torch.Tensor, options: dict[str, Any]) -> list[Any]:
+    def _finish(self, outputs: Floats, options: dict[str, Any]) -> list[Any]:
         raise NotImplementedError
 
     def _options(self, parameters: dict[str, Any]) -> dict[str, Any]:
@@ -110,25 +136,23 @@ class Embedder(Encoder):
     def decode(self, ids: list[int], parameters: dict[str, Any]) -> str:
         return self.computer.decode(ids, self._reading(self._options(parameters)))
 
-    def _finish(self, outputs: torch.Tensor, options: dict[str, Any]) -> list[Any]:
+    def _finish(self, outputs: Floats, options: dict[str, Any]) -> list[Any]:
         if (size := options.get("dimensions", 0)) > outputs.shape[1]:
             raise InvalidRequestError(f"dimensions is {size}, and this model's vectors have {outputs.shape[1]}.")
-        vectors = outputs[:, : size or self.dimensions]
-        return (
-            torch.nn.functional.normalize(vectors) if options.get("normalize", self.normalize) else vectors
-        ).tolist()
+        kept = outputs[:, : size or self.dimensions]
+        return list((vectors.normalize(kept) if options.get("normalize", self.normalize) else kept).tolist())
 
 
 @dataclass
 class Reranker(Encoder):
-    activation: Activation
+    activation: vectors.Function
     sigmoid: bool  # whether the activation applies
 
     def beginning_of(self, text: str, num_tokens: int) -> str:
         text = text[: limits.MAX_INPUT_LENGTH]
-        spans = self.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        ).offset_mapping
+        spans = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)[
+            "offset_mapping"
+        ]
         return text[: spans[num_tokens - 1][1]] if len(spans) > num_tokens else text
 
     def _row(self, item: Any) -> Row:
@@ -140,9 +164,9 @@ class Reranker(Encoder):
             )
         return tuple(item)
 
-    def _finish(self, outputs: torch.Tensor, options: dict[str, Any]) -> list[Any]:
+    def _finish(self, outputs: Floats, options: dict[str, Any]) -> list[Any]:
         is_raw = options.get("raw_scores") or not options.get("sigmoid", self.sigmoid)
-        return (outputs if is_raw else self.activation(outputs)).tolist()
+        return list((outputs if is_raw else self.activation(outputs)).tolist())
 
 
 @dataclass
@@ -152,15 +176,14 @@ class Classifier(Encoder):
     labels: Mapping[str, str]  # config.json's id2label
     is_multi_label: bool
 
-    def _finish(self, outputs: torch.Tensor, options: dict[str, Any]) -> list[Any]:
-        scores = outputs.sigmoid() if self.is_multi_label or outputs.shape[1] == 1 else outputs.softmax(1)
-        best = scores.topk(min(_CLASSES_IN_A_REPLY, scores.shape[1]))
+    def _finish(self, outputs: Floats, options: dict[str, Any]) -> list[Any]:
+        scores = (vectors.sigmoid if self.is_multi_label or outputs.shape[1] == 1 else vectors.softmax)(outputs)
         return [
             [
-                {"className": self.labels.get(str(label), f"LABEL_{label}"), "probability": score}
-                for score, label in zip(*row, strict=True)
+                {"className": self.labels.get(str(label), f"LABEL_{label}"), "probability": float(row[label])}
+                for label in np.argsort(-row, kind="stable")[:_CLASSES_IN_A_REPLY]
             ]
-            for row in zip(best.values.tolist(), best.indices.tolist(), strict=True)
+            for row in scores
         ]
 
 

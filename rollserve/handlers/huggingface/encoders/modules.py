@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
-import torch
-from safetensors.torch import load_file
 
 from rollserve.config.model import ModelSettings
+from rollserve.engine import vectors
+from rollserve.engine.weights import safetensors
 from rollserve.engine.weights.files import unreadable
+from rollserve.engine.weights.tensor import to_float32
 from rollserve.errors import StartupError
-from rollserve.handlers.checkpoint.files import read_json
+from rollserve.handlers.checkpoint.json_files import read_json
 from rollserve.handlers.huggingface.encoders import layers
-from rollserve.handlers.huggingface.encoders.layers import Layer, Weights
-from rollserve.handlers.huggingface.encoders.networks import VECTORS
+from rollserve.handlers.huggingface.encoders.layers import VECTORS, Layer, Weights
 
 _STANDARD = re.compile(r"(?:sentence_transformers|models)\.(?:.*\.)?(\w+)")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -120,7 +120,7 @@ def with_settings(route: Route, settings: ModelSettings, folders: list[Path]) ->
         put("pooling", replace(pooling, modes=[settings.pooling], is_default=False), before=())
     if settings.dense:
         path = find("dense")
-        activation = getattr(torch.nn, settings.dense_activation or "Identity")()
+        activation = read_activation(f"torch.nn.{settings.dense_activation or 'Identity'}")
         dense = _dense(path) if path.is_dir() else layers.Dense(read_weights(path, "linear.weight"), activation)
         put("dense", dense, before=(layers.LayerNorm, layers.Normalize))
     if settings.layer_norm:
@@ -138,23 +138,39 @@ def weights_file(path: Path) -> Path:
 def read_weights(path: Path, *needed: str) -> Weights:
     file = weights_file(path)
     try:
-        weights = torch.load(file, "cpu", weights_only=True) if file.suffix == ".bin" else load_file(file)
+        weights = _read_pickle(file) if file.suffix == ".bin" else _read_safetensors(file)
     except Exception as error:  # A damaged pickle can raise anything.
         raise unreadable(file.parent, f"{file.name}: {error}") from error
     if missing := [name for name in needed if name not in weights]:
         raise unreadable(file.parent, f"{file.name} has no {missing[0]}")
-    return dict(weights)
+    return weights
 
 
-def read_activation(name: str) -> torch.nn.Module:
-    """From the full name of its class. Nothing is imported, since that name comes with the model."""
+def _read_safetensors(file: Path) -> Weights:
+    tensors = safetensors.tensors_in(file, safetensors.read_headers(file))
+    return {name: to_float32(tensor.read()) for name, tensor in tensors.items()}
+
+
+def _read_pickle(file: Path) -> Weights:
+    import torch
+
+    return {name: each.detach().float().numpy() for name, each in torch.load(file, "cpu", weights_only=True).items()}
+
+
+def read_activation(name: str) -> vectors.Function:
+    """From the full name of its class. No module is imported by it, since that name comes with the model."""
+    if name.startswith("torch.") and (function := vectors.ACTIVATIONS.get(name.rpartition(".")[2].lower())):
+        return function
+    import torch
+
     kind = getattr(torch.nn, name.rpartition(".")[2], None)
     if not (name.startswith("torch.") and isinstance(kind, type) and issubclass(kind, torch.nn.Module)):
         raise NeedsLibraryError(f"the activation {name}")
     activation: torch.nn.Module = kind()
     if list(activation.parameters()):
         raise NeedsLibraryError(f"the activation {name}")
-    return activation.eval()
+    activation.eval()
+    return lambda inputs: activation(torch.tensor(inputs)).numpy()
 
 
 def _module(name: str, folder: Path, path: str) -> Module:

@@ -8,21 +8,23 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from rollserve.config.model import ModelSettings
+from rollserve.engine import vectors
+from rollserve.engine.runners.native.encoder import NativeEncoder, Output
 from rollserve.engine.weights.files import Weights
 from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.backend import LoadContext, PipelineBackend
-from rollserve.handlers.checkpoint.files import Checkpoint, read_json
+from rollserve.handlers.checkpoint.files import Checkpoint
+from rollserve.handlers.checkpoint.json_files import read_json
 from rollserve.handlers.checkpoint.tasks import EMBEDDING, RERANKING
-from rollserve.handlers.huggingface.encoders import layers, modules, sources
+from rollserve.handlers.huggingface.encoders import layers, modules, native, sources
 from rollserve.handlers.huggingface.encoders.chains import Chain, Chains, Computer
+from rollserve.handlers.huggingface.encoders.layers import SCORES, TOKEN_STATES, VECTORS
 from rollserve.handlers.huggingface.encoders.library import LibraryComputer, check_library
-from rollserve.handlers.huggingface.encoders.models import Activation, Classifier, Embedder, Encoder, Reranker
+from rollserve.handlers.huggingface.encoders.models import Classifier, Embedder, Encoder, Reranker, TextModel
 from rollserve.handlers.huggingface.encoders.modules import Description, Module, NeedsLibraryError, Route
-from rollserve.handlers.huggingface.encoders.networks import SCORES, TOKEN_STATES, VECTORS
 from rollserve.handlers.huggingface.encoders.tokens import Reading
+from rollserve.handlers.steps import run
 
 logger = logging.getLogger(__name__)
 
@@ -47,15 +49,19 @@ class EncoderPlan:
     context: LoadContext
 
     def load(self) -> PipelineBackend:
-        settings, report = self.context.model.settings, self.context.report
-        torch.set_num_threads(self.context.placement.num_threads)
-        report(f"loading weights for {self.task}")
-        encoder = self.assemble(self.computer.load())
-        logger.info("%s on %s, in dynamic batches of up to %d", self.task, self.computer.runner, settings.batch_size)
-        time_limit = partial(encoder.time_limit, settings.predict_timeout_s, report)
-        return PipelineBackend(
-            self.task, encoder, lambda inputs, given: encoder(inputs, **given), time_limit, encoder.facts()
-        )
+        self.context.report(f"loading weights for {self.task}")
+        return backend_of(self.task, self.assemble(self.computer.load()), self.computer.runner, self.context)
+
+
+def backend_of(task: str, model: TextModel, runner: str, context: LoadContext) -> PipelineBackend:
+    settings = context.model.settings
+    if isinstance(model.model, NativeEncoder):
+        model.step_tokens = model.model.step_tokens
+        logger.info("%s, in steps of about %d tokens", task, model.step_tokens)
+    else:
+        logger.info("%s on %s, in dynamic batches of up to %d", task, runner, settings.batch_size)
+    time_limit = partial(model.time_limit, settings.predict_timeout_s, context.report)
+    return PipelineBackend(task, model, model.each, time_limit, model.facts(), model.step_tokens)
 
 
 def plan_encoder(task: str, model: Checkpoint, onnx_file: str | None, context: LoadContext) -> EncoderPlan:
@@ -117,9 +123,11 @@ def _plan_chains(
     if onnx_file:
         if len(firsts) > 1:
             raise NeedsLibraryError("a Router over several networks")
+        native.refuse_quantizing("the model is an ONNX file", context)
         planned = dict.fromkeys(firsts, sources.plan_onnx(onnx_file, output, model, context))
     else:
-        planned = {module: sources.plan_source(module, output, model, context) for module in firsts}
+        states = _pooled_states(list(routes.values()))
+        planned = {module: sources.plan_source(module, output, states, model, context) for module in firsts}
 
     def load() -> Computer:
         networks, chains = {module: source.load() for module, source in planned.items()}, {}
@@ -134,10 +142,22 @@ def _plan_chains(
     counts = sum((Counter(source.weights.counts) for source in planned.values()), Counter[str]())
     are_checked = all(source.are_shapes_checked for source in planned.values())
     weights = next(iter(planned.values())).weights if len(planned) == 1 else Weights([], None, counts)
-    return ComputerPlan("ONNX Runtime" if onnx_file else "pipeline", load, weights, are_checked)
+    runners = {source.runner for source in planned.values()}
+    reasons = tuple(reason for source in planned.values() for reason in source.reasons)
+    return ComputerPlan(runners.pop() if len(runners) == 1 else "pipeline", load, weights, are_checked, reasons)
+
+
+def _pooled_states(routes: list[Route]) -> Output:
+    """If every route takes only the same one of a text's states, the others need not be finished."""
+    poolings = [layer for route in routes for layer in route.layers if isinstance(layer, layers.Pooling)]
+    for mode, output in (("cls", Output.FIRST_STATE), ("lasttoken", Output.LAST_STATE)):
+        if all(pooling == layers.Pooling([mode]) for pooling in poolings):
+            return output
+    return Output.STATES
 
 
 def _plan_library(task: str, model: Checkpoint, part: str, context: LoadContext) -> ComputerPlan:
+    native.passed_over(f"the model has {part}", model, context)
     check_library(model.name, part, context)
     sizes = model.source.sizes(model.folder)
     size = sum(sizes[name] for name in sizes if name.endswith(".safetensors"))
@@ -153,7 +173,7 @@ def _check_plain_ranker(model: Checkpoint) -> None:
     if (model.raw_config.get("architectures") or [""])[0].endswith("ForCausalLM"):
         raise NeedsLibraryError("a language model's head in place of a classifier's")
     has_own_tokenizer = (model.folder / "tokenizer_config.json").is_file()
-    if has_own_tokenizer and _PAIR_ROLES.search(str(model.tokenizer.chat_template)):
+    if has_own_tokenizer and _PAIR_ROLES.search(str(model.light_tokenizer.chat_template)):
         raise NeedsLibraryError("a chat template for a query and a document")
 
 
@@ -161,8 +181,7 @@ def _try_out(chain: Chain, task: str, name: str) -> None:
     """Parts that do not fit each other show only when they run."""
     rows: list[tuple[str, ...]] = [(text, text) if task == RERANKING else (text,) for text in _TRIAL]
     try:
-        with torch.inference_mode():
-            chain.compute(rows, Reading())
+        run(chain.compute(rows, Reading()))
     except InvalidRequestError as error:
         raise StartupError(f"{name} cannot read a short text: {error} Check maxLength.") from error
     except Exception as error:
@@ -182,7 +201,7 @@ def _default_prompt(prompts: dict[str, str], description: Description, settings:
     return settings.default_prompt or (prompts[name] if name else "")
 
 
-def _activation(model: Checkpoint, description: Description, settings: ModelSettings) -> Activation:
+def _activation(model: Checkpoint, description: Description, settings: ModelSettings) -> vectors.Function:
     """The one that the model saved. Where it saved none, or Identity, the clients of DJL and TEI expect a sigmoid."""
     config = read_json(model.folder / "config.json", dict)
     name = (
@@ -191,7 +210,7 @@ def _activation(model: Checkpoint, description: Description, settings: ModelSett
         or config.get("sbert_ce_default_activation_function")
     )
     if not name or name.endswith(".Identity") or settings.has_jvm_engine or not settings.sigmoid:
-        return torch.sigmoid
+        return vectors.sigmoid
     try:
         return modules.read_activation(name)
     except NeedsLibraryError as part:

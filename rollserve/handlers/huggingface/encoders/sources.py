@@ -5,22 +5,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import transformers
 from tokenizers import normalizers
 
 from rollserve import limits
 from rollserve.config.model import ModelSettings
-from rollserve.engine.plan import DTYPES
-from rollserve.engine.runners.pretrained import load_pretrained
+from rollserve.engine.runners.base import UnsupportedModelError
+from rollserve.engine.runners.native.encoder import Output
 from rollserve.engine.weights.files import Weights
 from rollserve.errors import StartupError
 from rollserve.handlers.backend import LoadContext
-from rollserve.handlers.checkpoint.files import Checkpoint, read_json
+from rollserve.handlers.checkpoint.files import Checkpoint
+from rollserve.handlers.checkpoint.json_files import read_json
 from rollserve.handlers.checkpoint.onnx import open_session
 from rollserve.handlers.checkpoint.opening import open_checkpoint
-from rollserve.handlers.huggingface.encoders import networks
+from rollserve.handlers.huggingface.encoders import native, networks
+from rollserve.handlers.huggingface.encoders.layers import SCORES, TOKEN_STATES
 from rollserve.handlers.huggingface.encoders.modules import Module, NeedsLibraryError, read_weights, weights_file
-from rollserve.handlers.huggingface.encoders.networks import SCORES, TOKEN_STATES, Network
+from rollserve.handlers.huggingface.encoders.networks import Network
 from rollserve.handlers.huggingface.encoders.tokens import Tokenizer
 
 _CONFIG_NAMES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -42,17 +43,20 @@ class Source:
     load: Callable[[], Network]
     weights: Weights
     are_shapes_checked: bool = False
+    runner: str = "pipeline"
+    reasons: tuple[str, ...] = ()
 
 
-def plan_source(module: Module, output: str, model: Checkpoint, context: LoadContext) -> Source:
-    """`output` is what a Transformer module computes if its config does not say."""
+def plan_source(module: Module, output: str, states: Output, model: Checkpoint, context: LoadContext) -> Source:
+    """`output` is what a Transformer module computes if its config does not say. `states` are those that get pooled."""
     if module.kind == "StaticEmbedding":
+        native.passed_over("the model has a StaticEmbedding", model, context)
         return _plan_static(module.folder, model, context.model.settings)
     if module.folder != model.folder:
         if not module.folder.is_dir():
             raise StartupError(f"{model.name} lacks {module.folder.name}, the folder of a Transformer module. Copy it.")
         model = open_checkpoint(replace(context, model=context.model.with_settings(model_id=str(module.folder))))
-    return _plan_transformer(model, output, context)
+    return _plan_transformer(model, output, states, context)
 
 
 def plan_onnx(file: str, output: str, model: Checkpoint, context: LoadContext) -> Source:
@@ -65,11 +69,12 @@ def plan_onnx(file: str, output: str, model: Checkpoint, context: LoadContext) -
         return networks.OnnxNetwork(open_session(path, context.placement), path, pad_id, output)
 
     sizes = model.source.sizes(model.folder)
-    return Source(tokenizer, load, Weights.from_size([file], sum(sizes[n] for n in sizes if n.startswith(file)), {}))
+    weights = Weights.from_size([file], sum(sizes[name] for name in sizes if name.startswith(file)), {})
+    return Source(tokenizer, load, weights, runner="ONNX Runtime")
 
 
 def _plan_static(folder: Path, model: Checkpoint, settings: ModelSettings) -> Source:
-    library = _plain_tokenizer(folder)
+    library = _bare_tokenizer(folder)
     own = library.backend_tokenizer.truncation or {}
     most = settings.max_length or own.get("max_length") or _NO_LIMIT
     if settings.lower_case:
@@ -85,23 +90,48 @@ def _plan_static(folder: Path, model: Checkpoint, settings: ModelSettings) -> So
     return Source(tokenizer, load, Weights.from_size([], size, {}))
 
 
-def _plan_transformer(model: Checkpoint, output: str, context: LoadContext) -> Source:
-    settings, config, stated = context.model.settings, model.config, _module_config(model.folder)
+def _plan_transformer(model: Checkpoint, output: str, states: Output, context: LoadContext) -> Source:
+    stated = _module_config(model.folder)
     _check_plain(stated)
     output = _OUTPUTS[stated["transformer_task"]] if "transformer_task" in stated else output
-    config.update({"use_cache": False} | _arguments(stated, "config_args", "config_kwargs"))
     model.check_quantization()
     model.check_tokenizer()
+    try:
+        if _arguments(stated, "config_args", "config_kwargs"):
+            raise UnsupportedModelError("its Transformer module changes the config")
+        source = native.plan_native(model, Output.TEXT_SCORES if output == SCORES else states, context)
+    except UnsupportedModelError as reason:
+        why = native.passed_over(str(reason), model, context)
+        return replace(_plan_torch(model, output, stated, context), reasons=(why,))
+    tokenizer = _plan_tokenizer(model, model.light_config.to_dict(), stated, context.model.settings)
+
+    def load() -> Network:
+        return source.load(
+            lambda encoder: networks.NativeNetwork(encoder, tokenizer.library, output),
+            lambda: _plan_torch(model, output, stated, context).load(),
+        )
+
+    return Source(tokenizer, load, model.weights, source.are_shapes_checked, "native")
+
+
+def _plan_torch(model: Checkpoint, output: str, stated: dict[str, Any], context: LoadContext) -> Source:
+    import torch
+
+    from rollserve.engine.runners.pretrained import load_pretrained
+
+    settings, config = context.model.settings, model.config
+    config.update({"use_cache": False} | _arguments(stated, "config_args", "config_kwargs"))
     tokenizer = _plan_tokenizer(model, config.get_text_config().to_dict(), stated, settings)
     auto_class, takes_encoder = _auto_class(config, output)
     optional = () if output == SCORES else ("pooler.", "decoder.") if takes_encoder else ("pooler.",)
 
     def load() -> Network:
+        torch.set_num_threads(context.placement.num_threads)
         loaded = load_pretrained(
             config,
             model.fetch_weights(),
             num_gpus=len(context.placement.gpus),
-            dtype=DTYPES.get(settings.dtype),
+            dtype=settings.dtype,
             trust_remote_code=settings.trust_remote_code,
             auto_class=auto_class,
             optional=optional,
@@ -114,6 +144,8 @@ def _plan_transformer(model: Checkpoint, output: str, context: LoadContext) -> S
 
 def _auto_class(config: Any, output: str) -> tuple[Any, bool]:
     """Also says whether only the encoder of the loaded model is used."""
+    import transformers
+
     if output == SCORES:
         return transformers.AutoModelForSequenceClassification, False
     if config.model_type in _T5_TYPES:
@@ -149,10 +181,12 @@ def _plan_tokenizer(
 ) -> Tokenizer:
     arguments = _arguments(stated, "tokenizer_args", "processor_kwargs")
     if settings.has_jvm_engine and not (model.folder / "tokenizer_config.json").exists():
-        library = _plain_tokenizer(model.folder)  # transformers would guess the rest, such as whether it is cased.
+        library = _bare_tokenizer(model.folder)  # transformers would guess the rest, such as whether it is cased.
         library.model_input_names = ["input_ids", "attention_mask", *["token_type_ids"] * ("type_vocab_size" in config)]
     else:
-        library = type(model.tokenizer).from_pretrained(model.folder, **arguments) if arguments else model.tokenizer
+        library = (
+            type(model.tokenizer).from_pretrained(model.folder, **arguments) if arguments else model.light_tokenizer
+        )
     if stated.get("do_lower_case") if settings.lower_case is None else settings.lower_case:
         _lower_case(library)
     own = arguments.get("model_max_length") or stated.get("max_seq_length")
@@ -170,7 +204,9 @@ def _num_positions(config: dict[str, Any]) -> int:
     return int(positions - unused) if positions > 0 else _NO_LIMIT
 
 
-def _plain_tokenizer(folder: Path) -> Any:
+def _bare_tokenizer(folder: Path) -> Any:
+    import transformers
+
     try:
         return transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
     except Exception as error:

@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from rollserve import limits
+from rollserve.engine.runners.native.encoder import Tokens
 from rollserve.errors import InvalidRequestError
 
 Row = tuple[str, ...]  # a text, or a pair of texts
@@ -28,14 +29,9 @@ class Reading:
     special_tokens: bool = True
 
 
-class Tokens(NamedTuple):
-    ids: list[int]
-    type_ids: list[int]
-
-
 @dataclass(frozen=True)
 class Tokenizer:
-    library: Any  # a transformers tokenizer
+    library: Any  # a PlainTokenizer, or transformers' own
     max_length: int
     truncation_side: str
     special_tokens: bool = True

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rollserve.engine.runners.architecture import Architecture
+from rollserve.engine.runners.architecture import Activation, Architecture
 
 _VALUES_PER_WARP = 512
 _ACTIVATION_TILE = 1024
@@ -56,7 +56,7 @@ def activate(projected: Tensor, a: Architecture) -> Tensor:
     """A row of `projected` has the gates, and then the values that they multiply."""
     num_tokens, size = len(projected), projected.shape[1] // 2
     output, grid = projected.new_empty(num_tokens, size), (num_tokens, triton.cdiv(size, _ACTIVATION_TILE))
-    _activate[grid](output, projected, size, _ACTIVATION_TILE, a.gelu)
+    _activate[grid](output, projected, size, _ACTIVATION_TILE, a.activation == Activation.GELU_TANH)
     return output
 
 

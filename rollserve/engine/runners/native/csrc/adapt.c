@@ -1,15 +1,15 @@
 /* Applies each row's adapter within a step. */
 #include "step.h"
 
-void embed_token(const Decoder *d, const Adapter *adapter, int token, float *restrict hidden) {
+void embed_token(const Network *net, const Adapter *adapter, int token, float *restrict hidden) {
     static const EmbeddingChange unchanged;
     const EmbeddingChange *change = adapter ? &adapter->embedding : &unchanged;
-    d->kernels->read_row(change->replacement.strips ? &change->replacement : &d->embedding, token, hidden);
+    net->kernels->read_row(change->replacement.strips ? &change->replacement : &net->embedding, token, hidden);
     for (size_t r = 0; r < (size_t)change->rank; r++) {
         const float weight = change->shrunk[(size_t)token * change->rank + r];
-        for (int i = 0; i < d->hidden_size; i++) hidden[i] += weight * change->expand[r * d->hidden_size + i];
+        for (int i = 0; i < net->hidden_size; i++) hidden[i] += weight * change->expand[r * net->hidden_size + i];
     }
-    for (int i = 0; change->gain && i < d->hidden_size; i++) hidden[i] *= change->gain[i];
+    for (int i = 0; change->gain && i < net->hidden_size; i++) hidden[i] *= change->gain[i];
 }
 
 const float *norm_for(const Step *step, int row, const float *norm) {
@@ -38,14 +38,15 @@ static void shrink_task(const void *context, int task) {
     const Run *run = &step->runs[task / SPLITS];
     if (!run->change->rank) return;
     const Change *next = task + 1 < step->num_runs * SPLITS ? step->runs[(task + 1) / SPLITS].change : NULL;
-    const char *ahead = next && next->rank ? next->shrink + (task + 1) % SPLITS * split_bytes(next) : run->change->expand;
+    const char *ahead =
+        next && next->rank ? next->shrink + (task + 1) % SPLITS * split_bytes(next) : run->change->expand;
     const Rows input = float_input(step);
-    step->decoder->kernels->shrink(run, task % SPLITS, input.data, input.stride, ahead);
+    step->network->kernels->shrink(run, task % SPLITS, input.data, input.stride, ahead);
 }
 
 void shrink_runs(Step *step) {
     if (!step->num_shrunk) return;
-    pool_run(step->decoder->pool, shrink_task, step, step->num_runs * SPLITS);
+    pool_run(step->network->pool, shrink_task, step, step->num_runs * SPLITS);
     for (const Run *run = step->runs; run < step->runs + step->num_runs; run++) {
         const size_t count = run->change->num_shrunk;
         for (int r = 0; r < run->num_rows; r++) {

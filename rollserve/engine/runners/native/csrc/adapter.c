@@ -2,32 +2,32 @@
 
 enum { MAX_RANK = 1 << 16 };
 
-static bool read_replacement(Fields parent, const Decoder *d, const Matrix *base, Matrix *m) {
+static bool read_replacement(Fields parent, const Network *net, const Matrix *base, Matrix *m) {
     Fields f;
     if (!read_fields(parent, "replacement", &f)) return false;
     return f.object == Py_None ||
-           (read_shaped(f, d->kernels, base->num_outputs, base->num_inputs, m) &&
+           (read_shaped(f, net->kernels, base->num_outputs, base->num_inputs, m) &&
             require(m->activations == FLOAT32 && !has_scales(m) && !m->order, "floats to replace weights with"));
 }
 
-static bool read_embedding(Fields parent, const Decoder *d, EmbeddingChange *e) {
+static bool read_embedding(Fields parent, const Network *net, EmbeddingChange *e) {
     Fields f;
     return read_fields(parent, "embedding", &f) && read_int(f, "rank", 0, MAX_RANK, &e->rank) &&
-           (!e->rank || (read_floats(f, "shrunk", (size_t)d->vocab_size * e->rank, &e->shrunk) &&
-                         read_floats(f, "expand", (size_t)e->rank * d->hidden_size, &e->expand))) &&
-           read_optional_floats(f, "gain", d->hidden_size, &e->gain) &&
-           read_replacement(f, d, &d->embedding, &e->replacement);
+           (!e->rank || (read_floats(f, "shrunk", (size_t)net->vocab_size * e->rank, &e->shrunk) &&
+                         read_floats(f, "expand", (size_t)e->rank * net->hidden_size, &e->expand))) &&
+           read_optional_floats(f, "gain", net->hidden_size, &e->gain) &&
+           read_replacement(f, net, &net->embedding, &e->replacement);
 }
 
 /* A matrix is known by the address of its weights. */
-static const Matrix *find_base(Fields parent, const Decoder *d) {
+static const Matrix *find_base(Fields parent, const Network *net) {
     Fields f;
     const void *strips;
     size_t bytes;
     if (!(read_fields(parent, "base", &f) && read_any_buffer(f, "strips", &strips, &bytes))) return NULL;
-    for (int slot = 0; slot < d->num_matrices; slot++)
-        if (d->matrices[slot]->strips == strips) return d->matrices[slot];
-    require(false, "changes to the decoder's own matrices");
+    for (int slot = 0; slot < net->num_matrices; slot++)
+        if (net->matrices[slot]->strips == strips) return net->matrices[slot];
+    require(false, "changes to the network's own matrices");
     return NULL;
 }
 
@@ -42,18 +42,18 @@ static bool read_low_rank(Fields f, const Matrix *base, Change *c) {
                         read_floats(f, "scales", c->num_shrunk, &c->scales));
 }
 
-static bool read_changes(Fields parent, const Decoder *d, Adapter *adapter) {
+static bool read_changes(Fields parent, const Network *net, Adapter *adapter) {
     Fields list;
     int count;
     if (!read_list(parent, "matrices", &list, &count)) return false;
     adapter->changes = PyMem_Calloc(count, sizeof(Change));
-    adapter->by_slot = PyMem_Calloc(d->num_matrices, sizeof(Change *));
+    adapter->by_slot = PyMem_Calloc(net->num_matrices, sizeof(Change *));
     if (!(adapter->changes && adapter->by_slot)) return PyErr_NoMemory() != NULL;
     for (int i = 0; i < count; i++) {
         const Fields f = item_of(list, i);
-        const Matrix *base = find_base(f, d);
+        const Matrix *base = find_base(f, net);
         Change *c = &adapter->changes[i];
-        if (!(base && read_low_rank(f, base, c) && read_replacement(f, d, base, &c->replacement) &&
+        if (!(base && read_low_rank(f, base, c) && read_replacement(f, net, base, &c->replacement) &&
               read_optional_floats(f, "gain", (size_t)num_strips(base) * STRIP, &c->gain) &&
               read_optional_floats(f, "shift", (size_t)num_strips(base) * STRIP, &c->shift)))
             return false;
@@ -80,8 +80,8 @@ static bool read_norms(Fields parent, Adapter *adapter) {
     return true;
 }
 
-bool read_adapter(Fields f, const Decoder *d, Adapter *adapter) {
-    return read_embedding(f, d, &adapter->embedding) && read_changes(f, d, adapter) && read_norms(f, adapter);
+bool read_adapter(Fields f, const Network *net, Adapter *adapter) {
+    return read_embedding(f, net, &adapter->embedding) && read_changes(f, net, adapter) && read_norms(f, adapter);
 }
 
 void free_adapter(Adapter *adapter) {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "binding.h"
-#include "decoder.h"
+#include "network.h"
 
-bool read_adapter(Fields fields, const Decoder *decoder, Adapter *adapter);
+bool read_adapter(Fields fields, const Network *network, Adapter *adapter);
 /* Frees what read_adapter() allocated, even if that failed. */
 void free_adapter(Adapter *adapter);

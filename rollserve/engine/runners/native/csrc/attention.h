@@ -1,5 +1,5 @@
-/* Causal attention over paged keys and values, a span of tokens at a time with a running softmax. The query rows of
- * a task share each span while it is in the L1 cache, even across sequences if those have a common prefix. Spans start
+/* Attention over paged keys and values, a span of tokens at a time with a running softmax. The query rows of a
+ * task share each span while it is in the L1 cache, even across sequences if those have a common prefix. Spans start
  * at fixed positions, and a token that a row may not see adds exactly zero, so a row's result does not depend on which
  * rows it came with. */
 
@@ -17,7 +17,8 @@ typedef struct {
 typedef struct {
     vf total; /* of e^(score - max), lane by lane */
     float max;
-    int begin, end; /* the positions this row sees */
+    int begin, end;    /* the positions this row sees */
+    const float *bias; /* by the key's position, or NULL */
 } Softmax;
 
 /* If it `fetches`, it asks for the next span's keys while it reads these. mix_columns() does so for the values. */
@@ -64,6 +65,7 @@ INLINE void weigh(Operand operand, const Span *span, Softmax *softmax, float *sc
         values[v] = load(scores + v * LANES);
         if (operand == INTEGER) values[v] *= load_scales(span, v * LANES, false);
         if (span->cap) values[v] = soft_cap(values[v], span->cap);
+        if (softmax->bias) values[v] += load(softmax->bias + span->start + v * LANES);
         const vi is_seen = (tokens >= first - v * LANES) & (tokens < end - v * LANES);
         if (!sees_all) values[v] = blend(is_seen, values[v], splat(-INFINITY));
         highest = v ? maximum(highest, values[v]) : values[v];
@@ -117,6 +119,8 @@ INLINE void mix_tile(int rows, Operand operand, const Span *span, bool fetches, 
     int d = 0;
     for (; d + vectors * LANES <= span->head_dim; d += vectors * LANES)
         mix_columns(rows, vectors, operand, span, fetches, d, weights, out);
+    for (; vectors > 2 && d + 2 * LANES <= span->head_dim; d += 2 * LANES)
+        mix_columns(rows, 2, operand, span, fetches, d, weights, out);
     for (; d < span->head_dim; d += LANES) mix_columns(rows, 1, operand, span, fetches, d, weights, out);
 }
 
@@ -158,7 +162,8 @@ typedef struct {
 INLINE Seen seen_by(const Attention *a, const Queries *sequence, int first_row, int num_rows) {
     const int first_end = sequence->position_offset + first_row / a->heads_per_token + 1;
     const int last = (first_row + num_rows - 1) / a->heads_per_token;
-    const int last_end = a->visible_ends ? a->visible_ends[last] : sequence->position_offset + last + 1;
+    int last_end = a->visible_ends ? a->visible_ends[last] : sequence->position_offset + last + 1;
+    if (a->is_bidirectional) last_end += MIN(a->window - 1, sequence->length - last_end);
     return (Seen){MAX(0, first_end - a->window), last_end};
 }
 
@@ -173,7 +178,8 @@ INLINE void begin_row(const Attention *a, const Queries *sequence, int row, Quer
     }
     for (int d = 0; a->in_bfloat16 && d < head_dim; d += 2 * LANES)
         store(scaled + d / 2, to_pairs(load(scaled + d), load(scaled + d + LANES)));
-    q->softmax[r] = (Softmax){.total = splat(0), .max = -0x1p126f, .begin = seen.begin, .end = seen.end};
+    const float *bias = a->bias ? a->bias - (sequence->position_offset + row / a->heads_per_token) : NULL;
+    q->softmax[r] = (Softmax){splat(0), -0x1p126f, seen.begin, seen.end, bias};
 }
 
 INLINE void finish_query(const Attention *a, int row, const QueryRows *q, int r) {

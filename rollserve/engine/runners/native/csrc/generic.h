@@ -12,4 +12,4 @@
 
 #define KERNELS(name)                                                                                   \
     {name, is_supported, has_bfloat16, multiply, shrink, read_row, quantize_strip, attend, write_cache, \
-     quantize, round_to_pairs, rms_norm}
+     quantize, round_to_pairs, rms_norm, layer_norm}

@@ -30,9 +30,12 @@ typedef struct {
     float negated_total; /* -scale * sum(values), which a matrix's offsets multiply */
 } QuantizedGroup;
 
-/* How a product is written. With GATE_, a strip holds STRIP / 2 gates and then the values that they multiply. With
- * TIMES_, the output holds the gates already. GELU is its approximation by tanh. */
-typedef enum { STORE, ADD, GATE_SILU, GATE_GELU, TIMES_SILU, TIMES_GELU } Epilogue;
+/* How a product is written. With GATE, a strip holds STRIP / 2 gates and then the values that they multiply. With
+ * TIMES, the output holds the gates already. */
+typedef enum { STORE, ADD, ACTIVATE, GATE, TIMES } Epilogue;
+
+/* architecture.py has the same list. */
+typedef enum { SILU, GELU_TANH, GELU, RELU } Activation;
 
 typedef struct {
     const Matrix *matrix;
@@ -44,6 +47,7 @@ typedef struct {
     size_t output_stride;
     Epilogue epilogue;
     float cap; /* Unless it is 0, each sum x becomes cap * tanh(x / cap). */
+    Activation activation;
     const Run *runs; /* the rows that an adapter changes, in order */
     int num_runs;
     const float *floats; /* the input before it was reordered or narrowed, for weights that an adapter replaces */
@@ -79,6 +83,7 @@ typedef struct Queries {
     int position_offset; /* from a token's place in the batch to its place in the sequence */
     const int32_t *block_table;
     const struct Queries *next; /* those of another sequence, which may have the same blocks at first; or NULL */
+    int length;                 /* of the sequence */
 } Queries;
 
 /* One key/value head in one layer. */
@@ -95,6 +100,8 @@ typedef struct {
     int window; /* a token sees this many tokens, itself included */
     float scale, cap; /* of the scores; the cap is as in Product */
     const int32_t *visible_ends; /* for each token of the batch, or NULL if none sees beyond itself */
+    bool is_bidirectional;       /* A token also sees a window of the tokens that follow it. */
+    const float *bias; /* Added to a score, by the key's position minus the query's. It may be NULL. */
 } Attention;
 
 typedef struct {
@@ -111,6 +118,8 @@ typedef struct {
     void (*quantize)(const float *input, const Matrix *matrix, QuantizedGroup *output, size_t output_stride);
     void (*round_to_pairs)(const float *input, float *output, int size);
     void (*rms_norm)(const float *input, const float *weight, float *output, int size, float epsilon);
+    /* `weight` has the gains, and then the biases. */
+    void (*layer_norm)(const float *input, const float *weight, float *output, int size, float epsilon);
 } Kernels;
 
 /* An older compiler builds the kernels without bfloat16 instructions. */

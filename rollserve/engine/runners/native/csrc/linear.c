@@ -11,25 +11,25 @@ static void row_task(const void *context, int index) {
 
 void for_each_row(Step *step, RowFunction function) {
     step->row_function = function;
-    pool_run(step->decoder->pool, row_task, step, CEIL_DIV(step->num_rows, ROWS_PER_TASK));
+    pool_run(step->network->pool, row_task, step, CEIL_DIV(step->num_rows, ROWS_PER_TASK));
 }
 
 /* Normalizes a row of input if there is a norm, and gives it the order and the type that its matrix wants. */
 static void prepare_row(const Step *step, int row) {
-    const Decoder *d = step->decoder;
+    const Network *net = step->network;
     const Linear *linear = &step->linear;
     const Matrix *matrix = linear->matrices.first + (step->row_matrices ? step->row_matrices[row] : 0);
     const float *norm = linear->norm ? norm_for(step, row, linear->norm) : NULL;
     float *input = row_of(float_input(step), row);
-    if (norm) d->kernels->rms_norm(row_of(linear->input, row), norm, input, d->hidden_size, d->epsilon);
+    if (norm) normalize(net, row_of(linear->input, row), norm, input);
     if (matrix->order) {
         float *reordered = row_of(step->reordered, row);
         for (int i = 0; i < matrix->num_inputs; i++) reordered[i] = input[matrix->order[i]];
         input = reordered;
     }
-    if (matrix->activations == INTEGER) d->kernels->quantize(input, matrix, step->quantized + row, step->num_rows);
+    if (matrix->activations == INTEGER) net->kernels->quantize(input, matrix, step->quantized + row, step->num_rows);
     if (matrix->activations == BFLOAT16)
-        d->kernels->round_to_pairs(input, row_of(step->pairs, row), matrix->num_inputs);
+        net->kernels->round_to_pairs(input, row_of(step->pairs, row), matrix->num_inputs);
 }
 
 /* Where prepare_row() leaves the floats for this matrix. */
@@ -65,7 +65,7 @@ static const Job *locate(const Step *step, int task, Part *part) {
 /* The weights that the thread of this task reads next, unless it steals another's task. */
 static const char *weights_after(const Step *step, int task) {
     const Matrices upcoming = step->linear.upcoming;
-    int strip = pool_successor(step->decoder->pool, task, step->num_tasks, strips_of(upcoming));
+    int strip = pool_successor(step->network->pool, task, step->num_tasks, strips_of(upcoming));
     if (strip < 0) {
         Part part;
         const Job *job = locate(step, task + 1, &part);
@@ -81,7 +81,7 @@ static void product_task(const void *context, int task) {
     Part part;
     const Job *job = locate(step, task, &part);
     part.next = weights_after(step, task);
-    step->decoder->kernels->multiply(&job->product, part);
+    step->network->kernels->multiply(&job->product, part);
 }
 
 static void begin_jobs(Step *step, Linear linear, const int *row_matrices) {
@@ -93,9 +93,18 @@ static void begin_jobs(Step *step, Linear linear, const int *row_matrices) {
 static void add_job(Step *step, const Matrix *matrix, int first_row, int num_rows, Rows output) {
     const Rows input = prepared_rows(step, matrix), floats = float_input(step);
     Product product = {
-        matrix,      input.data,    input.stride,          step->quantized,  step->num_rows,
-        output.data, output.stride, step->linear.epilogue, step->linear.cap,
-        .floats = floats.data, .float_stride = floats.stride,
+        .matrix = matrix,
+        .input = input.data,
+        .input_stride = input.stride,
+        .quantized = step->quantized,
+        .num_rows = step->num_rows,
+        .output = output.data,
+        .output_stride = output.stride,
+        .epilogue = step->linear.epilogue,
+        .cap = step->linear.cap,
+        .activation = step->network->activation,
+        .floats = floats.data,
+        .float_stride = floats.stride,
     };
     add_runs(step, &product, first_row, num_rows);
     step->jobs[step->num_jobs++] = (Job){product, first_row, num_rows, step->num_tasks};
@@ -104,7 +113,7 @@ static void add_job(Step *step, const Matrix *matrix, int first_row, int num_row
 
 static void run_jobs(Step *step) {
     shrink_runs(step);
-    pool_run(step->decoder->pool, product_task, step, step->num_tasks);
+    pool_run(step->network->pool, product_task, step, step->num_tasks);
 }
 
 /* Neighbours that want the same form of the input are computed together. */
@@ -118,6 +127,7 @@ void apply_linear(Step *step, Linear linear) {
         if (m < end) step->linear.upcoming = (Matrices){m, (int)(end - m)};
         if (linear.norm || first->order || first->activations != FLOAT32) for_each_row(step, prepare_row);
         run_jobs(step);
+        linear.input = float_input(step), linear.norm = NULL;
     }
 }
 

@@ -45,7 +45,7 @@ typedef struct {
     int zero_code;
     Factor scale, offset;
     float longest_octet; /* bounds the Euclidean length of any octet of levels; see QuantizedGroup */
-    int slot;            /* its place among the decoder's matrices */
+    int slot;            /* its place among the network's matrices */
 } Matrix;
 
 static inline size_t padded_inputs(size_t count) { return CEIL_DIV(count, 2 * GROUP) * 2 * GROUP; }

@@ -2,50 +2,62 @@
 
 enum { MAX_ROTARIES = 2, MAX_EXPERTS = 1 << 12 };
 
-static bool read_attention(Fields f, Decoder *d) {
-    return read_int(f, "num_heads", 1, MAX_SIZE / MAX_HEAD_DIM, &d->num_heads) &&
-           read_int(f, "num_kv_heads", 1, d->num_heads, &d->num_kv_heads) &&
-           require(d->num_heads % d->num_kv_heads == 0, "the same number of heads for each KV head") &&
-           read_int(f, "head_dim", BLOCK, MAX_HEAD_DIM, &d->head_dim) &&
-           require(d->head_dim % BLOCK == 0, "a head size that is a multiple of 16") &&
-           read_flag(f, "norms_across_heads", &d->norms_across_heads) &&
-           read_float(f, "attention_scale", &d->attention_scale) && read_float(f, "attention_cap", &d->attention_cap) &&
-           read_int(f, "num_rotaries", 1, MAX_ROTARIES, &d->num_rotaries) &&
-           read_int(f, "num_frequencies", 0, d->head_dim / 2, &d->num_frequencies) &&
-           read_floats(f, "frequencies", d->num_rotaries * d->num_frequencies, &d->frequencies) &&
-           read_floats(f, "rotary_scales", d->num_rotaries, &d->rotary_scales);
+static bool read_attention(Fields f, Network *net) {
+    return read_int(f, "num_heads", 1, MAX_SIZE / MAX_HEAD_DIM, &net->num_heads) &&
+           read_int(f, "num_kv_heads", 1, net->num_heads, &net->num_kv_heads) &&
+           require(net->num_heads % net->num_kv_heads == 0, "the same number of heads for each KV head") &&
+           read_int(f, "head_dim", BLOCK, MAX_HEAD_DIM, &net->head_dim) &&
+           require(net->head_dim % BLOCK == 0, "a head size that is a multiple of 16") &&
+           read_flag(f, "norms_across_heads", &net->norms_across_heads) &&
+           read_float(f, "attention_scale", &net->attention_scale) &&
+           read_float(f, "attention_cap", &net->attention_cap) &&
+           read_int(f, "num_rotaries", 0, MAX_ROTARIES, &net->num_rotaries) &&
+           read_int(f, "num_frequencies", 0, net->head_dim / 2, &net->num_frequencies) &&
+           read_floats(f, "frequencies", net->num_rotaries * net->num_frequencies, &net->frequencies) &&
+           read_floats(f, "rotary_scales", net->num_rotaries, &net->rotary_scales);
 }
 
-static bool read_experts(Fields f, Decoder *d) {
-    return read_int(f, "num_experts", 0, MAX_EXPERTS, &d->num_experts) &&
-           read_int(f, "experts_per_token", d->num_experts > 0, d->num_experts, &d->experts_per_token) &&
-           read_int(f, "expert_size", d->num_experts > 0, MAX_SIZE, &d->expert_size) &&
-           read_flag(f, "renormalizes_experts", &d->renormalizes_experts);
+static bool read_experts(Fields f, Network *net) {
+    return read_int(f, "num_experts", 0, MAX_EXPERTS, &net->num_experts) &&
+           read_int(f, "experts_per_token", net->num_experts > 0, net->num_experts, &net->experts_per_token) &&
+           read_int(f, "expert_size", net->num_experts > 0, MAX_SIZE, &net->expert_size) &&
+           read_flag(f, "renormalizes_experts", &net->renormalizes_experts);
 }
 
-bool read_architecture(Fields f, Decoder *d) {
-    return read_int(f, "vocab_size", 1, MAX_SIZE, &d->vocab_size) &&
-           read_int(f, "hidden_size", 1, MAX_SIZE, &d->hidden_size) &&
-           read_int(f, "intermediate_size", 0, MAX_SIZE, &d->intermediate_size) && read_flag(f, "gelu", &d->gelu) &&
-           read_float(f, "epsilon", &d->epsilon) && read_float(f, "embedding_scale", &d->embedding_scale) &&
-           read_float(f, "residual_scale", &d->residual_scale) && read_float(f, "logit_cap", &d->logit_cap) &&
-           read_attention(f, d) && read_experts(f, d);
+static bool read_design(Fields f, Network *net) {
+    int activation = 0;
+    const bool ok = read_int(f, "activation", 0, RELU, &activation) && read_flag(f, "is_gated", &net->is_gated) &&
+                    read_flag(f, "is_bidirectional", &net->is_bidirectional) &&
+                    read_flag(f, "norms_in_place", &net->norms_in_place) &&
+                    read_flag(f, "has_layer_norms", &net->has_layer_norms) &&
+                    require(!net->has_layer_norms || net->hidden_size % BLOCK == 0, "whole vectors in a layer norm");
+    net->activation = (Activation)activation;
+    return ok;
 }
 
-bool read_arithmetic(Fields f, Decoder *d) {
-    return read_type(f, "cache", INTEGER, &d->cache_type) &&
-           read_flag(f, "attends_in_bfloat16", &d->attends_in_bfloat16) &&
-           require(!d->attends_in_bfloat16 || (d->cache_type == BFLOAT16 && d->kernels->has_bfloat16()),
+bool read_architecture(Fields f, Network *net) {
+    return read_int(f, "vocab_size", 1, MAX_SIZE, &net->vocab_size) &&
+           read_int(f, "hidden_size", 1, MAX_SIZE, &net->hidden_size) &&
+           read_int(f, "intermediate_size", 0, MAX_SIZE, &net->intermediate_size) && read_design(f, net) &&
+           read_float(f, "epsilon", &net->epsilon) && read_float(f, "embedding_scale", &net->embedding_scale) &&
+           read_float(f, "residual_scale", &net->residual_scale) && read_float(f, "logit_cap", &net->logit_cap) &&
+           read_attention(f, net) && read_experts(f, net);
+}
+
+bool read_arithmetic(Fields f, Network *net) {
+    return read_type(f, "cache", INTEGER, &net->cache_type) &&
+           read_flag(f, "attends_in_bfloat16", &net->attends_in_bfloat16) &&
+           require(!net->attends_in_bfloat16 || (net->cache_type == BFLOAT16 && net->kernels->has_bfloat16()),
                    "a bfloat16 cache and instructions for attention in bfloat16");
 }
 
-static bool read_one(Fields parent, const char *name, const Decoder *d, int num_outputs, int num_inputs, Matrix *m) {
+static bool read_one(Fields parent, const char *name, const Network *net, int num_outputs, int num_inputs, Matrix *m) {
     Fields f;
-    return read_fields(parent, name, &f) && read_shaped(f, d->kernels, num_outputs, num_inputs, m);
+    return read_fields(parent, name, &f) && read_shaped(f, net->kernels, num_outputs, num_inputs, m);
 }
 
 /* Reads a list of `count` matrices of one shape. */
-static bool read_many(Fields parent, const char *name, const Decoder *d, int count, int num_outputs, int num_inputs,
+static bool read_many(Fields parent, const char *name, const Network *net, int count, int num_outputs, int num_inputs,
                       Matrix **matrices) {
     Fields list;
     int length;
@@ -53,86 +65,106 @@ static bool read_many(Fields parent, const char *name, const Decoder *d, int cou
         return false;
     if (!(*matrices = PyMem_Calloc(count, sizeof(Matrix)))) return PyErr_NoMemory() != NULL;
     for (int i = 0; i < count; i++)
-        if (!read_shaped(item_of(list, i), d->kernels, num_outputs, num_inputs, *matrices + i)) return false;
+        if (!read_shaped(item_of(list, i), net->kernels, num_outputs, num_inputs, *matrices + i)) return false;
     return true;
 }
 
-static bool read_mlp(Fields f, const Decoder *d, Layer *layer) {
+static bool read_mlp(Fields f, const Network *net, Layer *layer) {
     Fields router, ups;
     int num_ups;
     if (!(read_fields(f, "router", &router) && read_list(f, "ups", &ups, &num_ups))) return false;
     layer->is_routed = router.object != Py_None;
-    const int count = layer->num_mlps = layer->is_routed ? d->num_experts : 1, hidden = d->hidden_size;
-    const int inner = layer->is_routed ? d->expert_size : d->intermediate_size;
+    const int count = layer->num_mlps = layer->is_routed ? net->num_experts : 1, hidden = net->hidden_size;
+    const int inner = layer->is_routed ? net->expert_size : net->intermediate_size;
     const int padded = CEIL_DIV(inner, STRIP / 2) * (STRIP / 2);
-    if (layer->is_routed && !(read_shaped(router, d->kernels, count, hidden, &layer->router) &&
+    if (layer->is_routed && !(read_shaped(router, net->kernels, count, hidden, &layer->router) &&
                               require(layer->mlp_norm, "a norm before a router")))
         return false;
-    return read_many(f, "gates", d, count, num_ups ? padded : 2 * padded, hidden, &layer->gates) &&
-           (!num_ups || read_many(f, "ups", d, count, padded, hidden, &layer->ups)) &&
-           read_many(f, "downs", d, count, hidden, inner, &layer->downs);
+    return require(!num_ups || (net->is_gated && !net->norms_in_place), "an MLP that can have separate ups") &&
+           read_many(f, "gates", net, count, num_ups ? padded : net->is_gated ? 2 * padded : inner, hidden,
+                     &layer->gates) &&
+           (!num_ups || read_many(f, "ups", net, count, padded, hidden, &layer->ups)) &&
+           read_many(f, "downs", net, count, hidden, inner, &layer->downs);
 }
 
-static bool read_layer(Fields f, const Decoder *d, Layer *layer) {
-    const int hidden = d->hidden_size, queries = d->num_heads * d->head_dim, keys = d->num_kv_heads * d->head_dim;
+static size_t norm_size(const Network *net) { return (size_t)net->hidden_size * (1 + net->has_layer_norms); }
+
+static bool read_layer(Fields f, const Network *net, Layer *layer) {
+    const int hidden = net->hidden_size;
+    const int queries = net->num_heads * net->head_dim, keys = net->num_kv_heads * net->head_dim;
     return read_int(f, "window", 1, INT32_MAX, &layer->window) &&
-           read_int(f, "rotary", -1, d->num_rotaries - 1, &layer->rotary) &&
-           read_optional_floats(f, "attention_norm", hidden, &layer->attention_norm) &&
-           read_optional_floats(f, "post_attention_norm", hidden, &layer->post_attention_norm) &&
-           read_optional_floats(f, "mlp_norm", hidden, &layer->mlp_norm) &&
-           read_optional_floats(f, "post_mlp_norm", hidden, &layer->post_mlp_norm) &&
-           read_optional_floats(f, "query_norm", d->norms_across_heads ? queries : d->head_dim, &layer->query_norm) &&
-           read_optional_floats(f, "key_norm", d->norms_across_heads ? keys : d->head_dim, &layer->key_norm) &&
-           read_one(f, "query", d, queries, hidden, &layer->qkv[0]) &&
-           read_one(f, "key", d, keys, hidden, &layer->qkv[1]) &&
-           read_one(f, "value", d, keys, hidden, &layer->qkv[2]) &&
-           read_one(f, "attention_output", d, hidden, queries, &layer->attention_output) && read_mlp(f, d, layer);
+           read_int(f, "rotary", -1, net->num_rotaries - 1, &layer->rotary) &&
+           read_optional_floats(f, "attention_norm", norm_size(net), &layer->attention_norm) &&
+           read_optional_floats(f, "post_attention_norm", norm_size(net), &layer->post_attention_norm) &&
+           read_optional_floats(f, "mlp_norm", norm_size(net), &layer->mlp_norm) &&
+           read_optional_floats(f, "post_mlp_norm", norm_size(net), &layer->post_mlp_norm) &&
+           read_optional_floats(f, "query_norm", net->norms_across_heads ? queries : net->head_dim,
+                                &layer->query_norm) &&
+           read_optional_floats(f, "key_norm", net->norms_across_heads ? keys : net->head_dim, &layer->key_norm) &&
+           read_one(f, "query", net, queries, hidden, &layer->qkv[0]) &&
+           read_one(f, "key", net, keys, hidden, &layer->qkv[1]) &&
+           read_one(f, "value", net, keys, hidden, &layer->qkv[2]) &&
+           read_one(f, "attention_output", net, hidden, queries, &layer->attention_output) && read_mlp(f, net, layer);
 }
 
-static void give_slots(Decoder *d, Matrix *matrices, int count) {
+static void give_slots(Network *net, Matrix *matrices, int count) {
     for (int i = 0; matrices && i < count; i++) {
-        matrices[i].slot = d->num_matrices;
-        d->matrices[d->num_matrices++] = &matrices[i];
+        matrices[i].slot = net->num_matrices;
+        net->matrices[net->num_matrices++] = &matrices[i];
     }
 }
 
 /* An adapter finds its change to a matrix by that matrix's slot. */
-static bool list_matrices(Decoder *d) {
-    const size_t most_in_a_layer = 5 + 3 * MAX(1, d->num_experts);
-    if (!(d->matrices = PyMem_Calloc(1 + d->num_layers * most_in_a_layer, sizeof(Matrix *))))
+static bool list_matrices(Network *net) {
+    const size_t most_in_a_layer = 5 + 3 * MAX(1, net->num_experts);
+    if (!(net->matrices = PyMem_Calloc(1 + net->num_layers * most_in_a_layer, sizeof(Matrix *))))
         return PyErr_NoMemory() != NULL;
-    for (Layer *layer = d->layers; layer < d->layers + d->num_layers; layer++) {
-        give_slots(d, layer->qkv, 3);
-        give_slots(d, &layer->attention_output, 1);
-        give_slots(d, &layer->router, layer->is_routed);
-        give_slots(d, layer->gates, layer->num_mlps);
-        give_slots(d, layer->ups, layer->num_mlps);
-        give_slots(d, layer->downs, layer->num_mlps);
+    for (Layer *layer = net->layers; layer < net->layers + net->num_layers; layer++) {
+        give_slots(net, layer->qkv, 3);
+        give_slots(net, &layer->attention_output, 1);
+        give_slots(net, &layer->router, layer->is_routed);
+        give_slots(net, layer->gates, layer->num_mlps);
+        give_slots(net, layer->ups, layer->num_mlps);
+        give_slots(net, layer->downs, layer->num_mlps);
     }
-    give_slots(d, &d->head, 1);
+    give_slots(net, &net->head, net->generates);
     return true;
 }
 
-bool read_weights(Fields f, Decoder *d) {
-    Fields layers;
-    if (!(read_one(f, "embedding", d, d->vocab_size, d->hidden_size, &d->embedding) &&
-          require(!d->embedding.order, "an embedding in the model's own order") &&
-          read_one(f, "head", d, d->vocab_size, d->hidden_size, &d->head) &&
-          read_floats(f, "final_norm", d->hidden_size, &d->final_norm) &&
-          read_list(f, "layers", &layers, &d->num_layers) && require(d->num_layers > 0, "a layer")))
-        return false;
-    if (!(d->layers = PyMem_Calloc(d->num_layers, sizeof(Layer)))) return PyErr_NoMemory() != NULL;
-    for (int i = 0; i < d->num_layers; i++)
-        if (!read_layer(item_of(layers, i), d, &d->layers[i])) return false;
-    return list_matrices(d);
+static bool read_vocabulary(Fields f, Network *net) {
+    Fields head;
+    if (!read_fields(f, "head", &head)) return false;
+    net->generates = head.object != Py_None;
+    return !net->generates || (read_shaped(head, net->kernels, net->vocab_size, net->hidden_size, &net->head) &&
+                               read_one(f, "embedding", net, net->vocab_size, net->hidden_size, &net->embedding) &&
+                               require(!net->embedding.order, "an embedding in the model's own order"));
 }
 
-void free_weights(Decoder *d) {
-    for (int i = 0; d->layers && i < d->num_layers; i++) {
-        PyMem_Free(d->layers[i].gates);
-        PyMem_Free(d->layers[i].ups);
-        PyMem_Free(d->layers[i].downs);
+static bool read_position_bias(Fields f, Network *net) {
+    return read_int(f, "bias_reach", 0, MAX_SIZE / net->num_heads, &net->bias_reach) &&
+           read_optional_floats(f, "position_bias", net->num_heads * (2 * net->bias_reach + 1), &net->position_bias) &&
+           require(!net->position_bias || net->num_heads == net->num_kv_heads, "a KV head for each biased head");
+}
+
+bool read_weights(Fields f, Network *net) {
+    Fields layers;
+    if (!(read_vocabulary(f, net) && read_position_bias(f, net) &&
+          read_optional_floats(f, "embedding_norm", norm_size(net), &net->embedding_norm) &&
+          read_floats(f, "final_norm", norm_size(net), &net->final_norm) &&
+          read_list(f, "layers", &layers, &net->num_layers) && require(net->num_layers > 0, "a layer")))
+        return false;
+    if (!(net->layers = PyMem_Calloc(net->num_layers, sizeof(Layer)))) return PyErr_NoMemory() != NULL;
+    for (int i = 0; i < net->num_layers; i++)
+        if (!read_layer(item_of(layers, i), net, &net->layers[i])) return false;
+    return list_matrices(net);
+}
+
+void free_weights(Network *net) {
+    for (int i = 0; net->layers && i < net->num_layers; i++) {
+        PyMem_Free(net->layers[i].gates);
+        PyMem_Free(net->layers[i].ups);
+        PyMem_Free(net->layers[i].downs);
     }
-    PyMem_Free(d->layers);
-    PyMem_Free(d->matrices);
+    PyMem_Free(net->layers);
+    PyMem_Free(net->matrices);
 }

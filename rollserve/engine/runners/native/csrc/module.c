@@ -8,19 +8,19 @@ static const Kernels *const CHOICES[] = {ALL_KERNELS, NULL};
 
 typedef struct {
     PyObject_HEAD
-    Decoder decoder;
+    Network network;
     PyObject *pinned;
     bool busy;
-} DecoderObject;
+} NetworkObject;
 
 typedef struct {
     PyObject_HEAD
     Adapter adapter;
-    const Decoder *decoder;
-    PyObject *pinned; /* with that decoder's object */
+    const Network *network;
+    PyObject *pinned; /* with that network's object */
 } AdapterObject;
 
-static PyTypeObject *decoder_type, *adapter_type;
+static PyTypeObject *network_type, *adapter_type;
 
 /* An argument converter for an instruction set's name. */
 static int to_kernels(PyObject *name, const Kernels **found) {
@@ -32,46 +32,47 @@ static int to_kernels(PyObject *name, const Kernels **found) {
     return require(false, "an instruction set that this processor has");
 }
 
-static bool read_decoder(DecoderObject *self, PyObject *args) {
-    Decoder *d = &self->decoder;
+static bool read_network(NetworkObject *self, PyObject *args) {
+    Network *net = &self->network;
     PyObject *architecture, *weights, *arithmetic;
     Fields name;
     int num_threads;
     if (!(PyArg_ParseTuple(args, "OOOi", &architecture, &weights, &arithmetic, &num_threads) &&
           require(num_threads > 0, "a thread") && (self->pinned = PyList_New(0)) &&
           read_fields((Fields){arithmetic, self->pinned}, "instruction_set", &name) &&
-          to_kernels(name.object, &d->kernels) && read_architecture((Fields){architecture, self->pinned}, d) &&
-          read_arithmetic((Fields){arithmetic, self->pinned}, d) && read_weights((Fields){weights, self->pinned}, d)))
+          to_kernels(name.object, &net->kernels) && read_architecture((Fields){architecture, self->pinned}, net) &&
+          read_arithmetic((Fields){arithmetic, self->pinned}, net) &&
+          read_weights((Fields){weights, self->pinned}, net)))
         return false;
-    if (!(d->pool = pool_create(num_threads))) PyErr_Format(PyExc_OSError, "cannot start %d threads", num_threads);
-    return d->pool != NULL;
+    if (!(net->pool = pool_create(num_threads))) PyErr_Format(PyExc_OSError, "cannot start %d threads", num_threads);
+    return net->pool != NULL;
 }
 
-static PyObject *decoder_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+static PyObject *network_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *self = PyType_GenericAlloc(type, 0);
-    if (self && !read_decoder((DecoderObject *)self, args)) Py_CLEAR(self);
+    if (self && !read_network((NetworkObject *)self, args)) Py_CLEAR(self);
     return self;
 }
 
-static void decoder_dealloc(PyObject *object) {
-    DecoderObject *self = (DecoderObject *)object;
+static void network_dealloc(PyObject *object) {
+    NetworkObject *self = (NetworkObject *)object;
     PyObject *type = (PyObject *)Py_TYPE(object);
-    if (self->decoder.pool) pool_destroy(self->decoder.pool);
-    free_weights(&self->decoder);
-    free(self->decoder.workspace.memory);
+    if (self->network.pool) pool_destroy(self->network.pool);
+    free_weights(&self->network);
+    free(self->network.workspace.memory);
     Py_XDECREF(self->pinned);
     PyObject_Free(object);
     Py_DECREF(type);
 }
 
 static PyObject *adapter_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
-    PyObject *decoder, *packed;
-    if (!PyArg_ParseTuple(args, "O!O", decoder_type, &decoder, &packed)) return NULL;
+    PyObject *network, *packed;
+    if (!PyArg_ParseTuple(args, "O!O", network_type, &network, &packed)) return NULL;
     AdapterObject *self = (AdapterObject *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
-    self->decoder = &((DecoderObject *)decoder)->decoder;
-    self->pinned = Py_BuildValue("[O]", decoder);
-    if (!(self->pinned && read_adapter((Fields){packed, self->pinned}, self->decoder, &self->adapter))) Py_CLEAR(self);
+    self->network = &((NetworkObject *)network)->network;
+    if (require(self->network->generates, "a decoder for an adapter")) self->pinned = Py_BuildValue("[O]", network);
+    if (!(self->pinned && read_adapter((Fields){packed, self->pinned}, self->network, &self->adapter))) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -85,7 +86,7 @@ static void adapter_dealloc(PyObject *object) {
 }
 
 /* The caller frees `*adapters`. The tuple keeps what it points to alive. */
-static bool read_adapters(const Decoder *d, PyObject *tuple, int num_chunks, const Adapter ***adapters) {
+static bool read_adapters(const Network *net, PyObject *tuple, int num_chunks, const Adapter ***adapters) {
     if (!tuple || !PyTuple_Size(tuple)) return true;
     if (!require(PyTuple_Size(tuple) == num_chunks, "an adapter or None for each chunk")) return false;
     if (!(*adapters = PyMem_Calloc(num_chunks, sizeof(Adapter *)))) return PyErr_NoMemory() != NULL;
@@ -93,7 +94,7 @@ static bool read_adapters(const Decoder *d, PyObject *tuple, int num_chunks, con
         PyObject *item = PyTuple_GetItem(tuple, c);
         if (item == Py_None) continue;
         const AdapterObject *object = (AdapterObject *)item;
-        if (!require(Py_IS_TYPE(item, adapter_type) && object->decoder == d, "this decoder's adapters")) return false;
+        if (!require(Py_IS_TYPE(item, adapter_type) && object->network == net, "this network's adapters")) return false;
         (*adapters)[c] = &object->adapter;
     }
     return true;
@@ -108,7 +109,7 @@ static bool all_below(const Py_buffer *indices, size_t limit) {
 
 enum { CHUNKS, TOKEN_IDS, BLOCK_TABLES, CACHE, LOGITS, INDICES, VECTORS, POSITIONS, ENDS, NUM_BUFFERS };
 
-static bool read_batch(const Decoder *d, const Py_buffer *buffers, Batch *batch) {
+static bool read_batch(const Network *net, const Py_buffer *buffers, Batch *batch) {
     *batch = (Batch){
         .chunks = buffers[CHUNKS].buf,
         .num_chunks = (int)(buffers[CHUNKS].len / sizeof(Chunk)),
@@ -123,32 +124,34 @@ static bool read_batch(const Decoder *d, const Py_buffer *buffers, Batch *batch)
         bool valid = c->first_position >= 0 && c->num_logits >= 0 && c->num_tokens >= MAX(1, c->num_logits) &&
                      c->num_tokens <= num_tokens - batch->num_tokens && end < INT32_MAX / 2 && c->table_offset >= 0 &&
                      c->table_offset + CEIL_DIV(end, BLOCK) <= num_entries;
+        if (!require(!net->position_bias || end + STRIP <= net->bias_reach, "a bias for every distance")) return false;
         if (!require(valid, "chunks that lie within their tokens and block tables")) return false;
         batch->num_tokens += c->num_tokens;
         batch->num_logits += c->num_logits;
     }
-    size_t num_blocks = buffers[CACHE].len / block_bytes(d), vocab_size = d->vocab_size;
+    size_t num_blocks = buffers[CACHE].len / block_bytes(net), vocab_size = net->vocab_size;
     return require(num_tokens > 0 && batch->num_tokens == num_tokens, "chunks that cover the tokens") &&
            require(all_below(&buffers[TOKEN_IDS], vocab_size), "token ids within the vocabulary") &&
            require(all_below(&buffers[BLOCK_TABLES], num_blocks), "blocks within the cache") &&
-           require(buffers[LOGITS].len / sizeof(float) >= batch->num_logits * vocab_size, "room for the logits");
+           require(buffers[LOGITS].len / sizeof(float) >= batch->num_logits * output_size(net), "room for the logits");
 }
 
-static bool read_media(const Decoder *d, const Py_buffer *buffers, int depth, Batch *batch) {
+static bool read_media(const Network *net, const Py_buffer *buffers, int depth, Batch *batch) {
     const void *given[NUM_BUFFERS];
     for (int i = INDICES; i < NUM_BUFFERS; i++) given[i] = buffers[i].len ? buffers[i].buf : NULL;
     const Media media = batch->media = (Media){given[INDICES], given[VECTORS], given[POSITIONS], given[ENDS], depth};
     const Py_ssize_t bytes = buffers[TOKEN_IDS].len;
-    const Py_ssize_t num_vectors = depth > 0 ? buffers[VECTORS].len / sizeof(float) / d->hidden_size / depth : 0;
-    bool valid = (!media.vector_indices || buffers[INDICES].len == bytes) &&
-                 (!media.rotary_positions || buffers[POSITIONS].len == bytes * d->num_frequencies) &&
+    const Py_ssize_t num_vectors = depth > 0 ? buffers[VECTORS].len / sizeof(float) / net->hidden_size / depth : 0;
+    bool valid = (media.vector_indices ? buffers[INDICES].len == bytes : net->generates) &&
+                 (!media.rotary_positions || buffers[POSITIONS].len == bytes * net->num_frequencies) &&
                  (!media.visible_ends || buffers[ENDS].len == bytes);
     for (int c = 0, row = 0; c < batch->num_chunks; c++) {
         const int start = batch->chunks[c].first_position, end = start + batch->chunks[c].num_tokens;
         for (int position = start, seen = 0; valid && position < end; position++, row++) {
             const int visible = media.visible_ends ? media.visible_ends[row] : position + 1;
             valid = visible >= MAX(seen, position + 1) && visible <= end &&
-                    (!media.vector_indices || media.vector_indices[row] < num_vectors);
+                    (!media.vector_indices || media.vector_indices[row] < num_vectors) &&
+                    (net->generates || media.vector_indices[row] >= 0);
             seen = visible;
         }
     }
@@ -156,7 +159,7 @@ static bool read_media(const Decoder *d, const Py_buffer *buffers, int depth, Ba
 }
 
 static PyObject *forward(PyObject *object, PyObject *args) {
-    DecoderObject *self = (DecoderObject *)object;
+    NetworkObject *self = (NetworkObject *)object;
     Py_buffer b[NUM_BUFFERS] = {{0}};
     PyObject *tuple = NULL;
     int depth = 0;
@@ -165,14 +168,14 @@ static PyObject *forward(PyObject *object, PyObject *args) {
         return NULL;
     Batch batch;
     const Adapter **adapters = NULL;
-    bool ok = require(!self->busy, "one caller at a time") && read_batch(&self->decoder, b, &batch) &&
-              read_media(&self->decoder, b, depth, &batch) &&
-              read_adapters(&self->decoder, tuple, batch.num_chunks, &adapters);
+    bool ok = require(!self->busy, "one caller at a time") && read_batch(&self->network, b, &batch) &&
+              read_media(&self->network, b, depth, &batch) &&
+              read_adapters(&self->network, tuple, batch.num_chunks, &adapters);
     if (ok) {
         batch.adapters = adapters;
         self->busy = true;
         Py_BEGIN_ALLOW_THREADS
-        ok = decoder_forward(&self->decoder, &batch);
+        ok = network_forward(&self->network, &batch);
         Py_END_ALLOW_THREADS
         self->busy = false;
         if (!ok) PyErr_NoMemory();
@@ -225,12 +228,12 @@ static PyObject *quantize(PyObject *Py_UNUSED(module), PyObject *args) {
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyMethodDef decoder_methods[] = {{"forward", forward, METH_VARARGS, NULL}, {0}};
-static PyType_Slot decoder_slots[] = {
-    {Py_tp_new, decoder_new}, {Py_tp_dealloc, decoder_dealloc}, {Py_tp_methods, decoder_methods}, {0},
+static PyMethodDef network_methods[] = {{"forward", forward, METH_VARARGS, NULL}, {0}};
+static PyType_Slot network_slots[] = {
+    {Py_tp_new, network_new}, {Py_tp_dealloc, network_dealloc}, {Py_tp_methods, network_methods}, {0},
 };
-static PyType_Spec decoder_spec = {
-    "rollserve.engine.runners.native._kernels.Decoder", sizeof(DecoderObject), 0, Py_TPFLAGS_DEFAULT, decoder_slots,
+static PyType_Spec network_spec = {
+    "rollserve.engine.runners.native._kernels.Network", sizeof(NetworkObject), 0, Py_TPFLAGS_DEFAULT, network_slots,
 };
 static PyType_Slot adapter_slots[] = {{Py_tp_new, adapter_new}, {Py_tp_dealloc, adapter_dealloc}, {0}};
 static PyType_Spec adapter_spec = {
@@ -246,9 +249,9 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m
 
 PyMODINIT_FUNC PyInit__kernels(void) {
     PyObject *module = PyModule_Create(&definition);
-    const bool ok = module && (decoder_type = (PyTypeObject *)PyType_FromSpec(&decoder_spec)) &&
+    const bool ok = module && (network_type = (PyTypeObject *)PyType_FromSpec(&network_spec)) &&
                     (adapter_type = (PyTypeObject *)PyType_FromSpec(&adapter_spec)) &&
-                    PyModule_AddType(module, decoder_type) == 0 && PyModule_AddType(module, adapter_type) == 0;
+                    PyModule_AddType(module, network_type) == 0 && PyModule_AddType(module, adapter_type) == 0;
     if (!ok) Py_CLEAR(module);
     return module;
 }

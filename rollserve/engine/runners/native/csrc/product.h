@@ -1,25 +1,45 @@
 /* Rows of activations times one strip of a packed matrix. */
 
-INLINE vf activate(Epilogue epilogue, vf x) {
-    if (epilogue == GATE_SILU || epilogue == TIMES_SILU) return x * sigmoid(x);
+/* x times the normal distribution's share below x. The tail is formula 26.2.17 of Abramowitz and Stegun, whose error
+ * is below 7.5e-8. */
+INLINE vf gelu(vf x) {
+    static const float factors[] = {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+    const float density_at_0 = (float)(M_2_SQRTPI * M_SQRT1_2 / 2);
+    const vf t = 1.f / multiply_add(absolute(x), splat(0.2316419f), splat(1));
+    vf sum = splat(factors[0] * density_at_0);
+    UNROLL for (int i = 1; i < 5; i++) sum = multiply_add(sum, t, splat(factors[i] * density_at_0));
+    const vf tail = sum * t * exp_nonpositive(x * x * -0.5f, FLOAT32_DEGREE);
+    return multiply_add(-absolute(x), tail, maximum(x, splat(0)));
+}
+
+INLINE vf activate(Activation activation, vf x) {
     const float twice_root_2_over_pi = (float)(M_2_SQRTPI * M_SQRT2); /* (1 + tanh u) / 2 is sigmoid(2u) */
-    return x * sigmoid(twice_root_2_over_pi * (x + 0.044715f * x * x * x));
+    switch (activation) {
+        case SILU: return x * sigmoid(x);
+        case GELU_TANH: return x * sigmoid(twice_root_2_over_pi * (x + 0.044715f * x * x * x));
+        case GELU: return gelu(x);
+        default: return blend(x < 0.f, splat(0), x);
+    }
 }
 
 INLINE void finish_row(const Product *product, int strip, float *sums, float *output) {
     const Epilogue epilogue = product->epilogue;
+    const Activation activation = product->activation;
     const int count = MIN(STRIP, product->matrix->num_outputs - strip * STRIP);
     for (int i = 0; product->cap && i < STRIP; i += LANES) store(sums + i, soft_cap(load(sums + i), product->cap));
-    if (epilogue == GATE_SILU || epilogue == GATE_GELU) {
+    if (epilogue == GATE) {
         for (int i = 0; i < STRIP / 2; i += LANES)
-            store(output + strip * STRIP / 2 + i, activate(epilogue, load(sums + i)) * load(sums + STRIP / 2 + i));
+            store(output + strip * STRIP / 2 + i, activate(activation, load(sums + i)) * load(sums + STRIP / 2 + i));
         return;
     }
     float *restrict target = output + strip * STRIP;
-    if (epilogue == TIMES_SILU || epilogue == TIMES_GELU) { /* Such a matrix has whole vectors of outputs. */
-        for (int i = 0; i < count; i += LANES) store(target + i, activate(epilogue, load(target + i)) * load(sums + i));
+    if (epilogue == TIMES) { /* Such a matrix has whole vectors of outputs. */
+        for (int i = 0; i < count; i += LANES)
+            store(target + i, activate(activation, load(target + i)) * load(sums + i));
         return;
     }
+    if (epilogue == ACTIVATE)
+        UNROLL for (int i = 0; i < STRIP; i += LANES) store(sums + i, activate(activation, load(sums + i)));
     int i = 0;
     for (; i + LANES <= count; i += LANES)
         store(target + i, epilogue == ADD ? load(target + i) + load(sums + i) : load(sums + i));

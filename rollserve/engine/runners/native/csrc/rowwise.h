@@ -8,6 +8,18 @@ static void rms_norm(const float *input, const float *weight, float *output, int
     for (int i = 0; i < size; i++) output[i] = input[i] * scale * weight[i];
 }
 
+/* `size` is a multiple of LANES. */
+static void layer_norm(const float *input, const float *weight, float *output, int size, float epsilon) {
+    vf total = splat(0), squares = splat(0);
+    for (int i = 0; i < size; i += LANES) total += load(input + i);
+    const float mean = sum_of_lanes(total) / (float)size;
+    for (int i = 0; i < size; i += LANES)
+        squares = multiply_add(load(input + i) - mean, load(input + i) - mean, squares);
+    const float scale = 1 / sqrtf(sum_of_lanes(squares) / (float)size + epsilon);
+    for (int i = 0; i < size; i += LANES)
+        store(output + i, multiply_add((load(input + i) - mean) * scale, load(weight + i), load(weight + size + i)));
+}
+
 INLINE vf swap_neighbours(vf v) {
     typedef uint64_t Pairs __attribute__((vector_size(sizeof v)));
     return (vf)((Pairs)v << 32 | (Pairs)v >> 32);

@@ -1,7 +1,7 @@
-/* One forward pass: its working memory, and the parts that decoder.c puts together. */
+/* One forward pass: its working memory, and the parts that network.c puts together. */
 #pragma once
 
-#include "decoder.h"
+#include "network.h"
 
 typedef struct {
     float *data; /* zero wherever nothing has been written, as the padded inputs of a product must be */
@@ -61,7 +61,7 @@ typedef struct Step Step;
 typedef void (*RowFunction)(const Step *step, int row);
 
 struct Step {
-    const Decoder *decoder;
+    const Network *network;
     const Batch *batch;
     Token *tokens;
     const Adapter **adapters; /* of each row, or NULL for a row without one */
@@ -92,8 +92,13 @@ static inline float *row_of(Rows rows, int row) { return rows.data + row * rows.
 /* The input of the Linear under way, in the model's own order. */
 static inline Rows float_input(const Step *step) { return step->linear.norm ? step->normed : step->linear.input; }
 
+static inline void normalize(const Network *net, const float *input, const float *norm, float *output) {
+    const Kernels *k = net->kernels;
+    (net->has_layer_norms ? k->layer_norm : k->rms_norm)(input, norm, output, net->hidden_size, net->epsilon);
+}
+
 /* adapt.c */
-void embed_token(const Decoder *decoder, const Adapter *adapter, int token, float *hidden);
+void embed_token(const Network *network, const Adapter *adapter, int token, float *hidden);
 /* Returns `norm`, or what the row's adapter has in its place. */
 const float *norm_for(const Step *step, int row, const float *norm);
 /* Gives a product the runs among these rows. */
