@@ -43,7 +43,9 @@ def _our_rates(precision: str, seed: int) -> list[float]:
 
 def _peers_rates(python: str, runtime: str, precision: str, seed: int) -> list[float]:
     command = [python, "-m", "benchmarks.peers.encoders", runtime, precision, str(seed)]
-    output = subprocess.check_output(command, env={**os.environ, "OPENVINO_TELEMETRY_OPTOUT": "1"})
+    output = subprocess.check_output(
+        command, env={**os.environ, "OPENVINO_TELEMETRY_OPTOUT": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    )
     return json.loads(output.splitlines()[-1])
 
 

@@ -1,5 +1,6 @@
 """The texts on which embedding is measured. Each word is one token."""
 
+import functools
 import random
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,7 @@ WORKLOADS = {
 }
 
 
+@functools.cache
 def folder() -> Path:
     return Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["onnx/*"]))
 

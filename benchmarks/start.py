@@ -46,7 +46,7 @@ def _workers(server: serving.Server) -> list[psutil.Process]:
 def _ours(model: str) -> Row:
     launched = time.perf_counter()
     with serving.rollserve(model) as server:
-        seconds = list(_stream(server.port, 1))[0] - launched
+        seconds = min(_stream(server.port, 1)) - launched
         megabytes, stream = _memory_mb(server.process), _stream(server.port, 40)
         times = [next(stream) for _ in range(10)]
         _workers(server)[0].kill()
@@ -66,7 +66,7 @@ def _peer(program: Path, model: str) -> Row:
     file, ours = llama_server.gguf_of(model, "F16", program), psutil.Process()
     launched = time.perf_counter()
     with llama_server.serving([program, "-m", file, "-t", usable_cpus(), "-c", 2048]) as port:
-        return list(_stream(port, 1))[0] - launched, _memory_mb(ours.children()[0])
+        return min(_stream(port, 1)) - launched, _memory_mb(ours.children()[0])
 
 
 def _importing_torch() -> Row:

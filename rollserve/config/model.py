@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -366,7 +367,7 @@ class ModelConfig:
         places = (Path(self.folder, "code", name), Path(self.folder, name)) if self.folder else ()
         return next((place for place in places if place.is_file()), None)
 
-    @property
+    @cached_property
     def has_user_code(self) -> bool:
         if self.settings.entrypoint not in (None, "sagemaker"):
             return self.settings.entrypoint not in ENTRYPOINTS

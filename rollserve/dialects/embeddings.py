@@ -78,6 +78,8 @@ class EmbeddingCall(PipelineCall):
         return msgspec.json.encode({"object": "list", "model": self._model, "data": data, "usage": usage})
 
     def _vector(self, packed: bytes) -> list[float] | bytes:
+        if self._request.encoding_format == "base64" and not self._request.dimensions:
+            return packed
         vector = list(struct.unpack(f"<{len(packed) // 4}f", packed))
         if size := self._request.dimensions:
             if size > len(vector):

@@ -1,12 +1,12 @@
 """What the front-end's own routes ask of a pipeline: vectors, scores of pairs, or a transcription."""
 
-import struct
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from rollserve.errors import InvalidRequestError
+from rollserve.handlers.huggingface.encoders.chains import Result
 from rollserve.protocol import Embeddings, Invocation, Passage, Scores, Transcription
 
 
@@ -22,16 +22,18 @@ def shortened(ranker: Any, texts: list[str], most_tokens: int | None) -> list[st
     return [ranker.beginning_of(text, most_tokens) for text in texts]
 
 
-def embeddings(vectors: list[list[float]], num_tokens: int) -> bytes:
-    return msgspec.msgpack.encode(Embeddings([struct.pack(f"<{len(each)}f", *each) for each in vectors], num_tokens))
+def embeddings(results: list[Result]) -> bytes:
+    vectors = [result.values.astype("<f4", copy=False).tobytes() for result in results]
+    return msgspec.msgpack.encode(Embeddings(vectors, sum(result.num_tokens for result in results)))
 
 
-def scores(rows: list[list[float]], num_tokens: int) -> bytes:
-    if len(rows[0]) != 1:
+def scores(results: list[Result]) -> bytes:
+    if (count := len(results[0].values)) != 1:
         raise InvalidRequestError(
-            f"This model gives a pair {len(rows[0])} scores, and ranking needs one. Send the pairs to /invocations."
+            f"This model gives a pair {count} scores, and ranking needs one. Send the pairs to /invocations."
         )
-    return msgspec.msgpack.encode(Scores([score for (score,) in rows], num_tokens))
+    values = [result.values.item() for result in results]
+    return msgspec.msgpack.encode(Scores(values, sum(result.num_tokens for result in results)))
 
 
 def transcription(pipeline: Any, invocation: Invocation) -> Iterator[bytes]:

@@ -35,6 +35,7 @@ class _Query:
     is_bare: bool = False  # The reply is the single result, not a list.
     line: int | None = None
     is_lone: bool = False  # The input was not in a list, and a JVM engine does not put its result in one.
+    is_built_in: bool = False  # Its results are an encoder's own, and not JSON's.
     results: list[Any] | Exception | None = None  # None until it has succeeded, or has failed alone
 
 
@@ -72,7 +73,7 @@ class Predictions:
                     return Response(builtin_calls.transcription(self._backend.pipeline, invocation))
                 if invocation.function in (EMBED, RANK):
                     read = self._embedding_query if invocation.function == EMBED else self._ranking_query
-                    return [read(**Payload(invocation.body).json())]
+                    return [read(**msgspec.json.decode(invocation.body))]
                 payload = Payload(invocation.body, invocation.header("Content-Type"))
                 records = _jvm_records(payload, self._backend.task) if self._is_jvm else _records(payload)
                 queries = [_query(record, line, self._top_level) for line, record in records]
@@ -87,9 +88,9 @@ class Predictions:
 
     def _predict(self, requests: list[list[_Query]], time_limit: TimeLimit) -> Steps[None]:
         """Records with equal parameters share a call. If it fails, each runs alone, so only the bad one is refused."""
-        groups: dict[bytes, list[_Query]] = defaultdict(list)
+        groups: dict[tuple[bytes, bool], list[_Query]] = defaultdict(list)
         for query in (query for request in requests for query in request):
-            groups[msgspec.json.encode(query.parameters, order="sorted")].append(query)
+            groups[msgspec.json.encode(query.parameters, order="sorted"), query.is_built_in].append(query)
         with time_limit():
             for group in groups.values():
                 error = yield from self._run(group)
@@ -115,7 +116,8 @@ class Predictions:
         try:
             with panics_as_errors():
                 inputs = [item for query in queries for item in query.inputs]
-                results = iter((yield from self._backend.steps(inputs, queries[0].parameters)))
+                predict = self._backend.pipeline.results if queries[0].is_built_in else self._backend.steps
+                results = iter((yield from predict(inputs, queries[0].parameters)))
         except Exception as error:
             return error
         for query in queries:
@@ -128,8 +130,7 @@ class Predictions:
                 _raise_first_error(queries)
                 if invocation.function in (EMBED, RANK):
                     write = builtin_calls.embeddings if invocation.function == EMBED else builtin_calls.scores
-                    num_tokens = self._backend.pipeline.count_tokens(queries[0].inputs, queries[0].parameters)
-                    return Response(write(_reply(queries[0]), num_tokens))
+                    return Response(write(_reply(queries[0])))
                 if self._is_jvm:
                     return _render(list(map(_jvm_reply, queries)), queries, JSON)
                 return _render(list(map(_reply, queries)), queries, invocation.header("Accept"))
@@ -142,12 +143,14 @@ class Predictions:
         return jvm_refusal(error) if self._is_jvm else Response.for_exception(error)
 
     def _embedding_query(self, inputs: list[Any], parameters: dict[str, Any]) -> _Query:
-        return _Query(builtin_calls.texts_to_embed(self._backend.pipeline, inputs, parameters), parameters)
+        return _Query(
+            builtin_calls.texts_to_embed(self._backend.pipeline, inputs, parameters), parameters, is_built_in=True
+        )
 
     def _ranking_query(self, queries: list[str], texts: list[str], parameters: dict[str, Any]) -> _Query:
         texts = builtin_calls.shortened(self._backend.pipeline, texts, parameters.pop("max_tokens_per_doc", None))
         pairs = _pairs(queries[0], texts) if len(queries) == 1 else list(zip(queries, texts, strict=True))
-        return _Query(list(pairs), parameters)
+        return _Query(list(pairs), parameters, is_built_in=True)
 
     def _stream(self, query: _Query) -> Iterator[bytes]:
         from rollserve.handlers.huggingface import costs

@@ -201,19 +201,22 @@ class NativeEncoder:
 
     def _embed(self, texts: Sequence[Tokens], ids: NDArray[np.int32]) -> Floats:
         words, positions, token_types, pad_id = self._tables
-        rows = to_float32(words[ids])
-        if token_types is not None:
-            rows += token_types[np.fromiter(chain.from_iterable(text.type_ids for text in texts), np.intp)]
-        if positions is not None:
-            rows += positions[np.concatenate([_positions(text.ids, pad_id) for text in texts])]
+        rows, start = to_float32(words.take(ids, 0)), 0
+        for text in texts:
+            own = rows[start : (start := start + len(text.ids))]
+            if token_types is not None:
+                own += token_types[text.type_ids if any(text.type_ids) else 0]
+            if positions is not None:
+                own += positions[_positions(text.ids, pad_id)]
         return rows if self._shape.embedding_scale == 1 else rows * np.float32(self._shape.embedding_scale)
 
 
-def _positions(ids: list[int], pad_id: int | None) -> NDArray[np.intp]:
-    if pad_id is None:
-        return np.arange(len(ids))
-    is_counted = np.not_equal(ids, pad_id)
-    positions: NDArray[np.intp] = is_counted.cumsum() * is_counted + pad_id
+def _positions(ids: list[int], pad_id: int | None) -> slice | NDArray[np.intp]:
+    first = 0 if pad_id is None else pad_id + 1
+    if pad_id not in ids:
+        return slice(first, first + len(ids))
+    is_counted = np.not_equal(ids, first - 1)
+    positions: NDArray[np.intp] = is_counted.cumsum() * is_counted + first - 1
     return positions
 
 

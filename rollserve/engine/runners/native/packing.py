@@ -103,10 +103,9 @@ class Packer:
         return matrix
 
     def table(self, source: tensor.Tensor) -> Array:
-        """Keeps a table of embeddings row by row. It has 16 bits if the other weights have fewer."""
-        read, (num_rows, size), narrow_to = source.open(), source.shape, self._arithmetic.narrow_to
+        """Keeps a table of embeddings row by row. It is never narrowed, since a step reads little of it."""
+        read, (num_rows, size) = source.open(), source.shape
         dtype = tensor.as_floats(read(slice(0, 1))).dtype
-        dtype = np.dtype(np.float16) if narrow_to and narrow_to.bits < 16 and dtype == np.float32 else dtype
         table = self._strips.take(num_rows * size * dtype.itemsize).view(dtype).reshape(num_rows, size)
         slab_rows = max(1, _SLAB_WEIGHTS // size)
 

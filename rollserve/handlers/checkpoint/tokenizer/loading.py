@@ -30,7 +30,7 @@ _KNOWN = {
     *("special_tokens_map_file", "tokenizer_file", "full_tokenizer_file", "do_basic_tokenize", "never_split"),
     *("clean_up_tokenization_spaces", "spaces_between_special_tokens", "use_default_system_prompt", "sp_model_kwargs"),
     *("max_length", "stride", "truncation_strategy", "pad_to_multiple_of", "pad_token_type_id"),
-    *("response_template", "response_schema"),
+    *("response_template", "response_schema", "vocab_size"),
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from rollserve.engine.runners.native.encoder import Tokens
 from rollserve.engine.weights.tensor import Floats
@@ -11,6 +11,13 @@ from rollserve.handlers.huggingface.encoders.layers import SCORES, Layer, Poolin
 from rollserve.handlers.huggingface.encoders.networks import Network
 from rollserve.handlers.huggingface.encoders.tokens import Reading, Row, Tokenizer
 from rollserve.handlers.steps import Steps, Work
+
+
+class Result(NamedTuple):
+    """Of one row."""
+
+    values: Floats
+    num_tokens: int
 
 
 class Computer(Protocol):
@@ -22,10 +29,7 @@ class Computer(Protocol):
     max_length: int | None
     pooling: str | None  # as TEI names it
 
-    def compute(self, rows: list[Row], reading: Reading) -> Steps[list[Floats]]:
-        """Returns a vector for each row."""
-
-    def count_tokens(self, rows: list[Row], reading: Reading) -> int: ...
+    def compute(self, rows: list[Row], reading: Reading) -> Steps[list[Result]]: ...
 
     def decode(self, ids: list[int], reading: Reading) -> str: ...
 
@@ -38,7 +42,7 @@ class Chain:
     output: str  # the feature that is the result
     has_token_types: bool = True
 
-    def compute(self, rows: list[Row], reading: Reading) -> Steps[list[Floats]]:
+    def compute(self, rows: list[Row], reading: Reading) -> Steps[list[Result]]:
         texts, prompt_length = self.tokenizer.encode(rows, reading), self.tokenizer.prompt_length(reading)
         if self.output == SCORES and not all(text.ids for text in texts):
             raise InvalidRequestError("An input is empty, so this model has no token to score. Leave it out.")
@@ -50,7 +54,7 @@ class Chain:
         for features in outputs:
             for layer in self.layers:
                 features |= layer(features, prompt_length)
-        return [on_host(features[self.output]) for features in outputs]
+        return [Result(on_host(each[self.output]), len(text.ids)) for each, text in zip(outputs, texts, strict=True)]
 
 
 class Chains:
@@ -64,11 +68,8 @@ class Chains:
         modes = (mode for layer in first.layers if isinstance(layer, Pooling) for mode in layer.modes)
         self.pooling = next((mode.replace("lasttoken", "last_token") for mode in modes), None)
 
-    def compute(self, rows: list[Row], reading: Reading) -> Steps[list[Floats]]:
+    def compute(self, rows: list[Row], reading: Reading) -> Steps[list[Result]]:
         return self._chain(reading).compute(rows, reading)
-
-    def count_tokens(self, rows: list[Row], reading: Reading) -> int:
-        return sum(len(text.ids) for text in self._chain(reading).tokenizer.encode(rows, reading))
 
     def decode(self, ids: list[int], reading: Reading) -> str:
         return self._chain(reading).tokenizer.decode(ids)

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from rollserve.config.tasks import ENCODER_FIELDS
-from rollserve.engine.weights.tensor import Floats
 from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.backend import LoadContext
+from rollserve.handlers.huggingface.encoders.chains import Result
 from rollserve.handlers.huggingface.encoders.tokens import Reading, Row
 from rollserve.handlers.steps import Steps, at_once
 
@@ -55,10 +55,10 @@ class LibraryComputer:
             if type(self._model[-1]).__name__ == "Normalize":
                 del self._model[-1]
 
-    def compute(self, rows: list[Row], reading: Reading) -> Steps[list[Floats]]:
+    def compute(self, rows: list[Row], reading: Reading) -> Steps[list[Result]]:
         return at_once(self._compute)(rows, reading)
 
-    def _compute(self, rows: list[Row], reading: Reading) -> list[Floats]:
+    def _compute(self, rows: list[Row], reading: Reading) -> list[Result]:
         import torch
 
         run = self._model.predict if self._ranks else self._model.encode
@@ -66,11 +66,9 @@ class LibraryComputer:
         results: torch.Tensor = run(
             self._inputs(rows), convert_to_tensor=True, show_progress_bar=False, **_arguments(reading), **options
         )
-        return list(results.reshape(len(rows), -1).float().cpu().numpy())
-
-    def count_tokens(self, rows: list[Row], reading: Reading) -> int:
-        features = self._model.preprocess(self._inputs(rows), **_arguments(reading))
-        return int(features["attention_mask"].sum()) if "attention_mask" in features else 0
+        mask = self._model.preprocess(self._inputs(rows), **_arguments(reading)).get("attention_mask")
+        counts = [0] * len(rows) if mask is None else mask.reshape(len(rows), -1).sum(1).tolist()
+        return list(map(Result, results.reshape(len(rows), -1).float().cpu().numpy(), counts))
 
     def decode(self, ids: list[int], reading: Reading) -> str:
         raise InvalidRequestError("This model does not take token ids. Send text.")

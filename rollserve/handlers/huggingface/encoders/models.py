@@ -12,7 +12,7 @@ from rollserve.engine import vectors
 from rollserve.engine.weights.tensor import Floats
 from rollserve.errors import InvalidRequestError
 from rollserve.handlers.huggingface import costs
-from rollserve.handlers.huggingface.encoders.chains import Computer
+from rollserve.handlers.huggingface.encoders.chains import Computer, Result
 from rollserve.handlers.huggingface.encoders.tokens import Reading, Row
 from rollserve.handlers.huggingface.parameters import check_parameters
 from rollserve.handlers.steps import Steps, run
@@ -68,20 +68,20 @@ class Encoder(TextModel):
 
     def steps(self, inputs: Any, parameters: Any) -> Steps[list[Any]]:
         """Returns one result for each input, or for the only one."""
+        results = yield from self.results(inputs if isinstance(inputs, list) else [inputs], parameters)
+        return [self._written(result.values) for result in results]
+
+    def results(self, inputs: list[Any], parameters: Any) -> Steps[list[Result]]:
         options = self._options(parameters)
-        rows, reading = list(map(self._row, inputs if isinstance(inputs, list) else [inputs])), self._reading(options)
-        results: dict[int, Floats] = {}
+        rows, reading = list(map(self._row, inputs)), self._reading(options)
+        results: dict[int, Result] = {}
         for batch in _batches(rows, reading):
             self._before_batch()
-            outputs = yield from self.computer.compute([rows[index] for index in batch], reading)
-            costs.check_reply_numbers(len(rows) * len(outputs[0]))
-            results.update(zip(batch, outputs, strict=True))
-        return self._finish(np.array([results[index] for index in range(len(rows))]), options) if rows else []
-
-    def count_tokens(self, texts: list[Any], parameters: dict[str, Any]) -> int:
-        rows, reading = list(map(self._row, texts)), self._reading(self._options(parameters))
-        batches = ([rows[index] for index in batch] for batch in _batches(rows, reading))
-        return sum(self.computer.count_tokens(batch, reading) for batch in batches)
+            computed = yield from self.computer.compute([rows[index] for index in batch], reading)
+            costs.check_reply_numbers(len(rows) * len(computed[0].values))
+            for index, (values, num_tokens) in zip(batch, computed, strict=True):
+                results[index] = Result(self._finish(values, options), num_tokens)
+        return [results[index] for index in range(len(rows))]
 
     def facts(self) -> dict[str, Any]:
         dtype = str(getattr(self.model, "dtype", "float32")).removeprefix("torch.")
@@ -99,13 +99,20 @@ class Encoder(TextModel):
             raise InvalidRequestError("inputs must be a string or a list of strings.")
         return (item,)
 
-    def _finish(self, outputs: Floats, options: dict[str, Any]) -> list[Any]:
+    def _finish(self, outputs: Floats, options: dict[str, Any]) -> Floats:
         raise NotImplementedError
 
+    def _written(self, values: Floats) -> Any:
+        return values.tolist()
+
     def _options(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        if parameters == {}:
+            return {}
         return {name: value for name, value in check_parameters(parameters, self).items() if value is not None}
 
     def _reading(self, options: dict[str, Any]) -> Reading:
+        if not options:
+            return self.default
         name, default = options.get("prompt_name"), self.default
         if name is not None and name not in self.prompts:
             raise InvalidRequestError(f"prompt_name must be one of this model's: {', '.join(self.prompts) or 'none'}.")
@@ -136,11 +143,11 @@ class Embedder(Encoder):
     def decode(self, ids: list[int], parameters: dict[str, Any]) -> str:
         return self.computer.decode(ids, self._reading(self._options(parameters)))
 
-    def _finish(self, outputs: Floats, options: dict[str, Any]) -> list[Any]:
-        if (size := options.get("dimensions", 0)) > outputs.shape[1]:
-            raise InvalidRequestError(f"dimensions is {size}, and this model's vectors have {outputs.shape[1]}.")
-        kept = outputs[:, : size or self.dimensions]
-        return list((vectors.normalize(kept) if options.get("normalize", self.normalize) else kept).tolist())
+    def _finish(self, outputs: Floats, options: dict[str, Any]) -> Floats:
+        if (size := options.get("dimensions", 0)) > len(outputs):
+            raise InvalidRequestError(f"dimensions is {size}, and this model's vectors have {len(outputs)}.")
+        kept = outputs[: size or self.dimensions]
+        return vectors.normalize(kept) if options.get("normalize", self.normalize) else kept
 
 
 @dataclass
@@ -164,9 +171,9 @@ class Reranker(Encoder):
             )
         return tuple(item)
 
-    def _finish(self, outputs: Floats, options: dict[str, Any]) -> list[Any]:
+    def _finish(self, outputs: Floats, options: dict[str, Any]) -> Floats:
         is_raw = options.get("raw_scores") or not options.get("sigmoid", self.sigmoid)
-        return list((outputs if is_raw else self.activation(outputs)).tolist())
+        return outputs if is_raw else self.activation(outputs)
 
 
 @dataclass
@@ -176,14 +183,13 @@ class Classifier(Encoder):
     labels: Mapping[str, str]  # config.json's id2label
     is_multi_label: bool
 
-    def _finish(self, outputs: Floats, options: dict[str, Any]) -> list[Any]:
-        scores = (vectors.sigmoid if self.is_multi_label or outputs.shape[1] == 1 else vectors.softmax)(outputs)
+    def _finish(self, outputs: Floats, options: dict[str, Any]) -> Floats:
+        return (vectors.sigmoid if self.is_multi_label or len(outputs) == 1 else vectors.softmax)(outputs)
+
+    def _written(self, values: Floats) -> Any:
         return [
-            [
-                {"className": self.labels.get(str(label), f"LABEL_{label}"), "probability": float(row[label])}
-                for label in np.argsort(-row, kind="stable")[:_CLASSES_IN_A_REPLY]
-            ]
-            for row in scores
+            {"className": self.labels.get(str(label), f"LABEL_{label}"), "probability": float(values[label])}
+            for label in np.argsort(-values, kind="stable")[:_CLASSES_IN_A_REPLY]
         ]
 
 

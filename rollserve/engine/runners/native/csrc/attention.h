@@ -22,9 +22,9 @@ typedef struct {
 } Softmax;
 
 /* If it `fetches`, it asks for the next span's keys while it reads these. mix_columns() does so for the values. */
-INLINE void score_tile(int rows, Operand operand, const Span *span, bool fetches, const float *queries,
-                       StripRow *scores) {
-    const int vectors = TILE_VECTORS(rows), num_blocks = CEIL_DIV(vectors * LANES, BLOCK), head_dim = span->head_dim;
+INLINE void score_columns(int rows, int vectors, Operand operand, const Span *span, bool fetches, const float *queries,
+                          StripRow *scores) {
+    const int num_blocks = CEIL_DIV(vectors * LANES, BLOCK), head_dim = span->head_dim;
     const size_t bytes = lane_bytes(operand), end = span->values_offset;
     for (int token = 0; token < span->end; token += vectors * LANES) {
         const char *blocks[SPAN_BLOCKS];
@@ -48,6 +48,17 @@ INLINE void score_tile(int rows, Operand operand, const Span *span, bool fetches
     }
 }
 
+/* Whether no row sees the span's second half, as with a short text or at the end of any. */
+INLINE bool is_half_empty(const Span *span) { return span->end <= SPAN / 2; }
+
+INLINE void score_tile(int rows, Operand operand, const Span *span, bool fetches, const float *queries,
+                       StripRow *scores) {
+    const int vectors = TILE_VECTORS(rows);
+    const bool is_too_wide = vectors * LANES == SPAN && is_half_empty(span);
+    if (is_too_wide) score_columns(rows, vectors / 2, operand, span, false, queries, scores);
+    else score_columns(rows, vectors, operand, span, fetches, queries, scores);
+}
+
 /* The scales of an INTEGER cache's keys or values, from this token of the span on. */
 INLINE vf load_scales(const Span *span, int token, bool of_values) {
     const float *scales = (const float *)(span->blocks[token / BLOCK] + 2 * span->values_offset);
@@ -55,13 +66,13 @@ INLINE vf load_scales(const Span *span, int token, bool of_values) {
 }
 
 /* Turns one row's scores into weights, and rescales what it has summed so far if its maximum grows. */
-INLINE void weigh(Operand operand, const Span *span, Softmax *softmax, float *scores, float *sums) {
+INLINE void weigh(int width, Operand operand, const Span *span, Softmax *softmax, float *scores, float *sums) {
     const int first = softmax->begin - span->start, end = softmax->end - span->start;
-    const bool sees_all = first <= 0 && end >= SPAN;
+    const bool sees_all = first <= 0 && end >= width;
     vi tokens;
     for (int lane = 0; lane < LANES; lane++) tokens[lane] = lane;
     vf values[SPAN / LANES], highest = splat(-INFINITY);
-    UNROLL for (int v = 0; v < SPAN / LANES; v++) {
+    UNROLL for (int v = 0; v < width / LANES; v++) {
         values[v] = load(scores + v * LANES);
         if (operand == INTEGER) values[v] *= load_scales(span, v * LANES, false);
         if (span->cap) values[v] = soft_cap(values[v], span->cap);
@@ -79,12 +90,12 @@ INLINE void weigh(Operand operand, const Span *span, Softmax *softmax, float *sc
     }
     const int degree = operand == PAIRS ? BFLOAT16_DEGREE : FLOAT32_DEGREE;
     vf total = softmax->total;
-    UNROLL for (int v = 0; v < SPAN / LANES; v++) {
+    UNROLL for (int v = 0; v < width / LANES; v++) {
         total += values[v] = exp_nonpositive(values[v] - softmax->max, degree);
         if (operand == INTEGER) values[v] *= load_scales(span, v * LANES, true);
     }
     softmax->total = total;
-    UNROLL for (int v = 0; v < SPAN / LANES; v++) {
+    UNROLL for (int v = 0; v < width / LANES; v++) {
         if (operand != PAIRS) store(scores + v * LANES, values[v]);
         else if (v % 2) store(scores + v / 2 * LANES, to_pairs(values[v - 1], values[v]));
     }
@@ -147,8 +158,11 @@ INLINE void attend_to_span(Operand operand, const Span *span, QueryRows *q, int 
         float *sums = q->sums + row * head_dim;
         WITH_CONSTANT_ROWS(score_tile, rows, operand, span, are_few && t == 0, q->queries + row * head_dim, scores)
         for (int r = 0; r < rows; r++) {
-            if (!are_few) prefetch_share(span, row - first + r, count);
-            weigh(operand, span, &q->softmax[row + r], scores[r], sums + r * head_dim);
+            if (!are_few && span->next_blocks[0] != span->blocks[SPAN_BLOCKS - 1])
+                prefetch_share(span, row - first + r, count);
+            Softmax *softmax = &q->softmax[row + r];
+            if (is_half_empty(span)) weigh(SPAN / 2, operand, span, softmax, scores[r], sums + r * head_dim);
+            else weigh(SPAN, operand, span, softmax, scores[r], sums + r * head_dim);
         }
         WITH_CONSTANT_ROWS(mix_tile, rows, operand, span, are_few && t == num_tiles - 1, scores, sums)
     }

@@ -1,6 +1,6 @@
 /* Writes keys and values into the KV cache. kernels.h describes the layouts. */
 
-/* Converts one vector to the cache's type, in order, and returns its scale. */
+/* Converts one vector to a narrow type, in order, and returns its scale. */
 INLINE float narrow(Type type, const float *vector, int size, char *out) {
     vf largest = splat(0x1p-60f), overflow = splat(0);
     for (int i = 0; type == INTEGER && i < size; i += LANES) {
@@ -12,7 +12,6 @@ INLINE float narrow(Type type, const float *vector, int size, char *out) {
         typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
         const vf v = load(vector + i);
         const Halves halves = __builtin_convertvector(round_to_bfloat16(v) >> 16, Halves);
-        if (type == FLOAT32) store(out + 4 * i, v);
         if (type == FLOAT16) store_float16(out + 2 * i, v);
         if (type == BFLOAT16) memcpy(out + 2 * i, &halves, sizeof halves);
         if (type == INTEGER) store_bytes((int8_t *)out + i, (vi)(v * (1 / scale) + ROUNDER));
@@ -25,7 +24,14 @@ INLINE void write_entry(Operand type, const CacheEntry *entry) {
     const int dim = entry->head_dim, slot = entry->slot;
     const size_t size = type_bytes(type), lane = lane_bytes(type);
     char *keys = entry->block, *values = keys + BLOCK * dim * size;
-    _Alignas(LINE) char key[MAX_HEAD_DIM * sizeof(float)], value[MAX_HEAD_DIM * sizeof(float)];
+    if (type == FLOAT32) {
+        for (int i = 0; i < dim; i += BLOCK) { /* A head's size is a multiple of this. */
+            UNROLL for (int j = i; j < i + BLOCK; j++) memcpy(keys + (j * BLOCK + slot) * lane, entry->key + j, lane);
+            memcpy(values + (slot * dim + i) * size, entry->value + i, BLOCK * size);
+        }
+        return;
+    }
+    _Alignas(LINE) char key[MAX_HEAD_DIM * sizeof(uint16_t)], value[MAX_HEAD_DIM * sizeof(uint16_t)];
     const float key_scale = narrow(type, entry->key, dim, key), value_scale = narrow(type, entry->value, dim, value);
     for (int i = 0; i < dim / lane_depth(type); i++) memcpy(keys + (i * BLOCK + slot) * lane, key + i * lane, lane);
     if (type == BFLOAT16) {

@@ -54,6 +54,13 @@ INLINE void prefetch_codes(int bits, const Matrix *matrix, Part part, int input,
     prefetch_ahead(at, 4 * bits * columns, weights_at(matrix, part.strip + 1, 0), part.next);
 }
 
+/* The same for many rows, which leave memory enough time to bring the whole of the next strip. */
+INLINE void prefetch_next_strip(int bits, const Matrix *matrix, Part part, int input, int column, int columns) {
+    const char *at = weights_at(matrix, part.strip, input) + 4 * bits * column;
+    const char *ahead = part.next + (at - weights_at(matrix, part.strip, 0));
+    UNROLL for (int i = 0; i < 4 * bits * columns; i += LINE) prefetch_to_l2(ahead, i);
+}
+
 /* How a matrix with scales is turned into floats: by its bits, if its levels are integers, or else by one of these. */
 typedef int Coding;
 enum { FLOAT_LEVELS = 1, FLOAT8_LEVELS = 2 };

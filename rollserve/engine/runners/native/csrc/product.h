@@ -1,15 +1,13 @@
 /* Rows of activations times one strip of a packed matrix. */
 
-/* x times the normal distribution's share below x. The tail is formula 26.2.17 of Abramowitz and Stegun, whose error
- * is below 7.5e-8. */
+/* x times the normal distribution's share below x, to within 1e-7 or one unit in the last place. The polynomial is
+ * fitted to the binary logarithm of the share beyond |x|, which is negligible from 6 on. */
 INLINE vf gelu(vf x) {
-    static const float factors[] = {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
-    const float density_at_0 = (float)(M_2_SQRTPI * M_SQRT1_2 / 2);
-    const vf t = 1.f / multiply_add(absolute(x), splat(0.2316419f), splat(1));
-    vf sum = splat(factors[0] * density_at_0);
-    UNROLL for (int i = 1; i < 5; i++) sum = multiply_add(sum, t, splat(factors[i] * density_at_0));
-    const vf tail = sum * t * exp_nonpositive(x * x * -0.5f, FLOAT32_DEGREE);
-    return multiply_add(-absolute(x), tail, maximum(x, splat(0)));
+    static const float factors[] = {2.9040699e-5f, -7.3230709e-4f, 7.9537313e-3f, -5.3205024e-2f,
+                                    -0.45893490f,  -1.1511450f,    -0.99999911f};
+    const vf distance = blend(absolute(x) > 6.f, splat(6), absolute(x));
+    const vf tail = power_of_two(polynomial(distance, factors, 6), 1, FLOAT32_DEGREE);
+    return multiply_add(-distance, tail, maximum(x, splat(0)));
 }
 
 INLINE vf activate(Activation activation, vf x) {
@@ -40,10 +38,12 @@ INLINE void finish_row(const Product *product, int strip, float *sums, float *ou
     }
     if (epilogue == ACTIVATE)
         UNROLL for (int i = 0; i < STRIP; i += LANES) store(sums + i, activate(activation, load(sums + i)));
-    int i = 0;
-    for (; i + LANES <= count; i += LANES)
+    if (count < STRIP) {
+        for (int i = 0; i < count; i++) target[i] = epilogue == ADD ? target[i] + sums[i] : sums[i];
+        return;
+    }
+    UNROLL for (int i = 0; i < STRIP; i += LANES)
         store(target + i, epilogue == ADD ? load(target + i) + load(sums + i) : load(sums + i));
-    for (; i < count; i++) target[i] = epilogue == ADD ? target[i] + sums[i] : sums[i];
 }
 
 INLINE void begin_sums(const Matrix *matrix, Part part, StripRow *sums) {

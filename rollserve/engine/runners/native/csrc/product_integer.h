@@ -3,8 +3,9 @@
 
 enum {
     HELD_VECTORS = REGISTERS / 16,                /* how many vectors of outputs have their levels in registers */
-    STEP_ROWS = BYTE_SUMS == OCTETS ? 2 : 4,      /* rows that are interleaved, to hide the dot products' latency */
+    STEP_ROWS = BYTE_SUMS == OCTETS ? 2 : 6,      /* rows that are interleaved, to hide the dot products' latency */
     INTEGER_TILE_ROWS = 72,                       /* A tile's sums then fit the L1 cache. */
+    FEW_ROWS = 8,                                 /* Up to these, reading the weights takes longer than multiplying. */
 };
 
 typedef struct {
@@ -41,6 +42,8 @@ INLINE void add_rows(int first_quad, int num_quads, const HeldGroup *held, const
     int r = 0;
     for (; r + STEP_ROWS <= num_rows; r += STEP_ROWS)
         add_products(STEP_ROWS, first_quad, num_quads, held, inputs + r, out + r);
+    for (; STEP_ROWS > 2 && r + 2 <= num_rows; r += 2)
+        add_products(2, first_quad, num_quads, held, inputs + r, out + r);
     for (; r < num_rows; r++) add_products(1, first_quad, num_quads, held, inputs + r, out + r);
 }
 
@@ -59,7 +62,8 @@ INLINE void integer_tile(int bits, const Product *product, Part part, StripRow *
             const char *slices = weights_at(&matrix, part.strip, k) + 4 * column;
             FOR_TILE(v, HELD_VECTORS, q, QUADS)
                 held.quads[v][q] = load_levels(bits, &matrix, slices + 4 * v * LANES, q);
-            prefetch_codes(bits, &matrix, part, k, column, HELD_VECTORS * LANES);
+            if (part.num_rows <= FEW_ROWS) prefetch_codes(bits, &matrix, part, k, column, HELD_VECTORS * LANES);
+            else prefetch_next_strip(bits, &matrix, part, k, column, HELD_VECTORS * LANES);
             if (has_halves) {
                 held.has_offsets = matrix.offset.values;
                 add_rows(0, QUADS / 2, &held, inputs, part.num_rows, out);

@@ -81,21 +81,30 @@ INLINE vu round_to_bfloat16(vf v) { return ((vu)v + 0x7fff + ((vu)v >> 16 & 1)) 
 /* Adding this rounds a small float to an integer and leaves that integer in the low bits of the sum. */
 #define ROUNDER 0x1.8p23f
 
-/* The degree of the polynomial that makes e^x accurate to about one unit in the last place of each type. */
-enum { FLOAT32_DEGREE = 7, BFLOAT16_DEGREE = 3 };
+/* `factors` begin with that of the highest power. */
+INLINE vf polynomial(vf x, const float *factors, int degree) {
+    vf sum = splat(factors[0]);
+    UNROLL for (int i = 1; i <= degree; i++) sum = multiply_add(sum, x, splat(factors[i]));
+    return sum;
+}
+
+/* The degree of the polynomial that makes a power accurate to about one unit in the last place of each type. */
+enum { FLOAT32_DEGREE = 5, BFLOAT16_DEGREE = 3 };
+
+/* 2^(x * factor), for a result that is a normal float. The polynomials are fitted to 2^r from -1/2 to 1/2. */
+INLINE vf power_of_two(vf x, float factor, int degree) {
+    static const float precise[] = {1.3264716e-3f, 9.6715129e-3f, 5.5507336e-2f, 0.24022242f, 0.69314698f, 1};
+    static const float rough[] = {5.5008931e-2f, 0.24221096f, 0.69328293f, 1};
+    const float rounder = ROUNDER + 127; /* The low bits of the sum are then the result's biased exponent. */
+    const vf rounded = multiply_add(x, splat(factor), splat(rounder));
+    const vf r = multiply_add(x, splat(factor), rounder - rounded);
+    return polynomial(r, degree == FLOAT32_DEGREE ? precise : rough, degree) * (vf)((vu)rounded << 23);
+}
 
 /* e^x for x <= 0. Results below e^-60 become 0: they change no sum that they are part of, and would lead to subnormal
  * products, which are slow. */
 INLINE vf exp_nonpositive(vf x, int degree) {
-    static const float taylor[] = {1, 1, 1.f / 2, 1.f / 6, 1.f / 24, 1.f / 120, 1.f / 720, 1.f / 5040};
-    vf rounded = multiply_add(x, splat((float)M_LOG2E), splat(ROUNDER));
-    vf n = rounded - ROUNDER; /* r is x - n ln 2, and float32 needs ln 2 in two parts. */
-    vf r = degree < FLOAT32_DEGREE ? multiply_add(n, splat(-(float)M_LN2), x)
-                                   : multiply_add(n, splat(0x1.bd0106p-13f), multiply_add(n, splat(-0x1.63p-1f), x));
-    vf sum = splat(taylor[degree]);
-    UNROLL for (int i = 1; i <= degree; i++) sum = multiply_add(sum, r, splat(taylor[degree - i]));
-    vf two_to_n = (vf)(((vu)rounded + 127) << 23);
-    return (vf)((vi)(sum * two_to_n) & ~(x < -60.f));
+    return (vf)((vi)power_of_two(x, (float)M_LOG2E, degree) & ~(x < -60.f));
 }
 
 INLINE vf sigmoid(vf x) {
