@@ -27,7 +27,7 @@ from rollserve.engine.weights.files import Weights
 from rollserve.engine.weights.tensor import Array, Floats, to_float32
 from rollserve.errors import InvalidRequestError
 
-_STEP_TOKENS_PER_THREAD = 144  # the rows of one product task
+_STEP_TOKENS_PER_THREAD = 96  # More are no faster, and a new request waits for the step's end.
 _MAX_STEP_TOKENS = 1024
 _NONE = np.empty(0, np.int32)
 
