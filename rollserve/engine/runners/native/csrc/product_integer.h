@@ -78,7 +78,63 @@ INLINE void integer_tile(int bits, const Product *product, Part part, StripRow *
     }
 }
 
+/* Codes of 8 bits need no unpacking, so they can be read again for each few rows. If a strip is four vectors wide, a
+ * tile of that whole width then takes fewer loads than integer_tile() does. The sums have the same bits. */
+INLINE bool suits_wide_tiles(const Matrix *matrix, int num_rows) {
+    const bool is_plain = matrix->bits == 8 && !matrix->offset.values && !has_half_scales(matrix);
+    return STRIP == 4 * LANES && BYTE_SUMS == BIASED && is_plain && num_rows > FEW_ROWS;
+}
+
+INLINE void wide_group(int rows, const char *slices, const float *scales, const QuantizedGroup *inputs, StripRow *out) {
+    enum { VECTORS = STRIP / LANES };
+    vi sums[MAX_TILE_ROWS][VECTORS];
+    FOR_TILE(r, rows, v, VECTORS) sums[r][v] = splat_int(inputs[r].corrections[2]);
+    UNROLL for (int q = 0; q < QUADS; q++) {
+        vu levels[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) levels[v] = (vu)load(slices + q * CODE_SLICE + 4 * v * LANES);
+        FOR_TILE(r, rows, v, VECTORS) sums[r][v] = dot_quad(sums[r][v], levels[v], inputs + r, q);
+        FINISH_STEP(slices);
+        FINISH_STEP(inputs);
+    }
+    FOR_TILE(r, rows, v, VECTORS) {
+        const vf scale = load(scales + v * LANES) * inputs[r].scale;
+        store(&out[r][v * LANES], multiply_add(to_floats(sums[r][v]), scale, load(&out[r][v * LANES])));
+    }
+}
+
+/* Takes the inputs in passes whose codes fit the L1 cache. Each tile fetches the next one's activations, and its share
+ * of the next pass's codes. */
+static void multiply_wide(const Product *product, Part part, StripRow *out) {
+    enum { PASS_GROUPS = 12, GROUP_BYTES = GROUP * STRIP };
+    const Matrix *matrix = product->matrix;
+    const int num_tiles = CEIL_DIV(part.num_rows, MAX_TILE_ROWS), num_groups = matrix->num_inputs / GROUP;
+    const int far_bytes = CEIL_DIV(GROUP_BYTES / LINE, num_tiles) * LINE;
+    _Alignas(LINE) StripRow scales[PASS_GROUPS];
+    for (int first = 0; first < num_groups; first += PASS_GROUPS) {
+        const int count = MIN(PASS_GROUPS, num_groups - first);
+        for (int g = 0; g < count; g++) load_factor(matrix, &matrix->scale, part.strip, (first + g) * GROUP, scales[g]);
+        const char *slices = weights_at(matrix, part.strip, first * GROUP);
+        const char *next = first + count < num_groups ? slices + count * GROUP_BYTES : part.next;
+        for (int t = 0; t < num_tiles; t++) {
+            const int row = tile_start(t, num_tiles, part.num_rows);
+            const int rows = tile_start(t + 1, num_tiles, part.num_rows) - row;
+            const QuantizedGroup *inputs = product->quantized + first * product->num_rows + part.first_row + row;
+            for (int g = 0; g < count; g++) {
+                const QuantizedGroup *group = inputs + g * product->num_rows;
+                for (int i = 0; i < far_bytes; i += LINE) prefetch_to_l2(next, (t * count + g) * far_bytes + i);
+                UNROLL for (size_t i = 0; i < MAX_TILE_ROWS * sizeof *group; i += LINE)
+                    prefetch_to_l1(group, MAX_TILE_ROWS * sizeof *group + i);
+                WITH_CONSTANT_ROWS(wide_group, rows, slices + g * GROUP_BYTES, scales[g], group, out + row)
+            }
+        }
+    }
+}
+
 static void multiply_integers(const Product *product, Part part, StripRow *out) {
+    if (suits_wide_tiles(product->matrix, part.num_rows)) {
+        multiply_wide(product, part, out);
+        return;
+    }
     const int num_steps = CEIL_DIV(part.num_rows, STEP_ROWS), num_tiles = CEIL_DIV(part.num_rows, INTEGER_TILE_ROWS);
     for (int t = 0; t < num_tiles; t++) {
         const int row = tile_start(t, num_tiles, num_steps) * STEP_ROWS;
