@@ -170,14 +170,15 @@ class NativeEncoder:
         words, _, token_types, _ = self._tables
         if not text.ids:
             raise InvalidRequestError("An input is empty, so this model has no token to score. Leave it out.")
-        if len(text.ids) > (self.max_length or len(text.ids)):
+        if self.max_length is not None and len(text.ids) > self.max_length:
             raise InvalidRequestError(
                 f"An input has {len(text.ids)} tokens, and this model takes at most {self.max_length}. Shorten it."
             )
         for kind, ids, table in (("id", text.ids, words), ("type", text.type_ids, token_types)):
             if table is not None and not 0 <= min(ids) <= max(ids) < len(table):
+                unknown = min(ids) if min(ids) < 0 else max(ids)
                 raise InvalidRequestError(
-                    f"An input has the token {kind} {max(ids)}, and this model has embeddings for only {len(table)}. "
+                    f"An input has the token {kind} {unknown}, and this model has embeddings for only {len(table)}. "
                     "Check that its tokenizer belongs to it."
                 )
 

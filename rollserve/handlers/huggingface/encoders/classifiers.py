@@ -134,17 +134,18 @@ class TokenClassificationPipeline(_Pipeline):
     task = TAGGING
 
     def steps(self, inputs: Any, parameters: Any) -> Steps[Any]:
-        items, options = self._checked(inputs, parameters)
-        if options.get("is_split_into_words") and isinstance(inputs, list) and not isinstance(inputs[0], list):
-            items = [items]
-        results = yield from self._predict(items, options)
+        results = yield from self._predict(*self._checked(inputs, parameters))
         return results if isinstance(inputs, list) else results[0]
+
+    def _predict(self, items: list[Any], options: Options) -> Steps[list[Any]]:
+        are_words = options.get("is_split_into_words") and not isinstance(items[0], list)
+        return super()._predict([items] if are_words else items, options)
 
     def _prepare(self, item: Any, options: Options, index: int) -> Prepared:
         is_split, stride = options.get("is_split_into_words", False), options.get("stride")
         strategy, delimiter = options.get("aggregation_strategy", "").lower(), options.get("delimiter", " ")
         words = item if isinstance(item, list) else None
-        if is_split != (words is not None) or not all(isinstance(each, str) for each in words or [item]):
+        if is_split != (words is not None) or not all(isinstance(each, str) for each in (item if is_split else [item])):
             raise InvalidRequestError("An input must be a string, or a list of words with is_split_into_words.")
         if stride is not None and strategy == "none":
             raise InvalidRequestError("stride needs the entities to be grouped. Choose an aggregation_strategy.")
