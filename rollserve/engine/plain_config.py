@@ -127,6 +127,8 @@ def _check_consistent(c: PlainConfig) -> None:
         "RoPE has no factor": needs_factor and not scaling["factor"] >= 1,
         "this family reads RoPE in its own way": rope_type != "default"
         and (c.model_type == "modernbert" or (c.model_type == "phi3") != (rope_type == "longrope")),
+        "RoPE's type is not given as rope_type": c.model_type == "gemma3_text"
+        and scaling.get("rope_type", "default") != rope_type,
         "it is an encoder-decoder": c.is_encoder_decoder,
     }
     if problem := next(filter(problems.get, problems), None):

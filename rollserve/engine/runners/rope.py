@@ -60,7 +60,7 @@ def frequencies(config: Config, head_dim: int, layer_type: str = FULL) -> tuple[
 def _llama3(periods: Floats, given: Parameters) -> tuple[Floats, float]:
     """Slow pairs are stretched, fast ones are kept, and those between get a mix."""
     own, low, high = 1 / periods, given["low_freq_factor"], given["high_freq_factor"]
-    turns = given["trained_length"] / (2 * math.pi / own)
+    turns = 1 / (1 / own * (2 * math.pi)) * given["trained_length"]  # torch divides a number by a tensor in this way.
     kept = np.clip((turns - low) / (high - low), 0, 1) if high != low else (turns > high).astype(np.float32)
     return (1 - kept) * own / given["factor"] + kept * own, 1.0
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from tokenizers import AddedToken, Tokenizer, models
+from tokenizers import AddedToken, Tokenizer, models, processors
 
 from rollserve.errors import NeedsTransformersError
 from rollserve.handlers.checkpoint.tokenizer.classes import AS_SAVED, CLASSES, PADS_LEFT, TokenizerClass, class_name
@@ -85,6 +85,8 @@ def _load(folder: Path, config: Any) -> PlainTokenizer:
         backend.add_tokens([AddedToken(token, special=True) for token in tokenizer.all_special_tokens])
     if kind and kind.processor:
         backend.post_processor = kind.processor(tokenizer, settings)
+    elif backend.post_processor is None:  # Without one, the second text of a pair would have the first one's type.
+        backend.post_processor = processors.TemplateProcessing("$A", "$A $B:1")
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise ValueError("the vocabulary is empty")
     return tokenizer

@@ -35,7 +35,10 @@ class PlainTokenizer:
     ) -> dict[str, Any]:
         """Takes a text or a list of them. It always gives the type ids, and never warns."""
         is_batch = isinstance(text, list)
-        texts = (text if text_pair is None else list(zip(text, text_pair, strict=True))) if is_batch else [text]
+        if is_batch:
+            texts = text if text_pair is None else list(zip(text, text_pair, strict=True))
+        else:
+            texts = [(text, text_pair) if text_pair else text]
         known = {name: value for name, value in options.items() if name not in ("verbose", "return_token_type_ids")}
         encodings = self.encodings(texts, with_offsets=return_offsets_mapping, **known)
         fields = {"input_ids": "ids", "token_type_ids": "type_ids"}
