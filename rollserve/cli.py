@@ -6,8 +6,6 @@ import sys
 from collections.abc import Sequence
 
 from rollserve import __version__
-from rollserve.check import render
-from rollserve.check.deployment import check_deployment
 from rollserve.config.deployment import Flags
 from rollserve.config.entries import Entry
 from rollserve.frontend.server import run_server
@@ -25,6 +23,9 @@ def main(arguments: Sequence[str] | None = None, defaults: Sequence[Entry] = ())
 
 
 def _check(flags: Flags, host: Host, options: argparse.Namespace) -> int:
+    from rollserve.check import render  # `serve` starts sooner without these.
+    from rollserve.check.deployment import check_deployment
+
     report = check_deployment(flags, os.environ, host, may_install=options.install)
     text = render.as_json(report) if options.json else render.as_text(report)
     encoding = sys.stdout.encoding or "utf-8"

@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-import javaproperties
-
 from rollserve.charsets import to_text
 from rollserve.config.entries import Entry, clean
 from rollserve.errors import StartupError
@@ -17,6 +15,8 @@ _LINE_START = re.compile(r"^[^=:\n]*[=:]?", re.MULTILINE)
 
 def read_properties(path: Path) -> list[Entry]:
     """The file's entries, last line first, since the last duplicate wins."""
+    import javaproperties  # It brings XML and HTTP modules, which a model without such a file need not wait for.
+
     # Text copied from a web page may have special spaces around a key. Concatenated files may have a BOM before one.
     text = _LINE_START.sub(lambda start: _WIDE_SPACES.sub(" ", start[0]), _LINE_BREAK.sub("\n", _read_text(path)))
     entries, line = [], 1

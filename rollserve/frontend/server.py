@@ -1,4 +1,4 @@
-"""Opens the port, loads the models, serves, and drains on a signal."""
+"""Loads the models, opens the port, serves, and drains on a signal."""
 
 import asyncio
 import contextlib
@@ -6,22 +6,25 @@ import dataclasses
 import gc
 import logging
 import os
+import resource
 import shlex
 import signal
 import sys
 import time
+from typing import TYPE_CHECKING
 
 import uvloop
 
 from rollserve import __version__, logs, reaper
 from rollserve.config.deployment import Deployment, Flags, load_deployment
 from rollserve.config.kinds import Address
+from rollserve.config.server import ServerSettings
 from rollserve.errors import StartupError
 from rollserve.frontend.fleet.registry import Model, Registry, log_settings
-from rollserve.frontend.http.admission import AdmissionControl
-from rollserve.frontend.http.listener import listening
-from rollserve.frontend.http.routes import Routes
 from rollserve.host import Host
+
+if TYPE_CHECKING:
+    from rollserve.frontend.http.admission import AdmissionControl
 
 logger = logging.getLogger(__name__)
 
@@ -51,23 +54,47 @@ async def _serve(deployment: Deployment, host: Host) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
+    _allow_many_files()
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     registry = Registry(deployment, host)
-    routes = Routes(registry, deployment.server)
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(reaper.guarded())
-        address = await stack.enter_async_context(listening(routes.application(), deployment.server))
+        port = await stack.enter_async_context(contextlib.AsyncExitStack())  # It closes after the workers have gone.
         stack.push_async_callback(registry.close)
         models = [registry.add(spec, is_from_startup=True) for spec in deployment.specs]
+        address, admission = await _listen(registry, deployment.server, port)
         gc.freeze()  # Imported objects never die, so collections can skip them.
         gc.set_threshold(_YOUNG_OBJECTS)
-        sys.setswitchinterval(_SWITCH_INTERVAL_S)
         announcing = asyncio.create_task(_announce(models, address, has_key=bool(deployment.server.api_key)))
         stack.callback(announcing.cancel)
         if await _serve_until(stop, models):
-            await _drain(routes.admission, stop)
+            await _drain(admission, stop)
             return 0
         await asyncio.sleep(_FAILURE_LINGER_S)
         return 1
+
+
+def _allow_many_files() -> None:
+    """The usual soft limit of 1,024 descriptors would be reached before the queue is full. Workers inherit this one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+
+
+async def _listen(
+    registry: Registry, settings: ServerSettings, stack: contextlib.AsyncExitStack
+) -> tuple[Address, "AdmissionControl"]:
+    """The HTTP modules are imported in a thread, so that the workers start meanwhile."""
+
+    def prepare() -> tuple[contextlib.AbstractAsyncContextManager[Address], "AdmissionControl"]:
+        from rollserve.frontend.http.listener import listening
+        from rollserve.frontend.http.routes import Routes
+
+        routes = Routes(registry, settings)
+        return listening(routes.application(), settings), routes.admission
+
+    listener, admission = await asyncio.to_thread(prepare)
+    return await stack.enter_async_context(listener), admission
 
 
 async def _announce(models: list[Model], address: Address, *, has_key: bool) -> None:
@@ -101,7 +128,7 @@ async def _serve_until(stop: asyncio.Event, models: list[Model]) -> bool:
         stopping.cancel()
 
 
-async def _drain(admission: AdmissionControl, stop: asyncio.Event) -> None:
+async def _drain(admission: "AdmissionControl", stop: asyncio.Event) -> None:
     admission.is_closed = True
     stop.clear()
     if admission.num_in_flight:

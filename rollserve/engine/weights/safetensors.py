@@ -45,7 +45,7 @@ def tensors_in(path: Path, headers: Headers) -> dict[str, Plain]:
         if dtype not in _DTYPES:
             raise LayoutError(f"{name} is of type {dtype}, which cannot be read")
         # A private mapping is writable, which torch requires of an array that it shares.
-        return np.asarray(np.memmap(path, _DTYPES[dtype], "c", offsets()[name], shape))
+        return np.asarray(np.memmap(str(path), _DTYPES[dtype], "c", offsets()[name], shape))
 
     return {name: Plain(name, *header, functools.partial(read, name)) for name, header in headers.items()}
 

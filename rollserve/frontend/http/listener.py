@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import resource
 import ssl
 import time
 from collections.abc import AsyncIterator
@@ -29,7 +28,6 @@ _SWEEP_INTERVAL_S = 1.0
 async def listening(app: web.Application, settings: ServerSettings) -> AsyncIterator[Address]:
     """Yields the address, with the real port in place of 0."""
     tls = tls_context(settings)
-    _allow_many_connections()
     logger.addFilter(_is_server_error)
     runner = web.AppRunner(
         app,
@@ -84,13 +82,6 @@ def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
             "certificate chain in PEM and, in private_key_file, its unencrypted key in PEM.",
         ) from error
     return context
-
-
-def _allow_many_connections() -> None:
-    """The usual soft limit of 1,024 descriptors would be reached before the queue is full."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
 def _is_server_error(record: logging.LogRecord) -> bool:

@@ -22,7 +22,6 @@ from rollserve.handlers.user_code.remedies import explained
 from rollserve.sources.fetch import fetch_file
 from rollserve.worker.djl import calls, estimators, wrapped
 from rollserve.worker.djl.api.inputs import Input
-from rollserve.worker.djl.asynchronous import AsyncService
 from rollserve.worker.djl.formatted import formatted_service
 from rollserve.worker.djl.formatters import Formatters, marked
 from rollserve.worker.djl.plain import PlainHandler
@@ -98,6 +97,8 @@ def load_service(code: UserCode, load_backend: Callable[[], Backend] | None, con
         "async_service"
     )
     if module and code.role == "formatters" and is_async and names_async_service:
+        from rollserve.worker.djl.asynchronous import AsyncService  # Other workers start sooner without asyncio.
+
         return AsyncService(
             _caller(module, context), context, lambda: formatted_service(load_backend(), code.formatters, context)
         )
@@ -143,6 +144,8 @@ def _import(name: str, folder: Path, settings: ModelSettings) -> ModuleType:
 def _custom_service(module: ModuleType, context: LoadContext) -> Service:
     settings, call = context.model.settings, _caller(module, context)
     if inspect.iscoroutinefunction(getattr(module, settings.handler)):
+        from rollserve.worker.djl.asynchronous import AsyncService
+
         logger.info("async handler %s from %s", settings.handler, module.__file__)
         return AsyncService(call, context)
     context.report("loading in the handler's warm-up call")
