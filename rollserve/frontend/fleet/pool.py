@@ -145,8 +145,12 @@ class Pool:
         handle.jobs = [Job(next(self._job_ids), work, handle, index) for index, work in enumerate(works)]
         if self.model.settings.has_adapters:
             self._assign(adapters, handle)
-        self._queue.add(handle, handle.jobs)
-        self._dispatch()
+        is_next = len(works) == 1 and not (self._queue or self._resuming)
+        if is_next and (worker := self._worker_for(handle.jobs[0])):
+            worker.start_job(handle.jobs[0])
+        else:
+            self._queue.add(handle, handle.jobs)
+            self._dispatch()
         return handle
 
     def _assign(self, adapters: Sequence[Adapter | None], handle: RequestHandle) -> None:
@@ -158,7 +162,8 @@ class Pool:
 
     def _withdraw(self, handle: RequestHandle) -> None:
         self._queue.remove(handle)
-        self._resuming = [job for job in self._resuming if job.handle is not handle]
+        if self._resuming:
+            self._resuming = [job for job in self._resuming if job.handle is not handle]
         for job in handle.jobs:
             if job.cancel:
                 job.cancel(job)
@@ -226,10 +231,11 @@ class Pool:
     def _worker_for(self, job: Job) -> Worker | None:
         """A silent worker is passed over, unless there can be no other."""
         workers = self._workers
-        is_only_worker = len(workers) == self.groups[0].max_workers == 1
-        willing = (worker for worker in workers if worker.accepts(job) and (worker.is_responsive or is_only_worker))
-        worker = max(willing, key=_ROOM, default=None)
-        return worker if worker and (worker.room > 0 or (is_only_worker and _may_wait_in(worker, job))) else None
+        if len(workers) == self.groups[0].max_workers == 1:
+            only = workers[0]
+            return only if only.accepts(job) and (only.room > 0 or _may_wait_in(only, job)) else None
+        willing = (worker for worker in workers if worker.room > 0 and worker.is_responsive and worker.accepts(job))
+        return max(willing, key=_ROOM, default=None)
 
     def _rescale(self, tasks: asyncio.TaskGroup) -> None:
         """Keeps each group within its bounds, adding a worker for a backlog or retiring an idle one."""

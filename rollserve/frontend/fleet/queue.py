@@ -29,7 +29,8 @@ class JobQueue:
         self._count(job.handle, len(waiting) - 1, len(waiting))
 
     def remove(self, handle: RequestHandle) -> None:
-        self._count(handle, len(self._by_request.pop(handle, ())), 0)
+        if waiting := self._by_request.pop(handle, None):
+            self._count(handle, len(waiting), 0)
 
     def peek(self) -> Job:
         return next(iter(self._by_request.values()))[0]
