@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig
+from transformers.models.gemma3.modeling_gemma3 import Gemma3RotaryEmbedding
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from transformers.models.phi3.modeling_phi3 import Phi3RotaryEmbedding
 
@@ -206,6 +207,13 @@ def test_the_rope_frequencies_are_those_of_transformers(model_type, fields):
         assert is_rounded_well.mean() > 0.8
         np.testing.assert_array_equal(shape.frequencies[0][is_rounded_well], theirs.inv_freq.numpy()[is_rounded_well])
         np.testing.assert_allclose(shape.frequencies[0], theirs.inv_freq.numpy(), rtol=1e-6)
+
+
+def test_gemma_3_ignores_a_trained_length_outside_its_rope_parameters():
+    raw = least("gemma3_text") | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}, TRAINED: 64}
+    theirs = Gemma3RotaryEmbedding(original(raw)).full_attention_inv_freq
+    ours, _ = rope.frequencies(plain(raw), 2 * len(theirs))
+    np.testing.assert_allclose(ours, theirs.numpy(), rtol=1e-6)
 
 
 def rotary_of(raw):

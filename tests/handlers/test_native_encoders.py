@@ -324,3 +324,9 @@ def test_int8_keeps_the_order_of_a_real_ranker():
     wide, narrow = (np.argsort(-scores[:, 0]).tolist() for scores in in_both_widths(models.RERANKER, body))
     assert narrow == wide
     assert (wide[0], wide[-1]) == (0, 3)
+
+
+@pytest.mark.parametrize("parameters", [{"padding_side": "left"}, {"return_attention_mask": False}])
+def test_padding_that_the_model_would_read_is_refused_with_the_remedy(both, parameters):
+    padded = {"padding": "max_length", "max_length": 12, **parameters}
+    assert "option.runner=torch" in both("bert", TEXT_HEAD).native({"inputs": "Hi", "parameters": padded})["error"]

@@ -48,7 +48,7 @@ def frequencies(config: Config, head_dim: int, layer_type: str = FULL) -> tuple[
     """
     longest = config.max_position_embeddings
     given = rope_parameters(config, layer_type)
-    given["trained_length"] = getattr(config, _TRAINED_LENGTH, None) or given.get(_TRAINED_LENGTH) or longest
+    given["trained_length"] = _trained_length(config, layer_type) or longest
     given["stretch"] = given.get("factor") or longest / given["trained_length"]
     size = int(head_dim * given.get("partial_rotary_factor", 1.0))
     exponents = np.arange(0, size, 2, dtype=np.float32) / size
@@ -105,6 +105,13 @@ SCALINGS: dict[str, Callable[[Floats, Parameters], tuple[Floats, float]]] = {
 
 def _given(config: Config) -> dict[str, Any]:
     return getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+
+
+def _trained_length(config: Config, layer_type: str) -> int | None:
+    """The config's own field comes first, but transformers ignores it where each type of layer has its parameters."""
+    given = _given(config)
+    own = None if _has_local_base(config) or layer_type in given else getattr(config, _TRAINED_LENGTH, None)
+    return own or (given.get(layer_type, given) or {}).get(_TRAINED_LENGTH)
 
 
 def _has_local_base(config: Config) -> bool:

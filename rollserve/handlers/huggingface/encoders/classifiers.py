@@ -83,7 +83,7 @@ class TextClassificationPipeline(_Pipeline):
 
     def _prepare(self, item: Any, options: Options, index: int) -> Prepared:
         given = options | _fields_of(item)
-        _refuse_unusual(given)
+        _refuse_unusual({"padding_side": self.tokenizer.padding_side} | given)
         arguments = {name: given[name] for name in _FOR_THE_TOKENIZER if name in given}
         if "max_length" in given and not given.get("padding"):
             arguments.setdefault("truncation", True)
