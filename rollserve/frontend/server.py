@@ -10,8 +10,7 @@ import resource
 import shlex
 import signal
 import sys
-import time
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable
 
 import uvloop
 
@@ -23,10 +22,9 @@ from rollserve.errors import StartupError
 from rollserve.frontend.fleet.registry import Model, Registry, log_settings
 from rollserve.host import Host
 
-if TYPE_CHECKING:
-    from rollserve.frontend.http.admission import AdmissionControl
-
 logger = logging.getLogger(__name__)
+
+Drain = Callable[[asyncio.Event, float], Awaitable[None]]
 
 DRAIN_S = 25.0  # SageMaker and Kubernetes send SIGKILL after 30
 _YOUNG_OBJECTS = 20_000  # This exceeds what requests in flight hold, so most objects die before a collection.
@@ -62,13 +60,15 @@ async def _serve(deployment: Deployment, host: Host) -> int:
         port = await stack.enter_async_context(contextlib.AsyncExitStack())  # It closes after the workers have gone.
         stack.push_async_callback(registry.close)
         models = [registry.add(spec, is_from_startup=True) for spec in deployment.specs]
-        address, admission = await _listen(registry, deployment.server, port)
+        address, drain = await _listen(registry, deployment.server, port)
         gc.freeze()  # Imported objects never die, so collections can skip them.
         gc.set_threshold(_YOUNG_OBJECTS)
         announcing = asyncio.create_task(_announce(models, address, has_key=bool(deployment.server.api_key)))
         stack.callback(announcing.cancel)
         if await _serve_until(stop, models):
-            await _drain(admission, stop)
+            stop.clear()
+            await drain(stop, DRAIN_S)
+            logger.info("stopping")
             return 0
         await asyncio.sleep(_FAILURE_LINGER_S)
         return 1
@@ -83,18 +83,18 @@ def _allow_many_files() -> None:
 
 async def _listen(
     registry: Registry, settings: ServerSettings, stack: contextlib.AsyncExitStack
-) -> tuple[Address, "AdmissionControl"]:
+) -> tuple[Address, Drain]:
     """The HTTP modules are imported in a thread, so that the workers start meanwhile."""
 
-    def prepare() -> tuple[contextlib.AbstractAsyncContextManager[Address], "AdmissionControl"]:
+    def prepare() -> tuple[contextlib.AbstractAsyncContextManager[Address], Drain]:
         from rollserve.frontend.http.listener import listening
         from rollserve.frontend.http.routes import Routes
 
         routes = Routes(registry, settings)
-        return listening(routes.application(), settings), routes.admission
+        return listening(routes.application(), settings), routes.admission.drain
 
-    listener, admission = await asyncio.to_thread(prepare)
-    return await stack.enter_async_context(listener), admission
+    listener, drain = await asyncio.to_thread(prepare)
+    return await stack.enter_async_context(listener), drain
 
 
 async def _announce(models: list[Model], address: Address, *, has_key: bool) -> None:
@@ -126,14 +126,3 @@ async def _serve_until(stop: asyncio.Event, models: list[Model]) -> bool:
         return True
     finally:
         stopping.cancel()
-
-
-async def _drain(admission: "AdmissionControl", stop: asyncio.Event) -> None:
-    admission.is_closed = True
-    stop.clear()
-    if admission.num_in_flight:
-        logger.info("finishing %d requests; signal again to stop at once", admission.num_in_flight)
-    deadline = time.monotonic() + DRAIN_S
-    while admission.num_in_flight and not stop.is_set() and time.monotonic() < deadline:  # noqa: ASYNC110
-        await asyncio.sleep(0.05)
-    logger.info("stopping")

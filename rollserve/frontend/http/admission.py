@@ -1,6 +1,8 @@
 """Admits requests: counts those that a shutdown must wait for, and reads their bodies within the limits."""
 
 import asyncio
+import logging
+import time
 from typing import Self
 
 from aiohttp import StreamReader, web
@@ -9,6 +11,8 @@ from rollserve.bodies.compression import Decompressor
 from rollserve.bodies.payloads import Payload
 from rollserve.config.server import ServerSettings
 from rollserve.errors import BodyTimeoutError, BodyTooLargeError, InvalidRequestError, OverloadedError, UnavailableError
+
+logger = logging.getLogger(__name__)
 
 _MIN_BYTES_PER_S = 8192  # Without a minimum, a trickling body would never time out.
 _QUICK_BYTES = 1 << 22
@@ -25,6 +29,15 @@ class AdmissionControl:
         if self.is_closed:
             raise UnavailableError("The server is shutting down. Send the request to another instance.")
         return AdmittedRequest(self, request)
+
+    async def drain(self, stop: asyncio.Event, timeout_s: float) -> None:
+        """Admits no more requests, and waits for those in flight unless `stop` is set."""
+        self.is_closed = True
+        if self.num_in_flight:
+            logger.info("finishing %d requests; signal again to stop at once", self.num_in_flight)
+        deadline = time.monotonic() + timeout_s
+        while self.num_in_flight and not stop.is_set() and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
 
 
 class AdmittedRequest:
