@@ -10,6 +10,7 @@
 extern const Kernels *kernels; /* those under test */
 
 void check_products(void);
+void check_wide_products(void);
 void check_attention(void);
 
 static inline double uniform(void) { return 2.0 * rand() / RAND_MAX - 1; }
@@ -22,7 +23,7 @@ static inline float *random_floats(size_t count) {
 
 static inline void expect(const char *what, double actual, double expected, double tolerance) {
     if (fabs(actual - expected) <= tolerance) return;
-    printf("%s, %s: got %g and expected %g\n", kernels->name, what, actual, expected);
+    printf("%s, %s: got %.9g and expected %.9g, within %g\n", kernels->name, what, actual, expected, tolerance);
     exit(1);
 }
 

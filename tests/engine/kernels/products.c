@@ -219,9 +219,17 @@ void check_products(void) {
             for (int rows = 1; rows <= most_rows; rows++)
                 check_product(format, rows % NUM_EPILOGUES, rows, 17 * rows, 64 * (1 + rows % 3));
             check_product(format, STORE, MAX_PRODUCT_ROWS, 1, 64);
-            if (type == INTEGER) check_product(format, ADD, 17, 65, 448); /* wide tiles, in two passes */
             check_product(format, ADD, has_scales(f) ? 3 : 19, 65, has_scales(f) ? 576 : 2112);
         }
     }
     for (int i = 0; i < NUM_QUANTIZED; i++) check_quantizer(FORMATS[i], FORMATS[FIRST_QUANTIZED + i]);
+}
+
+/* Enough rows for wide tiles, and enough inputs for two passes. */
+void check_wide_products(void) {
+    for (const Matrix *f = FORMATS; f < FORMATS + sizeof FORMATS / sizeof *FORMATS; f++) {
+        Matrix format = *f;
+        format.activations = INTEGER;
+        if (f->type == INTEGER && !f->float_levels) check_product(format, ADD, 17, 65, 448);
+    }
 }

@@ -67,12 +67,12 @@ INLINE vf load_scales(const Span *span, int token, bool of_values) {
 
 /* Turns one row's scores into weights, and rescales what it has summed so far if its maximum grows. */
 INLINE void weigh(int width, Operand operand, const Span *span, Softmax *softmax, float *scores, float *sums) {
-    const int first = softmax->begin - span->start, end = softmax->end - span->start;
+    const int first = softmax->begin - span->start, end = softmax->end - span->start, vectors = width / LANES;
     const bool sees_all = first <= 0 && end >= width;
     vi tokens;
     for (int lane = 0; lane < LANES; lane++) tokens[lane] = lane;
     vf values[SPAN / LANES], highest = splat(-INFINITY);
-    UNROLL for (int v = 0; v < width / LANES; v++) {
+    UNROLL for (int v = 0; v < vectors; v++) {
         values[v] = load(scores + v * LANES);
         if (operand == INTEGER) values[v] *= load_scales(span, v * LANES, false);
         if (span->cap) values[v] = soft_cap(values[v], span->cap);
@@ -90,12 +90,12 @@ INLINE void weigh(int width, Operand operand, const Span *span, Softmax *softmax
     }
     const int degree = operand == PAIRS ? BFLOAT16_DEGREE : FLOAT32_DEGREE;
     vf total = softmax->total;
-    UNROLL for (int v = 0; v < width / LANES; v++) {
+    UNROLL for (int v = 0; v < vectors; v++) {
         total += values[v] = exp_nonpositive(values[v] - softmax->max, degree);
         if (operand == INTEGER) values[v] *= load_scales(span, v * LANES, true);
     }
     softmax->total = total;
-    UNROLL for (int v = 0; v < width / LANES; v++) {
+    UNROLL for (int v = 0; v < vectors; v++) {
         if (operand != PAIRS) store(scores + v * LANES, values[v]);
         else if (v % 2) store(scores + v / 2 * LANES, to_pairs(values[v - 1], values[v]));
     }

@@ -118,7 +118,7 @@ typedef struct {
     void (*quantize)(const float *input, const Matrix *matrix, QuantizedGroup *output, size_t output_stride);
     void (*round_to_pairs)(const float *input, float *output, int size);
     void (*rms_norm)(const float *input, const float *weight, float *output, int size, float epsilon);
-    /* `weight` has the gains, and then the biases. */
+    /* `weight` has the gains, and then the biases. `size` is a multiple of BLOCK. */
     void (*layer_norm)(const float *input, const float *weight, float *output, int size, float epsilon);
 } Kernels;
 
