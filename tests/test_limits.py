@@ -34,6 +34,7 @@ from rollserve.dialects.embeddings import EmbeddingCall
 from rollserve.dialects.transcript import ReplySize, Transcript
 from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.backend import PipelineBackend
+from rollserve.handlers.steps import at_once
 from rollserve.protocol import Grammar, Invocation, Token, Update
 from rollserve.sources.archives import unpack
 from rollserve.sources.fetch import fetch_file
@@ -79,7 +80,7 @@ def embed(body):
 
 
 def predict(body, content_type=JSON):
-    predictions = Predictions(PipelineBackend("text-ranking", None, lambda inputs, _: inputs), MODEL.settings)
+    predictions = Predictions(PipelineBackend("text-ranking", None, at_once(lambda inputs, _: inputs)), MODEL.settings)
     (response,) = predictions.handle([Invocation(as_bytes(body), {"Content-Type": content_type})])
     if response.status == 424:
         raise InvalidRequestError(json.loads(response.body)["error"])

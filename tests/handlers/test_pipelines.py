@@ -134,7 +134,7 @@ def test_a_fault_in_an_embedding_model_is_not_blamed_on_the_client(deploy, error
             raise {error.__name__}("no vector")
 
         def load_backend(context):
-            return PipelineBackend("text-embedding", SimpleNamespace(as_text=str), predict)
+            return PipelineBackend("text-embedding", SimpleNamespace(as_text=str, results=predict), predict)
     """
     model = deploy({"model.py": source})
     reply = model.server.post("/v1/embeddings", {"model": model.name, "input": "a"})

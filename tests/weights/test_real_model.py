@@ -28,7 +28,10 @@ def test_safetensors(folder, writer):
     quantized, reference = q.quantize(models.download(models.SMOLLM), folder, writer)
     for settings in ({}, {"OPTION_QUANTIZE": "int8"}):
         backend = load_backend(context_for(quantized, **settings))
-        prompt = backend.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
+        text = backend.tokenizer.apply_chat_template(
+            MESSAGES, chat_template=backend.tokenizer.get_chat_template(), tokenize=False, add_generation_prompt=True
+        )
+        prompt = backend.tokenizer.encode(text, add_special_tokens=False)
         (answer,) = tokens(run(backend.engine, [(prompt, Sampling(max_new_tokens=8))]))
         assert backend.tokenizer.decode(answer).startswith("The capital of France is Paris")
         assert settings or answer == models.greedy(models.reference_model(reference), prompt, 8)
