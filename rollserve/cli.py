@@ -3,9 +3,10 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rollserve import __version__
+from rollserve.config import kinds
 from rollserve.config.deployment import Flags
 from rollserve.config.entries import Entry
 from rollserve.frontend.server import run_server
@@ -14,9 +15,10 @@ from rollserve.host import Host
 
 def main(arguments: Sequence[str] | None = None, defaults: Sequence[Entry] = ()) -> int:
     options = _parser().parse_args(arguments)
-    flags = flags_of(options, defaults)
     try:
-        host = Host.detect(os.environ)
+        if options.command == "replay":
+            return _replay(options)
+        flags, host = flags_of(options, defaults), Host.detect(os.environ)
         return _check(flags, host, options) if options.command == "check" else run_server(flags, host)
     except KeyboardInterrupt:
         return 130
@@ -27,10 +29,22 @@ def _check(flags: Flags, host: Host, options: argparse.Namespace) -> int:
     from rollserve.check.deployment import check_deployment
 
     report = check_deployment(flags, os.environ, host, may_install=options.install)
-    text = render.as_json(report) if options.json else render.as_text(report)
+    _print(render.as_json(report) if options.json else render.as_text(report))
+    return 1 if report.count("blocker") else 0
+
+
+def _replay(options: argparse.Namespace) -> int:
+    from rollserve.replay.command import replay
+
+    report, code = replay(options)
+    if report:
+        _print(report)
+    return code
+
+
+def _print(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
-    return 1 if report.count("blocker") else 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -53,7 +67,37 @@ def _parser() -> argparse.ArgumentParser:
         add_deployment_arguments(command)
     checking.add_argument("--json", action="store_true", help="print the report as JSON")
     checking.add_argument("--install", action="store_true", help="install a model's requirements.txt, as `serve` does")
+    replaying = commands.add_parser(
+        "replay",
+        help="send captured requests to a server, and compare the replies",
+        description="Compares a server's replies with those in SageMaker Data Capture's files, or with another "
+        "server's. Exits with 0 if all match, with 1 if not, and with 2 if it could not run.",
+    )
+    _add_replay_arguments(replaying)
     return parser
+
+
+def _add_replay_arguments(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("files", nargs="+", metavar="FILE", help="a capture in JSON Lines, a folder of them, or an s3:// prefix")
+    add("--url", required=True, help="the server to test; without a path, its /invocations")
+    add("--against", metavar="URL", help="a server to compare with; a line may then be a plain JSON body")
+    add("--tolerance", type=_typed(kinds.fraction()), default=1e-4, help="between numbers (default: 1e-4)")
+    add("--concurrency", type=_typed(kinds.integer(1)), default=1, help="requests under way at once (default: 1)")
+    add("--timeout", type=_typed(kinds.positive()), default=300, help="seconds to wait for a reply (default: 300)")
+    add("-H", "--header", action="append", default=[], help="'Name: value', for every request")
+    add("--samples-by-default", action="store_true", help="text generation samples unless a request says otherwise")
+    add("--json", action="store_true", help="print the report as JSON")
+
+
+def _typed(kind: kinds.Kind[kinds.T]) -> Callable[[str], kinds.T]:
+    def parse(text: str) -> kinds.T:
+        try:
+            return kind.parse(text)
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"expected {kind.accepts}") from None
+
+    return parse
 
 
 def add_deployment_arguments(command: argparse.ArgumentParser) -> None:

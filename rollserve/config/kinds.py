@@ -57,6 +57,14 @@ def positive(maximum: float = _MAX_INTEGER) -> Kind[float]:
     return Kind("a number above 0" + (f", up to {maximum:g}" if maximum < _MAX_INTEGER else ""), parse)
 
 
+def fraction() -> Kind[float]:
+    def parse(text: str) -> float:
+        _require(0 <= float(text) <= 1)
+        return float(text)
+
+    return Kind("a number from 0 to 1", parse)
+
+
 def choice(*names: str, aliases: Mapping[str, str] | None = None) -> Kind[str]:
     known = {name.lower(): name for name in names} | {old.lower(): new for old, new in (aliases or {}).items()}
 

@@ -12,6 +12,7 @@ from rollserve.sources.archives import is_inside
 from rollserve.sources.cache import Report, megabytes
 
 _PAGE_SIZE = 1000
+_READ_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,18 @@ class Location:
             with contextlib.closing(reply["Body"]) as body:
                 return bytes(body.read(num_bytes))
 
+    def read_lines(self, item: Object) -> Iterator[bytes]:
+        with self._s3_errors():
+            reply = self._client.get_object(Bucket=self._bucket, Key=item.key)
+            with contextlib.closing(reply["Body"]) as body:
+                yield from body.iter_lines(_READ_BYTES)
+
     @contextlib.contextmanager
     def _s3_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             raise StartupError(
-                f"Cannot read {self._url}: {hide_secrets_in(str(error))}. Check the URL, and that the server has AWS "
-                "credentials which allow s3:ListBucket and s3:GetObject on it."
+                f"Cannot read {self._url}: {hide_secrets_in(str(error))}. Check the URL, and that the AWS "
+                "credentials allow s3:ListBucket and s3:GetObject on it."
             ) from error

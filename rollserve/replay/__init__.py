@@ -1,0 +1,1 @@
+"""`rollserve replay`: sends captured requests to a server, and compares the replies."""
