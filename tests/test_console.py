@@ -2,11 +2,13 @@
 
 import re
 import shutil
+import signal
 
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.support import adapters, media, models
 from tests.support.deploy import handle, write
 from tests.support.scripted import journal
 from tests.support.server import Server, eventually, scripted_model
@@ -170,10 +172,14 @@ def test_raw_requests(console):
 
     data = bytes(range(256))
     console.get_by_label("Or a file").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": data})
+    expect(console.get_by_label("Body")).to_be_disabled()
     press(console, "Send")
     with console.expect_download() as download:
         reply.get_by_role("link", name="Save the reply (256 bytes)").click()
     assert download.value.path().read_bytes() == data
+    press(console, "Clear the file")
+    press(console, "Send")
+    expect(reply).to_have_text(MARKUP)
 
     console.get_by_label("Method").select_option("GET")
     console.get_by_label("Path").fill("//127.0.0.1/ping")  # still a path on this server
@@ -200,13 +206,114 @@ def test_a_servers_life_from_loading_to_gone(page, start, tmp_path):
     (scripted_model(tmp_path) / "block-loading").touch()
     server = start(tmp_path, wait=False)
     page.goto(f"{server.url}/console")
-    models = page.locator("#models")
-    expect(models).to_contain_text(re.compile("Pending.*Loading.*waiting for the test"))
+    listed = page.locator("#models")
+    expect(listed).to_contain_text(re.compile("Pending.*Loading.*waiting for the test"))
     (tmp_path / "block-loading").unlink()
-    expect(models).to_contain_text(re.compile(f"Healthy.*Ready{server.wait_until_ready().worker_pids[0]}"))
+    expect(listed).to_contain_text(re.compile(f"Healthy.*Ready{server.wait_until_ready().worker_pids[0]}"))
 
     (tmp_path / "block-loading").touch()
     psutil.Process(server.worker_pids[0]).kill()
-    expect(models).to_contain_text(re.compile("Unhealthy.*Loading.*Last error: .*SIGKILL"))
+    expect(listed).to_contain_text(re.compile("Unhealthy.*Loading.*Last error: .*SIGKILL"))
     server.process.terminate()
     expect(page.locator("#connection")).to_contain_text("Cannot reach the server")
+
+
+def test_the_root_leads_a_browser_to_the_console(page, server):
+    page.goto(server.url)
+    expect(page).to_have_url(f"{server.url}/console")
+    assert server.get("/").status == 401
+    refusal = server.get("/", {"X-Api-Key": KEY.encode()})
+    assert (refusal.status, refusal.headers["Allow"]) == (405, "POST")
+
+
+def test_the_first_screen_says_what_is_wrong(page, start, tmp_path):
+    failing = f"raise ValueError({MARKUP!r} + ' cannot read ' + inputs.get_as_json()['inputs'])"
+    write(tmp_path / "failing", handle(failing))
+    scripted_model(tmp_path / "broken").joinpath("fail-loading").touch()
+    server = start("-m", f"failing={tmp_path}/failing")
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.emulate_media(color_scheme="dark")
+    page.goto(f"{server.url}/console")
+    problems, listed = page.get_by_label("Problems"), page.locator("#models")
+
+    def fail_until_plotted():
+        assert server.post("/invocations", {"inputs": "Zoë Secret 4222"}, {"X-Request-Id": "r-1"}).status == 424
+        return reading(page, "Errors").text_content() == "100%"
+
+    eventually(fail_until_plotted)
+    expect(problems).to_contain_text(
+        re.compile(rf"failing: (\d+) of \1 requests failed.*{re.escape(MARKUP)} cannot read")
+    )
+    expect(problems).to_be_in_viewport()
+    expect(listed.get_by_role("listitem").first).to_contain_text("424 · r-1")
+    assert not re.search("Secret|4222|Zo[ë…]", page.content())
+    for _ in range(25):
+        fail_until_plotted()
+    assert len(server.get("/status").json["models"][0]["recent_errors"]) == 20
+
+    registering = {"url": str(tmp_path / "broken"), "model_name": "broken"}
+    assert server.post("/models", registering).status == 400
+    expect(problems).to_contain_text("broken failed to load")
+    expect(listed.locator("section").first).to_contain_text(re.compile("^brokenFailed.+"))
+    assert [model["modelName"] for model in server.get("/models").json["models"]] == ["failing"]
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    (tmp_path / "broken/fail-loading").unlink()
+    assert server.post("/models", registering).status == 200
+    expect(problems).not_to_contain_text("broken")
+
+    assert server.send("/models/failing?min_worker=2", method="PUT").finish().status == 200
+    expect(page.get_by_role("listitem").filter(has_text="minWorkers")).to_have_text("minWorkers=2PUT /models")
+
+
+def test_an_embedder_gets_a_body_that_works_and_a_gap_for_a_pause(page, start):
+    server = start(models.download(models.MINILM), env={"OPTION_QUANTIZ": "int8", "OMP_NUM_THREADS": 1})
+    page.goto(f"{server.url}/console")
+    expect(page.get_by_label("Problems")).to_contain_text(re.compile("OPTION_QUANTIZ.*option.quantize"))
+    expect(page.locator("#settings")).not_to_contain_text("int8")
+    press(page, "Send")
+    expect(page.locator("#raw-status")).to_contain_text("200 OK")
+    assert len(page.get_by_label("Reply").text_content().split("],[")) == 2
+    expect(page.get_by_role("figure", name="Generated tokens/s")).to_be_hidden()
+
+    lines = page.get_by_role("figure", name="Queued").locator("polyline")
+    before = lines.count()
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        page.wait_for_timeout(5500)
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    expect(lines).not_to_have_count(before)
+
+
+def test_reasoning_an_image_and_draining(page, start, tmp_path):
+    server = start(scripted_model(tmp_path, "option.reasoning_parser=qwen3", chats=True))
+    page.goto(f"{server.url}/console")
+    expect(say(page, "SAY:<think>Let me see</think>Yes:END")[0]).to_have_text("Yes")
+    expect(page.locator(".turn details")).to_have_text("ReasoningLet me see")
+
+    image = {"name": "a.png", "mimeType": "image/png", "buffer": media.saved(media.picture(0))}
+    page.get_by_label("Image", exact=True).set_input_files(image)
+    with page.expect_request("**/v1/chat/completions") as sent:
+        expect(say(page, "What is it?")[1]).to_contain_text("image")  # This model takes none, and says so.
+    assert sent.value.post_data_json["messages"][-1]["content"][0] == media.part(media.picture(0))
+
+    call = server.begin("FOREVER SAY:again :END", stream=True, max_new_tokens=90_000)
+    call.first_line()
+    (tmp_path / "paused").touch()
+    server.process.terminate()
+    expect(page.get_by_label("Problems")).to_have_text("Draining: 1 request left to finish")
+    expect(page.locator("#connection")).to_have_text("Draining")
+    call.hang_up()
+
+
+def test_the_chat_can_choose_an_adapter(page, start, tmp_path):
+    folder = models.save_tiny(tmp_path, "llama", vocab_size=49152)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(models.download(models.SMOLLM) / name, folder)
+    adapters.save_adapter(folder, folder / "adapters/mine")
+    server = start(folder, env={"OPTION_ENABLE_LORA": "true", "OMP_NUM_THREADS": 1})
+    page.goto(f"{server.url}/console")
+    page.get_by_label("Adapter").select_option("mine")
+    expect(say(page, "Hello", max_tokens=2)[1]).to_contain_text("first after")
+    assert server.metric("adapter_requests_total", adapter="mine") == 1
+    expect(page.locator("#models")).to_contain_text("0% of prompt tokens cached")

@@ -27,6 +27,7 @@ class RequestContext:
     timeout_s: float | None
     max_unread_bytes: int
     late_status: int | None = None  # of a failure after the stream's status was sent
+    late_error: bytes = b""  # as the stream gave it
     adapter_table: object = None  # keeps the files of the adapters that the request may use
 
 

@@ -42,6 +42,7 @@ class Group:
     min_workers: int
     max_workers: int
     supervisors: list[Supervisor] = field(default_factory=list)
+    was_scaled: bool = False  # over HTTP
 
 
 class Pool:

@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _UNLOAD_GRACE_S = 25.0
+_MAX_FAILURES = 5
 
 
 @dataclass(eq=False)
@@ -58,6 +59,7 @@ class Model:
 class Registry:
     def __init__(self, deployment: Deployment, host: Host) -> None:
         self.models: list[Model] = []
+        self.failures: dict[str, str] = {}  # by label, why the latest registrations were refused
         self._deployment = deployment
         self._placer = Placer(host, os.environ)
         self._turns: dict[str, itertools.count[int]] = defaultdict(itertools.count)
@@ -74,7 +76,13 @@ class Registry:
         model.task.add_done_callback(self._tasks.discard)
         self._tasks.add(model.task)
         self.models.append(model)
+        self.failures.pop(config.label, None)
         return model
+
+    def note_failure(self, label: str, error: StartupError) -> None:
+        self.failures[printable(label[:200])] = printable(hide_secrets_in(" ".join(str(error).split())))
+        if len(self.failures) > _MAX_FAILURES:
+            del self.failures[next(iter(self.failures))]
 
     async def remove(self, model: Model) -> None:
         """Lets running requests finish, for a while, and returns once the workers have exited."""

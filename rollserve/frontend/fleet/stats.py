@@ -1,7 +1,7 @@
 """The counts behind /metrics and /status, kept as plain numbers for speed."""
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
 from rollserve.frontend.fleet.jobs import Job
@@ -9,6 +9,7 @@ from rollserve.protocol import Update
 
 BOUNDS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
 MAX_ADAPTER_LABELS = 1000
+MAX_RECENT_ERRORS = 20
 OTHER_ADAPTERS = "(other)"  # No adapter can have this name.
 
 
@@ -41,8 +42,20 @@ class AdapterStats:
     generated_tokens: int = 0
 
 
+@dataclass(frozen=True)
+class RecentError:
+    time: float
+    request_id: str
+    status: int
+    cause: str
+
+
 @dataclass
 class ModelStats:
+    requests: int = 0
+    errors: int = 0
+    request_s: float = 0.0  # the total of the requests' durations
+    recent_errors: deque[RecentError] = field(default_factory=lambda: deque(maxlen=MAX_RECENT_ERRORS))
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0

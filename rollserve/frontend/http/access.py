@@ -6,12 +6,13 @@ from aiohttp import web
 
 from rollserve.config.server import ServerSettings
 from rollserve.errors import UnauthorizedError
+from rollserve.frontend.http import console
 
 _HEALTH_PATHS = ("/ping", "/health")
 
 
 def check_key(request: web.Request, key: str) -> None:
-    if request.path in _HEALTH_PATHS or request.path.split("/")[:2] == ["", "console"]:
+    if request.path in _HEALTH_PATHS or console.is_page(request):
         return
     scheme, _, token = request.headers.get("Authorization", "").partition(" ")
     texts = key, token if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", "")  # Anthropic's header

@@ -12,6 +12,7 @@ from aiohttp import web
 from rollserve import host
 from rollserve.config import kinds
 from rollserve.config.entries import Entry
+from rollserve.config.secrets import shown_location
 from rollserve.config.server import ServerSettings
 from rollserve.config.specs import ModelSpec, is_name, locate
 from rollserve.errors import (
@@ -87,6 +88,7 @@ class Management:
         try:
             model = self._registry.add(self._spec(fields))
         except StartupError as error:
+            self._registry.note_failure(fields.given.get("model_name") or shown_location(fields.given["url"]), error)
             raise BadRequestError(str(error)) from error
         label, settings = model.pool.model.label, model.pool.model.settings
         try:
@@ -100,6 +102,7 @@ class Management:
                 return json_reply({"status": f'Model "{label}" registration scheduled.'}, 202)
             await model.loaded()
         except StartupError as error:
+            self._registry.note_failure(label, error)
             await asyncio.shield(self._registry.remove(model))
             kind = InsufficientMemoryError if isinstance(error, OutOfMemoryError) else BadRequestError
             raise kind(f"{label} failed to load: {error}") from error
@@ -117,7 +120,7 @@ class Management:
                 raise BadRequestError(f"{model.pool.model.label} has no workers on that device. It is on: {names}.")
             changes += [(group, *_bounds(fields, group)) for group in groups]
         for group, fewest, most in changes:
-            group.min_workers, group.max_workers = fewest, most
+            group.min_workers, group.max_workers, group.was_scaled = fewest, most, True
         return json_reply({"status": f'Model "{request.match_info["model"]}" scaled to {fewest} to {most} workers.'})
 
     async def _unregister(self, request: web.Request) -> web.Response:

@@ -14,13 +14,15 @@ from rollserve.config import kinds
 from rollserve.config.server import ServerSettings
 from rollserve.dialects.table import dialect_of
 from rollserve.frontend.fleet.jobs import RequestContext
-from rollserve.frontend.fleet.stats import RequestStats
+from rollserve.frontend.fleet.stats import ModelStats, RecentError, RequestStats
 from rollserve.frontend.http import access
+from rollserve.frontend.http.causes import cause_of
 
 logger = logging.getLogger(__name__)
 
 REQUEST_CONTEXT = web.RequestKey("context", RequestContext)
 REQUEST_BODY = web.RequestKey("body", bytes)  # where two dialects share a route
+SERVED_BY = web.RequestKey[tuple[ModelStats, bytes]]("served by")  # the model's counts, and the request's body
 
 _CLIENT_GONE = 499  # nginx's status for this; it is recorded but never sent
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
@@ -61,13 +63,14 @@ class Middleware:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         settings, status = self._settings, _CLIENT_GONE
+        response: web.StreamResponse | None = None
         context = request[REQUEST_CONTEXT] = RequestContext(
             _request_id(request, settings), time.monotonic(), settings.request_timeout_s, settings.max_unread_bytes
         )
         try:
             try:
                 if settings.cors_origins and access.is_preflight(request):
-                    response: web.StreamResponse = web.Response(status=204)
+                    response = web.Response(status=204)
                 else:
                     if settings.api_key:
                         access.check_key(request, settings.api_key)
@@ -79,7 +82,7 @@ class Middleware:
             status = context.late_status or response.status
             return response
         finally:
-            self._record(request, context, status)
+            self._record(request, context, status, response)
 
     def _refusal(self, request: web.Request, error: Exception) -> web.Response:
         headers: dict[str, str] = {}
@@ -104,10 +107,21 @@ class Middleware:
         response.headers.update(headers)
         return response
 
-    def _record(self, request: web.Request, context: RequestContext, status: int) -> None:
+    def _record(
+        self, request: web.Request, context: RequestContext, status: int, response: web.StreamResponse | None
+    ) -> None:
         """The log gets the route and not the URL, whose query may hold anything."""
         route, seconds = route_of(request), time.monotonic() - context.arrived_at
         self._stats.record(route, status, seconds)
+        if served := request.pop(SERVED_BY, None):
+            stats, body = served
+            stats.requests += 1
+            stats.request_s += seconds
+            if status >= 400 and status != _CLIENT_GONE:
+                whole = response.body if isinstance(response, web.Response) else None
+                cause = cause_of(whole if isinstance(whole, bytes) else context.late_error, body)
+                stats.errors += 1
+                stats.recent_errors.append(RecentError(time.time(), context.request_id, status, cause))
         if self._settings.access_log:
             fields = {"request_id": context.request_id, "route": route, "status": status, "seconds": round(seconds, 4)}
             logger.info("%s %s %d in %.3f s", request.method, route, status, seconds, extra=fields)

@@ -24,7 +24,7 @@ from rollserve.frontend.http.adapters import AdapterRoutes
 from rollserve.frontend.http.admission import AdmissionControl
 from rollserve.frontend.http.management import Management
 from rollserve.frontend.http.metrics import Metrics
-from rollserve.frontend.http.middleware import REQUEST_BODY, Middleware, json_reply
+from rollserve.frontend.http.middleware import REQUEST_BODY, SERVED_BY, Middleware, json_reply
 from rollserve.frontend.http.openapi import Route, describe_api
 from rollserve.frontend.http.parsers import Parsers
 from rollserve.frontend.http.relay import invocation_of, relay
@@ -122,6 +122,7 @@ class Routes:
 
     async def _serve_body(self, writer: ResponseWriter, payload: Payload, pool: Pool) -> web.StreamResponse:
         request, settings = writer.request, pool.model.settings
+        request[SERVED_BY] = pool.stats, payload.body
         if pool.abilities.generates:
             session_id = request.headers.get(SESSION_HEADER)
             if (kind := sessions.request_type(payload)) is not None:
@@ -144,6 +145,7 @@ class Routes:
             payload, writer = await admitted.read(), ResponseWriter(request)
             request[REQUEST_BODY] = payload.body
             pool = self._named_pool(request) or await self._pool_for_body(operation, payload)
+            request[SERVED_BY] = pool.stats, payload.body
             operation = operation_for(operation, pool.abilities)
             if operation.suits(pool.abilities):
                 sessions.check(request.headers.get(SESSION_HEADER), pool.model.settings)
@@ -177,7 +179,7 @@ class Routes:
         return json_reply(describe_api(self.table))
 
     async def _status(self, request: web.Request) -> web.Response:
-        return json_reply(describe_status(self._registry, self._settings))
+        return json_reply(describe_status(self._registry, self._settings, self.admission))
 
     def _named_pool(self, request: web.Request) -> Pool | None:
         name = request.match_info.get("model") or _routing_value(request, "model_name")

@@ -27,7 +27,8 @@ class ResponseWriter:
     async def close(self, data: bytes, *, failure: int | None = None) -> web.StreamResponse:
         """If `failure` gives a status, `data` is the error in the stream's dialect."""
         assert self.stream is not None
-        self.context.late_status = failure
+        if failure:
+            self.context.late_status, self.context.late_error = failure, data
         await self.stream.write_eof(data)
         return self.stream
 

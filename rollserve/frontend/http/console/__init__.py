@@ -31,6 +31,14 @@ def routes() -> Iterator[Route]:
             path = "/console" if file.name == "index.html" else f"/console/{file.name}"
             yield Route("GET", path, _serving(file.read_bytes(), content_type))
     yield Route("GET", "/console/", _without_slash)
+    yield Route("GET", "/", _from_root)
+
+
+def is_page(request: web.Request) -> bool:
+    """Whether the request is for one of these files, or is a browser's visit to the root."""
+    if request.path == "/":
+        return request.method == "GET" and "text/html" in request.headers.get("Accept", "")
+    return request.path.split("/")[:2] == ["", "console"]
 
 
 def _serving(body: bytes, content_type: str) -> Handler:
@@ -43,3 +51,9 @@ def _serving(body: bytes, content_type: str) -> Handler:
 async def _without_slash(request: web.Request) -> web.Response:
     """The page's URLs are relative to /console."""
     return web.Response(status=308, headers={"Location": "../console"})
+
+
+async def _from_root(request: web.Request) -> web.Response:
+    if not is_page(request):
+        raise web.HTTPMethodNotAllowed(request.method, ["POST"])
+    return web.Response(status=302, headers={"Location": "console", "Vary": "Accept"})

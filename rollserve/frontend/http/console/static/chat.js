@@ -1,7 +1,7 @@
 // A conversation with the chosen model, over /v1/chat/completions.
 
 import { events, reasonOf, request } from "./api.js";
-import { byId, element, onSend } from "./dom.js";
+import { byId, element, onSend, show } from "./dom.js";
 
 export class Chat {
   #form = byId("chat");
@@ -21,7 +21,12 @@ export class Chat {
   }
 
   select(model) {
+    const { adapter } = this.#form.elements;
+    const [names, chosen] = [model?.adapters ?? [], adapter.value];
     this.#model = model;
+    byId("adapter-choice").hidden = !names.length;
+    show(adapter, ["", ...names].map((name) => element("option", { value: name }, name || "None")));
+    if (names.includes(chosen)) adapter.value = chosen;
   }
 
   #clear() {
@@ -31,22 +36,26 @@ export class Chat {
   }
 
   async #send(signal) {
-    const { message } = this.#form.elements;
-    const history = this.#messages;
-    const question = { role: "user", content: message.value };
+    const { message, image } = this.#form.elements;
+    const [history, typed, [file]] = [this.#messages, message.value, image.files];
+    const question = { role: "user", content: typed };
+    const reasoning = element("details", { hidden: "", open: "" }, element("summary", {}, "Reasoning"));
     const text = element("p", { class: "text" });
     const footer = element("p", { class: "muted" }, "Waiting for the first token");
     this.#transcript.append(
-      element("div", { class: "turn user" }, element("p", { class: "text" }, question.content)),
-      element("div", { class: "turn assistant" }, text, footer),
+      element("div", { class: "turn user" }, element("p", { class: "text" }, file ? `[${file.name}] ${typed}` : typed)),
+      element("div", { class: "turn assistant" }, reasoning, text, footer),
     );
     footer.scrollIntoView({ block: "nearest" });
-    message.value = "";
+    message.value = image.value = "";
 
     let ending;
     try {
-      ending = await this.#stream([...history, question], signal, (piece) => {
-        text.append(piece);
+      if (file) question.content = [await imagePart(file), { type: "text", text: typed }];
+      ending = await this.#stream([...history, question], signal, (delta) => {
+        if (delta.content) text.append(delta.content);
+        if (delta.reasoning_content) reasoning.append(delta.reasoning_content);
+        reasoning.hidden &&= !delta.reasoning_content;
         footer.textContent = "";
       });
     } catch (error) {
@@ -56,14 +65,15 @@ export class Chat {
     footer.textContent = ending;
     // Chat templates want the roles to alternate, so a question that got no answer is left out.
     if (text.textContent) history.push(question, { role: "assistant", content: text.textContent });
-    else if (footer.className === "error") message.value ||= question.content;
+    else if (footer.className === "error") message.value ||= typed;
   }
 
   /** Returns a line about how the reply went. */
-  async #stream(messages, signal, onText) {
-    const { temperature, max_tokens } = this.#form.elements;
+  async #stream(messages, signal, onDelta) {
+    const { temperature, max_tokens, adapter } = this.#form.elements;
     const body = JSON.stringify({
       model: this.#model?.label,
+      adapters: adapter.value || undefined,
       messages,
       temperature: temperature.valueAsNumber,
       max_tokens: max_tokens.valueAsNumber,
@@ -78,7 +88,7 @@ export class Chat {
     let firstAt, numTokens, finish;
     for await (const { choices: [choice], usage } of events(response)) {
       firstAt ??= performance.now();
-      if (choice?.delta.content) onText(choice.delta.content);
+      if (choice?.delta.content || choice?.delta.reasoning_content) onDelta(choice.delta);
       finish = choice?.finish_reason ?? finish;
       numTokens = usage?.completion_tokens ?? numTokens;
     }
@@ -91,4 +101,14 @@ export class Chat {
     ];
     return facts.filter(Boolean).join(" · ");
   }
+}
+
+async function imagePart(file) {
+  const reader = new FileReader();
+  await new Promise((resolve, reject) => {
+    reader.onload = resolve;
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(file);
+  });
+  return { type: "image_url", image_url: { url: reader.result } };
 }

@@ -4,6 +4,7 @@ import { Activity } from "./activity.js";
 import { forgetKey, hasKey, reasonOf, rememberKey, request } from "./api.js";
 import { Chat } from "./chat.js";
 import { byId, element, show } from "./dom.js";
+import { showProblems } from "./problems.js";
 import { RawRequest } from "./raw.js";
 import { showModels, showSettings } from "./tables.js";
 
@@ -34,7 +35,7 @@ async function askForKey() {
   byId("key-problem").textContent = hasKey() ? "The server refused that key." : "";
   forgetKey();
   showConnection("Locked", "");
-  main.hidden = byId("picker").hidden = true;
+  main.hidden = byId("picker").hidden = byId("problems").hidden = true;
   form.hidden = false;
   byId("key").focus();
   await new Promise((resolve) => form.addEventListener("submit", resolve, { once: true }));
@@ -45,7 +46,9 @@ async function askForKey() {
 function update(latest) {
   status = latest;
   activity.record(status.models);
-  showConnection("Connected", "good");
+  if (status.draining) showConnection("Draining", "wait");
+  else showConnection("Connected", "good");
+  showProblems(status);
   byId("version").textContent = status.version;
   byId("unlock").hidden = true;
   byId("picker").hidden = !status.models.length;
@@ -63,12 +66,12 @@ function draw() {
   const wantsChat = Boolean(model?.generates || model?.status === "PENDING"); // Its task is unknown until it loads.
   if (selection?.label !== model?.label || selection?.wantsChat !== wantsChat) {
     selection = { label: model?.label, wantsChat };
-    chat.select(model);
     raw.select(model);
     openTab(byId(wantsChat ? "chat-tab" : "raw-tab"));
   }
+  chat.select(model);
   activity.draw(model);
-  showModels(status.models);
+  showModels(status);
   showSettings(status, model, byId("show-defaults").checked);
 }
 
@@ -83,7 +86,7 @@ function showConnection(text, tone) {
   const connection = byId("connection");
   if (connection.textContent !== text) connection.textContent = text; // A screen reader repeats every write.
   connection.className = `state ${tone}`;
-  main.classList.toggle("stale", tone !== "good");
+  main.classList.toggle("stale", tone === "bad");
 }
 
 for (const tab of tabs) tab.addEventListener("click", () => openTab(tab));

@@ -4,10 +4,10 @@ import { element, svgElement } from "./dom.js";
 
 export const WINDOW_S = 120;
 const HEIGHT = 100;
+export const GAP_S = 4; // The page polls once a second, so nothing is known about a longer silence.
 
 export class Plot {
-  #line = svgElement("polyline");
-  #area = svgElement("polygon");
+  #shapes = svgElement("g");
   #reading = element("span", { class: "reading" });
   #top = element("span");
   #unit;
@@ -18,7 +18,7 @@ export class Plot {
     const chart = element(
       "div",
       { class: "chart", "aria-hidden": "true" },
-      svgElement("svg", view, this.#area, this.#line),
+      svgElement("svg", view, this.#shapes),
       element("div", { class: "axis vertical" }, this.#top, element("span", {}, "0")),
       element("div", { class: "axis" }, element("span", {}, "2 min ago"), element("span", {}, "now")),
     );
@@ -30,10 +30,15 @@ export class Plot {
   draw(points) {
     const [now, latest] = points.at(-1) ?? [];
     const top = roundedUp(Math.max(1, ...points.map(([, value]) => value)));
-    const corners = points.map(([time, value]) => [time - now, HEIGHT * (1 - value / top)]);
-    const floor = corners.length ? [[0, HEIGHT], [corners[0][0], HEIGHT]] : [];
-    this.#line.setAttribute("points", corners.join(" "));
-    this.#area.setAttribute("points", [...corners, ...floor].join(" "));
+    const shapes = runsOf(points).flatMap((run) => {
+      const corners = run.map(([time, value]) => [time - now, HEIGHT * (1 - value / top)]);
+      const floor = [[corners.at(-1)[0], HEIGHT], [corners[0][0], HEIGHT]];
+      return [
+        svgElement("polygon", { class: "area", points: [...corners, ...floor].join(" ") }),
+        svgElement("polyline", { class: "line", points: corners.join(" ") }),
+      ];
+    });
+    this.#shapes.replaceChildren(...shapes);
     this.#top.textContent = this.#format(top);
     this.#reading.textContent = points.length ? this.#format(latest) : "–";
   }
@@ -41,6 +46,16 @@ export class Plot {
   #format(value) {
     return value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 }) + this.#unit;
   }
+}
+
+/** Splits the points at each gap. */
+function runsOf(points) {
+  const runs = [];
+  for (const [index, point] of points.entries()) {
+    if (!index || point[0] - points[index - 1][0] > GAP_S) runs.push([]);
+    runs.at(-1).push(point);
+  }
+  return runs;
 }
 
 /** Rounds up to 1, 2 or 5 times a power of ten. */

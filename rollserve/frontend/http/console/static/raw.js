@@ -2,6 +2,7 @@
 
 import { request, texts } from "./api.js";
 import { byId, element, onSend } from "./dom.js";
+import { exampleFor, hintFor } from "./examples.js";
 
 const TEXT_TYPE = /^text\/|json|xml|^$/i;
 const MAX_SHOWN_CHARACTERS = 1_000_000;
@@ -11,21 +12,31 @@ export class RawRequest {
   #status = byId("raw-status");
   #reply = byId("raw-reply");
   #download = null;
+  #example = "";
 
   constructor() {
-    const { file, type, body } = this.#form.elements;
+    const { file, unchoose } = this.#form.elements;
     onSend(this.#form, (signal) => this.#send(signal));
-    file.addEventListener("change", () => {
-      const [chosen] = file.files;
-      type.value = chosen ? chosen.type || "application/octet-stream" : type.defaultValue;
-    });
-    body.addEventListener("input", () => {
-      if (file.files.length) type.value = type.defaultValue;
+    file.addEventListener("change", () => this.#showChoice());
+    unchoose.addEventListener("click", () => {
       file.value = "";
+      this.#showChoice();
     });
   }
 
+  /** A chosen file is what is sent, so the body cannot be typed in until the file is cleared. */
+  #showChoice() {
+    const { file, type, body, unchoose } = this.#form.elements;
+    const [chosen] = file.files;
+    type.value = chosen ? chosen.type || "application/octet-stream" : type.defaultValue;
+    body.disabled = Boolean(chosen);
+    unchoose.hidden = !chosen;
+  }
+
   select(model) {
+    const { body } = this.#form.elements;
+    if (body.value === this.#example) body.value = this.#example = exampleFor(model?.task); // What was typed is kept.
+    body.placeholder = hintFor(model?.task);
     const parts = model ? ["predictions", model.name, model.version] : ["invocations"];
     this.#form.elements.path.value = `/${parts.filter(Boolean).map(encodeURIComponent).join("/")}`;
   }

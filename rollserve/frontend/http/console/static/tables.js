@@ -4,9 +4,14 @@ import { byId, element, show } from "./dom.js";
 
 const TONES = { Healthy: "good", READY: "good", FAILED: "bad" }; // Other states mean waiting.
 
-export function showModels(models) {
-  const none = element("p", { class: "muted" }, "No model is loaded.");
-  show(byId("models"), models.length ? models.map(modelSection) : [none]);
+/** Those in trouble come first. */
+export function showModels({ models, failed_loads, draining }) {
+  const refused = failed_loads.map((failure) => ({ ...failure, status: "FAILED", workers: [], recent_errors: [] }));
+  const isHealthy = (model) => Number(model.status === "Healthy");
+  const sections = [...refused, ...models]
+    .sort((one, other) => isHealthy(one) - isHealthy(other) || other.recent_errors.length - one.recent_errors.length)
+    .map((model) => modelSection(draining && isHealthy(model) ? { ...model, status: "Draining" } : model));
+  show(byId("models"), sections.length ? sections : [element("p", { class: "muted" }, "No model is loaded.")]);
 }
 
 export function showSettings(status, model, withDefaults) {
@@ -29,10 +34,29 @@ function modelSection(model) {
     "section",
     { "aria-label": model.label },
     element("div", { class: "heading" }, element("h3", {}, model.label), state(model.status)),
-    element("p", { class: "muted" }, model.task ?? ""),
+    element("p", { class: "muted" }, factsOf(model).join(" · ")),
     model.reason ? element("p", { class: model.status === "PENDING" ? "muted" : "error" }, model.reason) : "",
-    table(["Worker", "State", "Process", "Requests"], workers),
+    model.status === "FAILED" ? "" : table(["Worker", "State", "Process", "Requests"], workers),
+    model.recent_errors.length ? element("ul", { "aria-label": "Latest errors" }, ...errorItems(model)) : "",
   );
+}
+
+function factsOf(model) {
+  const share = (part, whole, what) => whole && `${Math.round((100 * part) / whole)}% of ${what}`;
+  return [
+    model.task,
+    share(model.errors, model.requests, "requests failed"),
+    share(model.cached_tokens, model.prompt_tokens, "prompt tokens cached"),
+    share(model.accepted_tokens, model.drafted_tokens, "draft tokens accepted"),
+  ].filter(Boolean);
+}
+
+function errorItems(model) {
+  return model.recent_errors.toReversed().map(({ time, request_id, status, cause }) => {
+    const when = new Date(1000 * time).toLocaleTimeString();
+    const details = element("span", { class: "muted" }, `${when} · ${status} · ${request_id}`);
+    return element("li", {}, element("span", { class: "error" }, cause), details);
+  });
 }
 
 function workerRows(worker, model) {
