@@ -31,7 +31,7 @@ def routes() -> Iterator[Route]:
             path = "/console" if file.name == "index.html" else f"/console/{file.name}"
             yield Route("GET", path, _serving(file.read_bytes(), content_type))
     yield Route("GET", "/console/", _without_slash)
-    yield Route("GET", "/", _from_root)
+    yield Route("GET", "/", _from_root, "Redirects a browser to the console")
 
 
 def is_page(request: web.Request) -> bool:
