@@ -28,4 +28,4 @@ def test_schemathesis_finds_no_5xx(start, tmp_path):
     command += ["--suppress-health-check=all", "--exclude-name-regex=^(POST /models$|PUT |DELETE )"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-5000:]
-    assert "Tested: 45" in result.stdout
+    assert "Tested: 46" in result.stdout
