@@ -8,6 +8,7 @@ The server inherits variables such as OPTION_QUANTIZE. The cases take turns, and
 import argparse
 import asyncio
 import json
+import re
 import statistics
 import tempfile
 import time
@@ -24,16 +25,18 @@ from benchmarks.workloads import DEFAULT_MODEL, checkpoint
 
 RANK, NUM_IN_BATCH, NUM_REGISTERED = 16, 16, 500
 BASE = "lmi"
+_DECODER_PROJECTION = re.compile(r"(?!.*vision).*_proj\.weight")
 
 
-def write_adapter(model: Path, folder: Path, seed: int) -> Path:
+def write_adapter(model: Path, folder: Path, seed: int, scale: float = 0.01) -> Path:
+    """It changes every linear layer of the decoder."""
     random, tensors = np.random.default_rng(seed), {}
     for path in model.glob("*.safetensors"):
         with safe_open(path, "np") as file:
-            for name in (name for name in file.keys() if name.endswith("_proj.weight")):  # noqa: SIM118
+            for name in filter(_DECODER_PROJECTION.fullmatch, file.keys()):
                 outputs, inputs = file.get_slice(name).get_shape()
                 for part, shape in (("A", (RANK, inputs)), ("B", (outputs, RANK))):
-                    values = random.standard_normal(shape, np.float32) / 100
+                    values = random.standard_normal(shape, np.float32) * scale
                     tensors[f"base_model.model.{name.removesuffix('.weight')}.lora_{part}.weight"] = values
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")

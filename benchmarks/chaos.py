@@ -1,10 +1,13 @@
 """Mixed requests on a tiny model, some malformed and some abandoned, while its workers are killed.
 
+The model takes images, has more adapters than a worker keeps in memory, and drafts from n-grams.
 Each reply is compared with the one that the same request got before the trouble began.
 """
 
 import argparse
 import asyncio
+import base64
+import io
 import json
 import os
 import random
@@ -12,21 +15,37 @@ import shutil
 import signal
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import aiohttp
+from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import serving
-from benchmarks.workloads import DEFAULT_MODEL, checkpoint
+from benchmarks.adapters import write_adapter
+from benchmarks.workloads import checkpoint
 
 CLIENTS = 24
 CASES = 60
+ADAPTERS = [f"adapter{number}" for number in range(6)]
 CORRECT, REFUSED, ABANDONED, TWO_CRASHES = "correct", "malformed, refused", "abandoned", "blamed for two crashes"
 
+_SETTINGS = {
+    "SERVING_MIN_WORKERS": "2",
+    "OPTION_MAX_ROLLING_BATCH_SIZE": "12",  # A larger batch would draft nothing.
+    "OPTION_SPECULATIVE_MODEL": "[ngram]",
+    "OPTION_ENABLE_LORA": "true",
+    "OPTION_MAX_LORAS": "4",
+    "OPTION_MAX_CPU_LORAS": "4",
+    "OPTION_MM_PROCESSOR_KWARGS": '{"do_image_splitting": false, "size": {"longest_edge": 512}}',
+}
+_REPORTED = (
+    *("restarts_total", "resumed_total", "lost_total", "adapter_requests_total", "drafted_tokens_total"),
+    *("accepted_tokens_total", "queue_depth", "batch_size", "queued_bytes"),
+)
 _SCHEMA = {"type": "array", "items": {"enum": ["red", "grün", "파랑"]}, "minItems": 4, "maxItems": 9}
 _MALFORMED = [
     b"{",
@@ -43,39 +62,79 @@ _MALFORMED = [
 class Report:
     outcomes: Counter[str] = field(default_factory=Counter)
     kills: int = 0
+    with_image: int = 0  # of the correct replies
     levels: list[tuple[int, float, int]] = field(default_factory=list)  # requests so far; front-end MB and descriptors
     metrics: Counter[str] = field(default_factory=Counter)  # the server's own, at the end, summed over labels
 
 
 def save_tiny_model(folder: Path) -> None:
+    """Its weights are large, so that a wrong adapter, image or cached key changes the text."""
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import Idefics3Config, Idefics3ForConditionalGeneration
 
     torch.manual_seed(0)
-    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    LlamaForCausalLM(LlamaConfig(vocab_size=49152, initializer_range=0.5, **shape)).save_pretrained(folder)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(checkpoint(DEFAULT_MODEL) / name, folder)
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "initializer_range": 0.5}
+    config = Idefics3Config(
+        text_config=shape | {"num_hidden_layers": 2, "vocab_size": 49280, "pad_token_id": 2},
+        vision_config=shape | {"num_hidden_layers": 1, "image_size": 512, "patch_size": 16},
+        scale_factor=4,
+        image_token_id=49190,
+    )
+    Idefics3ForConditionalGeneration(config).save_pretrained(folder)
+    for pattern in ("tokenizer*.json", "*processor_config.json", "chat_template.json"):
+        for file in checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct").glob(pattern):
+            shutil.copy(file, folder)
+    (folder / "adapters").mkdir()
+    for seed, name in enumerate(ADAPTERS):
+        write_adapter(folder, folder / "adapters" / name, seed, scale=0.1)
 
 
 def make_case(rng: random.Random) -> tuple[str, dict[str, Any]]:
     prompt, length, stream = f"Tale {rng.random()} " * rng.randint(1, 9), rng.randint(4, 48), rng.random() < 0.7
-    if rng.random() < 0.4:
+    adapter = rng.choice(ADAPTERS) if rng.random() < 0.5 else ""
+    if rng.random() < 0.3:
         extra = rng.choice([{}, {"stop_sequences": ["ing ", "ee"]}, {"repetition_penalty": 1.3, "do_sample": True}])
         parameters = {"max_new_tokens": length, "seed": rng.randrange(99), "details": True, **extra}
-        return "/invocations", {"inputs": prompt, "parameters": parameters, "stream": stream}
+        return "/invocations", {"inputs": prompt, "parameters": parameters, "stream": stream, "adapters": adapter}
     body = {"max_tokens": length, "temperature": rng.choice([0, 1]), "seed": rng.randrange(99), "stream": stream}
-    if rng.random() < 0.5:
+    body["model"] = adapter or "lmi"
+    if rng.random() < 0.3:
         return "/v1/completions", body | {"prompt": prompt, "logprobs": 1, "frequency_penalty": 0.3}
-    shaped = {"response_format": {"type": "json_schema", "json_schema": {"name": "colours", "schema": _SCHEMA}}}
-    return "/v1/chat/completions", body | {"messages": [{"role": "user", "content": prompt}], **shaped}
+    if rng.random() < 0.5:
+        body["response_format"] = {"type": "json_schema", "json_schema": {"name": "colours", "schema": _SCHEMA}}
+    content = [*([_image_part(rng)] if rng.random() < 0.6 else []), {"type": "text", "text": prompt}]
+    return "/v1/chat/completions", body | {"messages": [{"role": "user", "content": content}]}
 
 
-def essence(body: bytes) -> list[object]:
-    """Every event of a reply, terminal ones included, without what differs from call to call."""
-    lines = (line.removeprefix(b"data: ") for line in body.split(b"\n") if line)
-    events = (line if line == b"[DONE]" else json.loads(line) for line in lines)
-    return [event.get("choices", event) if isinstance(event, dict) else event for event in events]
+def _image_part(rng: random.Random) -> dict[str, Any]:
+    Image.frombytes("RGB", (8, 8), rng.randbytes(8 * 8 * 3)).save(file := io.BytesIO(), "PNG")
+    return {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
+    }
+
+
+def essence(body: bytes) -> dict[str, list[object]]:
+    """Every value of a reply in order, by field, without ids and times.
+
+    Accepted drafts put several tokens in one event, so it does not matter where a stream's texts and lists are cut.
+    """
+    fields: dict[str, list[object]] = defaultdict(list)
+
+    def add(path: str, value: object) -> None:
+        if isinstance(value, dict):
+            for key in value.keys() - {"index"}:
+                add(f"{path}.{key}", value[key])
+        elif isinstance(value, list):
+            for item in value:
+                add(path, item)
+        elif value is not None:
+            fields[path] += value if isinstance(value, str) else [value]
+
+    for line in filter(None, (line.removeprefix(b"data: ") for line in body.split(b"\n"))):
+        event = {"end": True} if line == b"[DONE]" else json.loads(line)
+        add("", event.get("choices", event) if isinstance(event, dict) else event)
+    return fields
 
 
 class Chaos:
@@ -83,7 +142,7 @@ class Chaos:
         self.report = Report()
         self._http, self._server, self._rng = http, server, random.Random(seed)
         self._cases = [make_case(self._rng) for _ in range(CASES)]
-        self._expected: list[list[object]] = []
+        self._expected: list[dict[str, list[object]]] = []
 
     async def run(self, num_requests: int, num_kills: int) -> None:
         for path, body in self._cases:
@@ -122,7 +181,10 @@ class Chaos:
                 reply.close()
                 return ABANDONED
             received = await reply.read()
-        return CORRECT if essence(received) == self._expected[index] else self._failure(reply.status, str(received))
+        if essence(received) != self._expected[index]:
+            return self._failure(reply.status, str(received))
+        self.report.with_image += "image_url" in str(body)
+        return CORRECT
 
     @staticmethod
     def _failure(status: int, text: str) -> str:
@@ -148,7 +210,7 @@ def run_chaos(num_requests: int, num_kills: int, seed: int = 0) -> Report:
 
     with tempfile.TemporaryDirectory() as folder:
         save_tiny_model(Path(folder))
-        with serving.rollserve(folder, {"SERVING_MIN_WORKERS": "2"}) as server:
+        with serving.rollserve(folder, _SETTINGS) as server:
             return asyncio.run(drive(server))
 
 
@@ -162,12 +224,13 @@ def main() -> int:
     print(f"{report.outcomes.total()} requests and {report.kills} kills in {time.perf_counter() - start:.0f} s")
     for outcome, count in report.outcomes.most_common():
         print(f"  {outcome}: {count}")
+    print(f"{report.with_image} of the correct replies were about an image")
     print(f"the server ended {report.metrics['requests_total'] - CASES:.0f} requests, and its metrics say:")
-    for name in ("restarts_total", "resumed_total", "lost_total", "queue_depth", "batch_size", "queued_bytes"):
+    for name in _REPORTED:
         print(f"  {name}: {report.metrics[name]:.0f}")
     for count, megabytes, descriptors in report.levels:
         print(f"after {count} requests the front-end had {megabytes:.0f} MB and {descriptors} descriptors")
-    return any(outcome.startswith("WRONG") for outcome in report.outcomes)
+    return bool(report.outcomes.keys() - {CORRECT, REFUSED, ABANDONED})
 
 
 if __name__ == "__main__":

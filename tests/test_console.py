@@ -307,9 +307,7 @@ def test_reasoning_an_image_and_draining(page, start, tmp_path):
 
 
 def test_the_chat_can_choose_an_adapter(page, start, tmp_path):
-    folder = models.save_tiny(tmp_path, "llama", vocab_size=49152)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(models.download(models.SMOLLM) / name, folder)
+    folder = models.save_tiny_chat(tmp_path)
     adapters.save_adapter(folder, folder / "adapters/mine")
     server = start(folder, env={"OPTION_ENABLE_LORA": "true", "OMP_NUM_THREADS": 1})
     page.goto(f"{server.url}/console")

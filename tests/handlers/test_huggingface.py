@@ -21,10 +21,7 @@ from tests.support.quantizers import edit_config
 
 @pytest.fixture
 def tiny(tmp_path):
-    folder = models.save_tiny(tmp_path, "llama", vocab_size=49152, eos_token_id=[7, 8])
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(models.download(models.SMOLLM) / name, folder)
-    return folder
+    return models.save_tiny_chat(tmp_path, eos_token_id=[7, 8])
 
 
 def resave(folder, model_type, **options):

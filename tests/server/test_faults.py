@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import chaos
 from tests.support.deploy import djl, handle, write
-from tests.support.models import SMOLLM
+from tests.support.models import SMOLLM, save_tiny_chat
 from tests.support.scripted import journal
 from tests.support.server import added, eventually, is_running, scripted_model
 
@@ -118,7 +118,7 @@ def test_a_worker_that_keeps_dying_by_itself_is_given_up(deploy):
 
 
 def test_a_model_py_without_a_handler_does_not_keep_streams_from_resuming(start, tmp_path):
-    chaos.save_tiny_model(tmp_path)
+    save_tiny_chat(tmp_path, max_position_embeddings=2048)
     server = start(write(tmp_path, {"model.py": "HELPER = 1"}))
     options = {"stream": True, "max_new_tokens": 2000, "ignore_eos": True}
     undisturbed, call = server.invoke("a", **options), server.begin("a", **options)
@@ -246,5 +246,6 @@ def test_a_little_chaos():
     report = chaos.run_chaos(num_requests=300, num_kills=2)
     assert set(report.outcomes) - {chaos.TWO_CRASHES} == {chaos.CORRECT, chaos.REFUSED, chaos.ABANDONED}
     assert report.metrics["requests_total"] == 300 + chaos.CASES
-    assert report.metrics["resumed_total"] > 0
+    assert all(report.metrics[name] for name in ("resumed_total", "adapter_requests_total", "accepted_tokens_total"))
+    assert report.with_image
     assert [report.metrics[name] for name in ("queue_depth", "batch_size", "queued_bytes")] == [0, 0, 0]

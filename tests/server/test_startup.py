@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 
 import pytest
@@ -14,10 +13,7 @@ from tests.support.server import scripted_model
 
 @pytest.fixture
 def tiny(tmp_path):
-    folder = models.save_tiny(tmp_path / "tiny", "llama", vocab_size=49152)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(models.download(models.SMOLLM) / name, folder)
-    return folder
+    return models.save_tiny_chat(tmp_path / "tiny")
 
 
 def test_an_unknown_model_type(start, tmp_path):

@@ -33,11 +33,8 @@ def generate_in_every_way(server, **choice):
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    sizes = {"vocab_size": 49152, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
-    folder = models.save_tiny(tmp_path_factory.mktemp("tiny"), "llama", **sizes)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(models.download(models.SMOLLM) / name, folder)
-    return folder
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    return models.save_tiny_chat(tmp_path_factory.mktemp("tiny"), **sizes)
 
 
 def test_a_real_model_with_speculation(start, tiny):

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 from pathlib import Path
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -50,6 +51,14 @@ def save_tiny(folder, model_type, dtype="float32", **overrides):
     config = AutoConfig.for_model(model_type, **{k: v for k, v in (TINY | overrides).items() if v is not ...})
     torch.manual_seed(0)
     randomize(_auto_class(config).from_config(config)).to(getattr(torch, dtype)).save_pretrained(folder)
+    return folder
+
+
+def save_tiny_chat(folder, **overrides):
+    """A tiny Llama with SmolLM2's tokenizer and chat template."""
+    save_tiny(folder, "llama", vocab_size=49152, **overrides)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(download(SMOLLM) / name, folder)
     return folder
 
 
