@@ -17,7 +17,7 @@ RUN python3 -m pip wheel --no-deps --wheel-dir /wheels /source \
     && cp /source/constraints.txt /wheels/
 
 FROM base
-ARG EXTRAS=s3,scripts
+ARG EXTRAS=otel,s3,scripts
 # A vendor's image pins torch and transformers by itself.
 ARG CONSTRAINTS=/wheels/constraints.txt
 RUN --mount=from=build,source=/wheels,target=/wheels \

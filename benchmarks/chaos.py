@@ -33,7 +33,7 @@ CASES = 60
 ADAPTERS = [f"adapter{number}" for number in range(6)]
 CORRECT, REFUSED, ABANDONED, TWO_CRASHES = "correct", "malformed, refused", "abandoned", "blamed for two crashes"
 
-_SETTINGS = {
+SETTINGS = {
     "SERVING_MIN_WORKERS": "2",
     "OPTION_MAX_ROLLING_BATCH_SIZE": "12",  # A larger batch would draft nothing.
     "OPTION_SPECULATIVE_MODEL": "[ngram]",
@@ -210,7 +210,7 @@ def run_chaos(num_requests: int, num_kills: int, seed: int = 0) -> Report:
 
     with tempfile.TemporaryDirectory() as folder:
         save_tiny_model(Path(folder))
-        with serving.rollserve(folder, _SETTINGS) as server:
+        with serving.rollserve(folder, SETTINGS) as server:
             return asyncio.run(drive(server))
 
 

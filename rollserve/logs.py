@@ -5,7 +5,7 @@ keep their level, their request and their line breaks.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import UTC, datetime
@@ -52,6 +52,18 @@ class WorkerFormatter(logging.Formatter):
         return b"\n".join(MARKER + msgspec.json.encode(record) for record in records).decode()
 
 
+class _Warnings(logging.Handler):
+    def __init__(self, keep: Callable[[str], object]) -> None:
+        super().__init__(logging.WARNING)
+        self._keep = keep
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._keep(one_line(record.getMessage()))
+        except Exception:  # As with any handler, a malformed logging call must not fail its caller.
+            self.handleError(record)
+
+
 def install(formatter: logging.Formatter) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(formatter)
@@ -67,6 +79,21 @@ def about(request_id: str) -> Iterator[None]:
         yield
     finally:
         _current_request.reset(token)
+
+
+@contextmanager
+def copying_warnings(keep: Callable[[str], object], logger_name: str = "") -> Iterator[None]:
+    """Gives `keep` each warning or error that is logged in this block, as one line and without secrets."""
+    handler, logger = _Warnings(keep), logging.getLogger(logger_name)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+def one_line(text: str) -> str:
+    return printable(hide_secrets_in(" ".join(text.split())))
 
 
 def read_line(line: bytes) -> Iterator[WorkerRecord]:

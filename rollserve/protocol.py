@@ -264,6 +264,8 @@ class Ready(_Message):
     max_total_tokens: int | None = None
     generation_defaults: dict[str, Any] = {}
     facts: dict[str, Any] = {}  # the fields of TEI's /info that only the worker knows
+    example: str | None = None  # a request's body, if one is known to work; empty if it takes a file
+    warnings: list[str] = []  # that it logged while loading
     adapters: list[Adapter] = []  # that the worker has found, and that are not registered yet
 
 

@@ -1,5 +1,7 @@
 """The console, in headless Chromium."""
 
+import itertools
+import os
 import re
 import shutil
 import signal
@@ -8,7 +10,8 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import adapters, media, models
+from benchmarks import chaos
+from tests.support import media, models
 from tests.support.deploy import handle, write
 from tests.support.scripted import journal
 from tests.support.server import Server, eventually, scripted_model
@@ -19,6 +22,19 @@ MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 MIRROR = """
     return Output().add(inputs.get_as_bytes()).add_property("Content-Type", inputs.get_property("Content-Type"))
 """
+
+OVERFLOWING = (
+    "[...document.querySelectorAll('.card')].filter(e => e.scrollWidth > e.clientWidth).map(e => e.textContent)"
+)
+CONTRAST = """node => {
+    const linear = (value) => (value <= 0.04045 ? value / 12.92 : ((value + 0.055) / 1.055) ** 2.4);
+    const luminance = (colour) => {
+        const [red, green, blue] = colour.match(/\\d+/g).map((value) => linear(value / 255));
+        return 0.2126 * red + 0.7152 * green + 0.0722 * blue + 0.05;
+    };
+    const [text, card] = [getComputedStyle(node).color, getComputedStyle(node.closest(".card, body")).backgroundColor];
+    return Math.max(luminance(text) / luminance(card), luminance(card) / luminance(text));
+}"""
 
 expect.set_options(timeout=60_000)  # only so that a broken test ends
 
@@ -62,6 +78,26 @@ def console(page, server):
     unlock(page, KEY)
     expect(page.locator("#connection")).to_have_text("Connected")
     return page
+
+
+def look(page, name, *parts):
+    """Checks on a desktop and on a phone, each light and dark, that these parts show and that nothing overflows.
+
+    If CONSOLE_SCREENSHOTS names a folder, a picture of each goes there.
+    """
+    for (width, height), scheme in itertools.product([(390, 800), (1280, 720)], ["dark", "light"]):
+        page.set_viewport_size({"width": width, "height": height})
+        page.emulate_media(color_scheme=scheme)
+        if folder := os.environ.get("CONSOLE_SCREENSHOTS"):
+            page.screenshot(path=f"{folder}/{name}-{width}-{scheme}.png", full_page=True)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate(OVERFLOWING) == []
+        for part in parts:
+            expect(part).to_be_visible()
+            assert part.evaluate(CONTRAST) >= 4.5  # WCAG's least for text
+        if page.get_by_label("Problems").is_visible():
+            page.evaluate("scrollTo(0, 0)")
+            expect(page.get_by_label("Problems")).to_be_in_viewport(ratio=1)
 
 
 def unlock(page, key):
@@ -140,15 +176,16 @@ def test_a_reply_streams_into_the_plots_until_it_is_stopped(console, server):
     waiting = server.send("/predictions/echo", {"inputs": "next"}, {"Authorization": f"Bearer {KEY}".encode()})
     expect(reading(console, "Queued")).to_have_text("1")
     expect(reading(console, "Running")).to_have_text("1")
-    expect(reading(console, "Generated tokens/s")).to_have_text(re.compile("^[1-9]"))
-    line = console.get_by_role("figure", name="Queued").locator("polyline")
-    expect(line).to_have_attribute("points", re.compile(r",100 .*\b0,0$"))  # from the floor to the top
+    expect(reading(console, "Tokens/s")).to_have_text(re.compile("^[1-9]"))
+    lines = console.get_by_role("figure", name="Queued").locator("polyline")  # A slow poll leaves a gap between two.
+    points = lines.evaluate_all("lines => lines.map(line => line.getAttribute('points')).join(' ')")
+    assert re.search(r",100 .*\b0,0$", points)  # from the floor to the top
 
     press(console, "Stop")
     expect(footer).to_have_text("Stopped")
     eventually(lambda: "FOREVER" in last_prompt(server, "abort"))
     assert waiting.finish().json["generated_text"] == "next"
-    expect(reading(console, "Generated tokens/s")).to_have_text("0")
+    expect(reading(console, "Tokens/s")).to_have_text("0")
 
 
 def test_a_failure_shows_the_servers_reason(console):
@@ -157,6 +194,7 @@ def test_a_failure_shows_the_servers_reason(console):
     long = "a " * 100_001
     expect(say(console, long)[1]).to_have_class("error")
     expect(console.locator(".turn.assistant")).to_contain_text("tokens")
+    expect(console.get_by_label("Latest errors")).to_contain_text(re.compile(r"The prompt has \d+ tokens"))
     assert console.get_by_label("Message").input_value() == long  # handed back, to be mended
 
 
@@ -173,6 +211,7 @@ def test_raw_requests(console):
     data = bytes(range(256))
     console.get_by_label("Or a file").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": data})
     expect(console.get_by_label("Body")).to_be_disabled()
+    look(console, "file", console.get_by_role("button", name="Clear the file"))
     press(console, "Send")
     with console.expect_download() as download:
         reply.get_by_role("link", name="Save the reply (256 bytes)").click()
@@ -231,8 +270,6 @@ def test_the_first_screen_says_what_is_wrong(page, start, tmp_path):
     write(tmp_path / "failing", handle(failing))
     scripted_model(tmp_path / "broken").joinpath("fail-loading").touch()
     server = start("-m", f"failing={tmp_path}/failing")
-    page.set_viewport_size({"width": 390, "height": 800})
-    page.emulate_media(color_scheme="dark")
     page.goto(f"{server.url}/console")
     problems, listed = page.get_by_label("Problems"), page.locator("#models")
 
@@ -256,24 +293,40 @@ def test_the_first_screen_says_what_is_wrong(page, start, tmp_path):
     expect(problems).to_contain_text("broken failed to load")
     expect(listed.locator("section").first).to_contain_text(re.compile("^brokenFailed.+"))
     assert [model["modelName"] for model in server.get("/models").json["models"]] == ["failing"]
-    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    look(page, "failing", problems.locator("p").first, listed.locator("li .error").first, reading(page, "Errors"))
     (tmp_path / "broken/fail-loading").unlink()
     assert server.post("/models", registering).status == 200
     expect(problems).not_to_contain_text("broken")
 
     assert server.send("/models/failing?min_worker=2", method="PUT").finish().status == 200
     expect(page.get_by_role("listitem").filter(has_text="minWorkers")).to_have_text("minWorkers=2PUT /models")
+    look(page, "scaled", page.get_by_role("listitem").filter(has_text="minWorkers"))
+
+    eventually(lambda: len(server.worker_pids) == 3)
+    psutil.Process(server.get("/status").json["models"][0]["workers"][0]["pid"]).kill()
+    expect(problems).to_contain_text(re.compile(r"failing: worker failing\[0\] was killed by SIGKILL"))
+
+    (tmp_path / "broken/fail-loading").touch()
+    assert server.post("/models", registering | {"model_name": "later", "synchronous": "false"}).status == 202
+    expect(problems).to_contain_text("later: failed to load: the test said to fail")
+    expect(listed.locator("section").first).to_have_text("laterFailedfailed to load: the test said to fail")
 
 
 def test_an_embedder_gets_a_body_that_works_and_a_gap_for_a_pause(page, start):
-    server = start(models.download(models.MINILM), env={"OPTION_QUANTIZ": "int8", "OMP_NUM_THREADS": 1})
+    given = {"OPTION_QUANTIZ": "int8", "SERVING_FAIL_FAST": "true", "OPTION_TENSOR_PARALLEL_DEGREE": 2}
+    server = start(models.download(models.MINILM), env=given | {"OMP_NUM_THREADS": 1})
     page.goto(f"{server.url}/console")
     expect(page.get_by_label("Problems")).to_contain_text(re.compile("OPTION_QUANTIZ.*option.quantize"))
-    expect(page.locator("#settings")).not_to_contain_text("int8")
+    expect(marked := page.locator("#settings .marked .warning")).to_have_text(
+        [
+            re.compile(text)
+            for text in ("degree=2 is for GPUs", "did you mean option.quantize", "fast=true has no effect")
+        ]
+    )
     press(page, "Send")
     expect(page.locator("#raw-status")).to_contain_text("200 OK")
     assert len(page.get_by_label("Reply").text_content().split("],[")) == 2
-    expect(page.get_by_role("figure", name="Generated tokens/s")).to_be_hidden()
+    expect(page.get_by_role("figure", name="Tokens/s")).to_be_hidden()
 
     lines = page.get_by_role("figure", name="Queued").locator("polyline")
     before = lines.count()
@@ -283,19 +336,16 @@ def test_an_embedder_gets_a_body_that_works_and_a_gap_for_a_pause(page, start):
     finally:
         server.process.send_signal(signal.SIGCONT)
     expect(lines).not_to_have_count(before)
+    look(page, "embedder", marked.first, page.get_by_label("Reply"), reading(page, "Latency"))
 
 
-def test_reasoning_an_image_and_draining(page, start, tmp_path):
+def test_reasoning_and_draining(page, start, tmp_path):
     server = start(scripted_model(tmp_path, "option.reasoning_parser=qwen3", chats=True))
     page.goto(f"{server.url}/console")
     expect(say(page, "SAY:<think>Let me see</think>Yes:END")[0]).to_have_text("Yes")
     expect(page.locator(".turn details")).to_have_text("ReasoningLet me see")
 
-    image = {"name": "a.png", "mimeType": "image/png", "buffer": media.saved(media.picture(0))}
-    page.get_by_label("Image", exact=True).set_input_files(image)
-    with page.expect_request("**/v1/chat/completions") as sent:
-        expect(say(page, "What is it?")[1]).to_contain_text("image")  # This model takes none, and says so.
-    assert sent.value.post_data_json["messages"][-1]["content"][0] == media.part(media.picture(0))
+    look(page, "reasoning", page.locator(".turn details"))
 
     call = server.begin("FOREVER SAY:again :END", stream=True, max_new_tokens=90_000)
     call.first_line()
@@ -303,15 +353,31 @@ def test_reasoning_an_image_and_draining(page, start, tmp_path):
     server.process.terminate()
     expect(page.get_by_label("Problems")).to_have_text("Draining: 1 request left to finish")
     expect(page.locator("#connection")).to_have_text("Draining")
+    look(page, "draining", page.locator("#connection"))
     call.hang_up()
 
 
-def test_the_chat_can_choose_an_adapter(page, start, tmp_path):
-    folder = models.save_tiny_chat(tmp_path)
-    adapters.save_adapter(folder, folder / "adapters/mine")
-    server = start(folder, env={"OPTION_ENABLE_LORA": "true", "OMP_NUM_THREADS": 1})
+def test_an_image_an_adapter_and_the_shares_of_cached_and_accepted_tokens(page, start, tmp_path):
+    chaos.save_tiny_model(tmp_path)
+    server = start(
+        tmp_path, env=chaos.SETTINGS | {"SERVING_MIN_WORKERS": 1, "OPTION_TOOL_CALL_PARSER": "x", "OMP_NUM_THREADS": 1}
+    )
     page.goto(f"{server.url}/console")
-    page.get_by_label("Adapter").select_option("mine")
-    expect(say(page, "Hello", max_tokens=2)[1]).to_contain_text("first after")
-    assert server.metric("adapter_requests_total", adapter="mine") == 1
-    expect(page.locator("#models")).to_contain_text("0% of prompt tokens cached")
+    expect(page.get_by_label("Problems")).to_contain_text("parser=x is not one of")  # Only the worker knows that.
+    expect(page.locator("#settings .marked")).to_contain_text("the chat template decides")
+    page.locator("select[name=adapter]").select_option("adapter1")
+    page.get_by_label("Temperature").fill("0")
+    image = {"name": "a.png", "mimeType": "image/png", "buffer": media.saved(media.picture(0))}
+    page.get_by_label("Image", exact=True).set_input_files(image)
+    text, footer = say(page, "What is it?", max_tokens=8)
+    expect(footer).to_contain_text("8 tokens · first after")
+
+    chat = {"messages": [{"role": "user", "content": [media.part(media.picture(0)), media.part("What is it?")]}]}
+    reply = server.post("/v1/chat/completions", chat | {"model": "adapter1", "temperature": 0, "max_tokens": 8})
+    assert text.text_content() == reply.json["choices"][0]["message"]["content"]
+    server.invoke("a b " * 20, max_new_tokens=30, grammar={"type": "regex", "value": "( a b){9}"})
+    for name, whole, words in [("cached", "prompt", "prompt tokens cached"), ("accepted", "drafted", "draft tokens")]:
+        share = server.metric(f"{name}_tokens_total") / server.metric(f"{whole}_tokens_total")
+        assert share > 0
+        expect(page.locator("#models")).to_contain_text(f"{int(100 * share + 0.5)}% of {words}")
+    look(page, "image", text, page.locator("#adapter-choice"), page.get_by_text("draft tokens accepted"))

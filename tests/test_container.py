@@ -76,7 +76,7 @@ def test_the_dockerfile_names_what_the_package_has():
     )
     assert re.search(r'ENTRYPOINT \["(.*)"\]', dockerfile)[1] in project["scripts"]
     defaults = dict(re.findall(r"(?m)^ARG (\w+)=(.*)", dockerfile))
-    assert {"s3", "scripts"} == set(defaults["EXTRAS"].split(",")) <= set(project["optional-dependencies"])
+    assert {"otel", "s3", "scripts"} == set(defaults["EXTRAS"].split(",")) <= set(project["optional-dependencies"])
     assert (re.findall(r"(?m)^USER (.*)", dockerfile)[-1], defaults["RUN_AS"]) == ("${RUN_AS}", "10001")
     for given, expected in [(defaults["SERVING_COMPAT"], "djl-0.29"), ("hf-toolkit", "hf-toolkit")]:
         (model,) = load_deployment(Flags(model="org/name"), {"SERVING_COMPAT": given}).models

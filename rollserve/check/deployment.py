@@ -17,6 +17,7 @@ from rollserve.config.secrets import shown_location
 from rollserve.config.specs import ModelSpec
 from rollserve.frontend.fleet.placement import Devices, Placer
 from rollserve.frontend.http.listener import tls_context
+from rollserve.frontend.http.tracing import tracer_for
 from rollserve.host import Host
 from rollserve.sources.outline import outline_folder, too_large
 
@@ -43,6 +44,9 @@ def check_deployment(flags: Flags, environ: Mapping[str, str], host: Host, *, ma
     with notes.recording("tls"):
         if tls_context(server):
             notes.ok("the certificate and its key load")
+    with notes.recording("tracing"):
+        if tracer_for(server):
+            notes.ok("OpenTelemetry is installed; the collector was not contacted")
     if server.download_dir:
         os.environ["SERVING_DOWNLOAD_DIR"] = str(Path(server.download_dir).absolute())
     if not deployment.specs:

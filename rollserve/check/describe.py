@@ -7,9 +7,8 @@ from typing import Any
 from rollserve.check.findings import Recorder
 from rollserve.config.adapters import files_of
 from rollserve.engine.interface import MemoryEstimate
-from rollserve.errors import AdapterError, InvalidRequestError
+from rollserve.errors import AdapterError
 from rollserve.handlers.backend import LoadContext
-from rollserve.protocol import Chat
 from rollserve.sources.outline import is_outline
 from rollserve.worker.djl.adapter_code import formatters_of
 from rollserve.worker.plan import Plan
@@ -100,11 +99,8 @@ def _describe_vendors_memory(size: int, context: LoadContext, notes: Recorder) -
 def _describe_chat(tokenizer: Any, formats: Formats, notes: Recorder) -> None:
     from rollserve.worker.text import chat  # It imports numpy, which the model's requirements may pin.
 
-    try:
-        chat.render_chat(Chat([{"role": "user", "content": "Hello"}]), tokenizer)
-    except InvalidRequestError as error:
-        remedy = ". Correct it, or set option.chat_template" if tokenizer.chat_template else ""
-        notes.add("warning", "chat", f"{str(error).rstrip('.')}{remedy}.")
+    if problem := chat.why_chat_fails(tokenizer):
+        notes.add("warning", "chat", problem)
     else:
         can_choose = formats.calls_for(tokenizer.get_chat_template(tools=[])) is not PLAIN
         notes.add("ok", "chat", f"the template works; tool calls {'are read' if can_choose else 'must be forced'}")

@@ -1,16 +1,14 @@
 """What a check finds, and what passes between the command and its probe."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterator
 from typing import Literal
 
 import msgspec
 
+from rollserve import logs
 from rollserve.config.effective import Setting
-from rollserve.config.entries import printable
 from rollserve.config.model import ModelConfig
-from rollserve.config.secrets import hide_secrets_in
 from rollserve.errors import StartupError
 from rollserve.notes import Notes
 from rollserve.protocol import Placement
@@ -65,29 +63,17 @@ class Recorder(Notes):
         self.add("ok", self.topic, message)
 
     def add(self, level: Level, topic: str, message: str, claimed_bytes: int = 0) -> None:
-        self._keep(Finding(level, topic, printable(hide_secrets_in(" ".join(message.split()))), claimed_bytes))
+        self._keep(Finding(level, topic, logs.one_line(message), claimed_bytes))
 
     @contextlib.contextmanager
     def recording(self, topic: str) -> Iterator[None]:
         """Goes around code that `serve` runs too. An exception ends the block, and becomes a finding."""
         self.begin(topic)
-        handler, logger = _Warnings(lambda text: self.add("warning", self.topic, text)), logging.getLogger("rollserve")
-        logger.addHandler(handler)
         try:
-            yield
+            with logs.copying_warnings(lambda text: self.add("warning", self.topic, text), "rollserve"):
+                yield
         except StartupError as error:
             self.add("unchecked" if isinstance(error, UncheckedError) else "blocker", self.topic, str(error))
         except (Exception, SystemExit) as error:
             cause = f"{type(error).__name__}: {str(error).rstrip('.')}"
             self.add("blocker", self.topic, f"{cause}. Run `rollserve serve` for the traceback.")
-        finally:
-            logger.removeHandler(handler)
-
-
-class _Warnings(logging.Handler):
-    def __init__(self, keep: Callable[[str], None]) -> None:
-        super().__init__(logging.WARNING)
-        self._keep = keep
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._keep(record.getMessage())

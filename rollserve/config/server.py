@@ -43,6 +43,7 @@ class ServerSettings(Settings):
     cors_headers: str = setting("cors_allowed_headers", HEADER_VALUE, "Authorization, *", "Headers that CORS allows")
     log_format: str = setting("log_format", kinds.choice("text", "json"), "text", "`json` logs one object per line")
     access_log: bool = setting("access_log", BOOLEAN, False, "Log a line for each request")
+    tracing: bool = setting("tracing", BOOLEAN, False, "Send OpenTelemetry traces, as the `OTEL_*` variables say")
     request_id_header: str = setting(
         "request_id_header_key", kinds.HEADER_NAME, "x-request-id", "Header that carries a request's id"
     )

@@ -140,6 +140,7 @@ class HandlerBackend:
     handle: Handle
     steps: Callable[[Invocation], Steps[Response]] | None = None  # if requests may share steps
     step_tokens: int = 0
+    example: str | None = None  # a request's body, if one is known to work
 
 
 Backend = GenerationBackend | PipelineBackend | HandlerBackend

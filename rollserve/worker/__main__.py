@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import sys
+from collections import deque
 from typing import NoReturn
 
 import msgspec
@@ -22,6 +23,8 @@ from rollserve.worker.plan import make_plan
 
 logger = logging.getLogger("rollserve.worker")
 
+_MAX_WARNINGS, _MAX_WARNING_CHARACTERS = 30, 1000  # for the console
+
 
 def main() -> int:
     logs.install(logs.WorkerFormatter())
@@ -33,20 +36,22 @@ def main() -> int:
     if load.weights_file is not None:
         os.set_inheritable(load.weights_file, False)  # A child would keep the weights in memory.
     gc.disable()  # Collections would take a quarter of the time that importing torch and transformers takes.
+    warnings: deque[str] = deque(maxlen=_MAX_WARNINGS)
+    context = LoadContext(
+        load.model,
+        load.placement,
+        lambda text: channel.send(Progress(text)),
+        finds_adapters=load.finds_adapters,
+        shared_weights=WeightsFile(load.weights_file),
+    )
     try:
-        context = LoadContext(
-            load.model,
-            load.placement,
-            lambda text: channel.send(Progress(text)),
-            finds_adapters=load.finds_adapters,
-            shared_weights=WeightsFile(load.weights_file),
-        )
-        plan = make_plan(context, Staging())
-        gc.freeze()  # The loop collects these objects once, when it starts.
-        gc.enable()
-        service = plan.load()
-        channel.send(Progress("warming up"))
-        loop = Loop(service, channel.send, context.health_checks, plan.adapter_changes(service))
+        with logs.copying_warnings(lambda text: warnings.append(text[:_MAX_WARNING_CHARACTERS])):
+            plan = make_plan(context, Staging())
+            gc.freeze()  # The loop collects these objects once, when it starts.
+            gc.enable()
+            service = plan.load()
+            channel.send(Progress("warming up"))
+            loop = Loop(service, channel.send, context.health_checks, plan.adapter_changes(service))
     except StartupError as error:
         channel.send(LoadFailed(hide_secrets_in(str(error)), is_out_of_memory(error)))
         return 1
@@ -56,7 +61,7 @@ def main() -> int:
         channel.send(LoadFailed(message.encode(errors="replace").decode(), is_out_of_memory(error)))
         return 1
     channel.deliver_to(loop.receive)
-    channel.send(msgspec.structs.replace(service.ready, adapters=plan.adapters))
+    channel.send(msgspec.structs.replace(service.ready, adapters=plan.adapters, warnings=list(warnings)))
     loop.run()
     service.close()
     return 0

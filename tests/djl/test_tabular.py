@@ -65,7 +65,9 @@ def test_each_format_serves_and_an_insecure_one_only_with_trust(host, handler, k
             host({name: content}, **environ)
         environ |= TRUST
     expected = LINEAR.predict(ROWS) if handler is SKLEARN else BOOSTER.predict(MATRIX)
-    assert host({name: content}, **environ).post({"inputs": ROWS.tolist()}).json == {"predictions": expected.tolist()}
+    hosted = host({name: content}, **environ)
+    assert hosted.post({"inputs": ROWS.tolist()}).json == {"predictions": expected.tolist()}
+    assert len(hosted.post(hosted.service.ready.example).json["predictions"]) == 1
 
 
 class Marker:

@@ -165,6 +165,24 @@ def test_shapes_of_the_other_text_tasks(tmp_path):
         Answering(tmp_path / "ForMaskedLM", OPTION_ENGINE="PyTorch", ARGS_MAXLENGTH="9")
 
 
+@pytest.mark.parametrize(
+    ("task", "auto_class"),
+    [
+        ("text-embedding", ""),
+        ("text-ranking", "ForSequenceClassification"),
+        ("text-classification", "ForSequenceClassification"),
+        ("zero-shot-classification", "ForSequenceClassification"),
+        ("token-classification", "ForTokenClassification"),
+        ("question-answering", "ForQuestionAnswering"),
+        ("fill-mask", "ForMaskedLM"),
+    ],
+)
+def test_the_consoles_example_works_in_every_container(tmp_path, task, auto_class):
+    folder = tiny(tmp_path, "bert", auto_class, **({"num_labels": 1} if task == "text-ranking" else {}))
+    for environ in ({}, {"OPTION_ENGINE": "PyTorch"}, {"OPTION_ENTRYPOINT": "sagemaker"}):
+        assert Answering(folder, HF_TASK=task, **environ).answer_example()
+
+
 def test_a_hub_repository_with_only_onnx_files(vectors):
     plan = plan_backend(context_for("Xenova/all-MiniLM-L6-v2"))
     assert (plan.runner, plan.task) == ("ONNX Runtime", "text-embedding")
@@ -202,7 +220,9 @@ def test_tensors_in_and_out(tmp_path):
 
     served = Answering(save_graph(tmp_path / "model.onnx", "g (float[N, 2] a) => (float[N, 2] b) {b = Neg(a)}"))
     assert served({"instances": [[1, 2.5]]}) == {"predictions": [[-1, -2.5]]}
-    assert Answering(tmp_path, ARGS_BATCHIFIER="stack")([1, 2]) == {"predictions": [-1, -2]}
+    assert served.answer_example() == {"predictions": [[0, 0]]}
+    stacking = Answering(tmp_path, ARGS_BATCHIFIER="stack")
+    assert (stacking([1, 2]), stacking.answer_example()) == ({"predictions": [-1, -2]}, {"predictions": [0, 0]})
     for bad in ([[1, 2, 3]], [[1], [2, 3]], [["a", "b"]], {"x": 1}, b"junk"):
         assert served(bad)["code"] == 400
 

@@ -24,6 +24,7 @@ from rollserve.errors import InvalidRequestError, StartupError
 from rollserve.handlers.huggingface import costs
 from rollserve.handlers.huggingface.parameters import PIPELINES, check_parameters
 from rollserve.protocol import Invocation
+from rollserve.worker.services.backends import example_for
 from rollserve.worker.services.predictions import Predictions
 from tests.support import models
 from tests.support.deploy import write
@@ -48,6 +49,10 @@ class Served:
         return [
             json.loads(response.body) for response in self.handle([Invocation(json.dumps(b).encode()) for b in bodies])
         ]
+
+    def example_reply(self):
+        """To the body that the console offers."""
+        return self.batch(json.loads(example_for(self.backend)))[0]
 
     def direct(self, *arguments, **options):
         return transformers.pipeline(self.backend.task, str(self.folder))(*arguments, **options)
@@ -292,6 +297,7 @@ def test_image_classification(tmp_path):
     )
     assert close(encoded, expected)
     assert all("URLs and paths are not opened" in reply["error"] for reply in (path, url))
+    assert "label" in served.example_reply()[0][0]
     assert b"image cannot be read" in served.raw(data[:99], "image/png").body
 
 
@@ -307,6 +313,7 @@ def test_speech_recognition():
     *good, bad = (json.loads(response.body) for response in served.handle(requests))
     assert good == [expected] * 2
     assert "sound cannot be read" in bad["error"]
+    assert "text" in served.example_reply()[0]
 
     # The speech comes again after Whisper's window of 30 seconds.
     long = np.concatenate([samples, np.zeros(34 * rate - len(samples), np.float32), samples])

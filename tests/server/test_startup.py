@@ -94,3 +94,10 @@ def test_a_worker_that_cannot_start(start, tmp_path, line, message):
 def test_a_named_script_that_is_missing_is_not_replaced_by_the_default(start, tiny):
     message = start(tiny, env={"SAGEMAKER_PROGRAM": "infer.py"}, wait=False).failure()
     assert "SAGEMAKER_PROGRAM=infer.py: the model's folder has no such file" in message
+
+
+def test_a_chat_template_that_fails_is_a_warning_from_the_start(start, tiny):
+    server = start(tiny, env={"OPTION_CHAT_TEMPLATE": "{{ raise_exception('needs a system turn') }}"})
+    (warning,) = server.get("/status").json["models"][0]["warnings"]
+    assert "needs a system turn. Correct it, or set option.chat_template" in warning
+    assert warning in server.log

@@ -3,7 +3,7 @@
 import json
 
 from rollserve.protocol import Invocation
-from rollserve.worker.services.backends import handle_for
+from rollserve.worker.services.backends import example_for, handle_for
 from tests.support.loading import context_for, load_backend
 
 
@@ -16,6 +16,12 @@ class Answering:
     def raw(self, body, content_type=None, **headers):
         headers |= {"Content-Type": content_type} if content_type else {}
         return self.handle([Invocation(body, headers)])[0]
+
+    def answer_example(self):
+        """The reply to the body that the console offers."""
+        response = self.raw(example_for(self.backend).encode(), "application/json")
+        assert response.status == 200, response.body
+        return json.loads(response.body)
 
     def __call__(self, body, content_type="application/json"):
         """The reply's JSON."""

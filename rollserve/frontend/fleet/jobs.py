@@ -12,6 +12,7 @@ import msgspec
 
 from rollserve.config.adapters import Adapter
 from rollserve.errors import DeadlineError, RequestError, SlowClientError
+from rollserve.frontend.fleet.timeline import Timeline
 from rollserve.protocol import Generate, Generation, Invocation, Invoke, Ready, Reply, Update
 
 Work = Generation | Invocation
@@ -29,6 +30,7 @@ class RequestContext:
     late_status: int | None = None  # of a failure after the stream's status was sent
     late_error: bytes = b""  # as the stream gave it
     adapter_table: object = None  # keeps the files of the adapters that the request may use
+    timeline: Timeline | None = None  # if the request is traced
 
 
 @dataclass(slots=True, eq=False)
@@ -53,7 +55,14 @@ class Job:
         """After two crashes without progress, only a worker that has no other job can show whether it is the cause."""
         return self.num_crashes > 1
 
+    def note_start(self, worker: str) -> None:
+        if timeline := self.handle.context.timeline:
+            timeline.enter(self.index, "predict" if isinstance(self.work, Invocation) else "prefill", worker)
+
     def note_crash(self) -> None:
+        if timeline := self.handle.context.timeline:
+            timeline.leave(self.index, "WorkerCrash")
+            timeline.enter(self.index, "queue")
         self.num_crashes += 1
         self._cleared_at = len(self.token_ids or ()) + _PROOF_TOKENS
 
@@ -83,6 +92,8 @@ class Job:
                 self.num_crashes = 0
         elif isinstance(event, Reply) and event.body and isinstance(self.work, Invocation) and self.work.is_built_in:
             self.last_piece, self.num_crashes = event.body, 0
+        if timeline := self.handle.context.timeline:
+            timeline.record(self.index, event)
         self.handle.put(self.index, event)
 
 

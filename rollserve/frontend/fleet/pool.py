@@ -46,11 +46,12 @@ class Group:
 
 
 class Pool:
-    def __init__(self, model: ModelConfig, groups: Sequence[Devices], place: Callable[[Devices], Placement]) -> None:
+    def __init__(self, model: ModelConfig, place: Callable[[Devices], Placement]) -> None:
         self.created_at = time.time()
         self.has_served = asyncio.Event()
         self.progress = ProgressLog(model.label)  # of the download, before any worker starts
         self.known_abilities = Ready(capacity=0)
+        self.placement_warnings: list[str] = []
         self.stats = ModelStats()
         self.adapters = Adapters(lambda: [worker for worker in self._workers if worker.is_ready], self.stats)
         self._queue = JobQueue()
@@ -61,10 +62,10 @@ class Pool:
         self._worker_ids = itertools.count()
         self._failure: str | None = None
         self._weights_file: int | None = None
-        self.configure(model, groups)
+        self.configure(model, ())
 
     def configure(self, model: ModelConfig, groups: Sequence[Devices]) -> None:
-        """A remote model is configured again before run(), since its settings are known only once it is fetched."""
+        """This must come before run(). A remote model's settings are known only once it is fetched."""
         self.model = model
         self.groups = [Group(devices, model.settings.min_workers, model.settings.most_workers) for devices in groups]
 
@@ -140,12 +141,17 @@ class Pool:
         adapters: Sequence[Adapter | None] = (),
     ) -> RequestHandle:
         """Takes all of a request's work, or none. A batch's records take turns in the places of one worker's batch."""
+        if timeline := context.timeline:
+            timeline.model, timeline.adapters = self.model.label, {adapter.name for adapter in adapters if adapter}
         num_places = min(len(works), self.abilities.capacity) if is_batch else len(works)
         self._check_room(num_places)
         handle = RequestHandle(context, self._withdraw, num_places)
         handle.jobs = [Job(next(self._job_ids), work, handle, index) for index, work in enumerate(works)]
         if self.model.settings.has_adapters:
             self._assign(adapters, handle)
+        if timeline:
+            for job in handle.jobs:
+                timeline.enter(job.index, "queue")
         is_next = len(works) == 1 and not (self._queue or self._resuming)
         if is_next and (worker := self._worker_for(handle.jobs[0])):
             worker.start_job(handle.jobs[0])

@@ -7,12 +7,14 @@ import itertools
 import logging
 import os
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
+from rollserve import logs
 from rollserve.config.deployment import Deployment
 from rollserve.config.entries import printable
 from rollserve.config.model import ModelConfig
@@ -56,10 +58,17 @@ class Model:
             raise (not self.task.cancelled() and self.task.result()) or StartupError("It was unloaded meanwhile.")
 
 
+@dataclass(frozen=True)
+class FailedLoad:
+    label: str
+    reason: str
+    time: float
+
+
 class Registry:
     def __init__(self, deployment: Deployment, host: Host) -> None:
         self.models: list[Model] = []
-        self.failures: dict[str, str] = {}  # by label, why the latest registrations were refused
+        self.failures: dict[str, FailedLoad] = {}  # the latest registrations that were refused, by label
         self._deployment = deployment
         self._placer = Placer(host, os.environ)
         self._turns: dict[str, itertools.count[int]] = defaultdict(itertools.count)
@@ -70,8 +79,9 @@ class Registry:
         config = self._deployment.configure(spec)
         if any(model.pool.model.label == config.label for model in self.models):
             raise ConflictError(f"A model {config.label} is loaded already. Unload it first, or choose another name.")
-        groups = [] if spec.remote else self._log_and_group(config)
-        model = Model(spec, Pool(config, groups, self._place), is_from_startup)
+        model = Model(spec, Pool(config, self._place), is_from_startup)
+        if not spec.remote:
+            self._configure(model.pool, config)
         model.task = asyncio.create_task(self._run(model))
         model.task.add_done_callback(self._tasks.discard)
         self._tasks.add(model.task)
@@ -80,7 +90,8 @@ class Registry:
         return model
 
     def note_failure(self, label: str, error: StartupError) -> None:
-        self.failures[printable(label[:200])] = printable(hide_secrets_in(" ".join(str(error).split())))
+        self.failures.pop(label := printable(label[:200]), None)
+        self.failures[label] = FailedLoad(label, logs.one_line(str(error)), time.time())
         if len(self.failures) > _MAX_FAILURES:
             del self.failures[next(iter(self.failures))]
 
@@ -150,10 +161,11 @@ class Registry:
     def _labels(self) -> str:
         return ", ".join(model.pool.model.label for model in self.models) or "none"
 
-    def _log_and_group(self, config: ModelConfig) -> list[Devices]:
+    def _configure(self, pool: Pool, config: ModelConfig) -> None:
         title = f"model {config.label}" + (f" in {config.folder}" if config.folder else "")
         log_settings(title, config.settings, warn_unused=not config.has_user_code)
-        return self._placer.groups(config.settings)
+        with logs.copying_warnings(pool.placement_warnings.append, Placer.__module__):
+            pool.configure(config, self._placer.groups(config.settings))
 
     def _place(self, gpus: Devices) -> Placement:
         """A model that is still being fetched has no devices yet, so it is counted as if it will share these."""
@@ -172,13 +184,12 @@ class Registry:
                 pool.progress.note(f"fetching {model.location}")
                 folder = await in_thread(lambda: fetch_folder(remote, pool.progress.note, allowed=allowed))
                 config = self._deployment.configure(dataclasses.replace(model.spec, folder=folder, remote=None))
-                pool.configure(config, self._log_and_group(config))
+                self._configure(pool, config)
             await pool.run()
         except Exception as error:
             unexpected = StartupError(f"{hide_secrets_in(repr(error))} (the log has the traceback)")
             failure, trace = (error, None) if isinstance(error, StartupError) else (unexpected, error)
-            reason = printable(" ".join(str(failure).split()))
-            logger.error("%s failed to load: %s", pool.model.label, reason, exc_info=trace)
+            logger.error("%s failed to load: %s", pool.model.label, logs.one_line(str(failure)), exc_info=trace)
             pool.fail(f"failed to load: {failure}")
             return failure
         return None

@@ -23,6 +23,7 @@ class Supervisor:
     def __init__(self, make_worker: Callable[[], Worker], stats: ModelStats) -> None:
         self.worker = make_worker()
         self.last_crash = ""
+        self.crashed_at: float | None = None  # by time.time()
         self.has_given_up = False
         self._make_worker = make_worker
         self._stats = stats
@@ -46,7 +47,7 @@ class Supervisor:
                 if is_first:
                     raise
                 self.last_crash = f"worker {worker.name} failed to load: {error}"
-            is_first = False
+            is_first, self.crashed_at = False, time.time()
             if self._is_retiring:
                 return
             was_stable = worker.ready_since is not None and time.monotonic() - worker.ready_since > _STABLE_S

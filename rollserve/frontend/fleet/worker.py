@@ -80,6 +80,7 @@ class Worker:
         self._on_free = on_free
         self._is_ending = False
         self._cancelled: set[int] = set()  # ids that the worker has yet to confirm; a hung one never does
+        self._ahead: dict[int, Job] = {}  # those of its jobs that were sent beyond its capacity, and still wait
         self._suspect: Job | None = None  # a job from a crash, until it has made progress
         self._last_heard = time.monotonic()  # of its work or its loading; a Pong does not count
         self._pinged_at: float | None = None  # set until the worker answers
@@ -127,7 +128,14 @@ class Worker:
         job.cancel = self._cancel_job
         if job.num_crashes:
             self._suspect = job
+        if self.room < 0:
+            self._ahead[job.id] = job
         else:
+            self._note_start(job)
+
+    def _note_start(self, job: Job) -> None:
+        job.note_start(self.name)
+        if not job.num_crashes:
             self._stats.queue_wait.add(time.monotonic() - job.queued_at)
 
     def _cancel_job(self, job: Job) -> None:
@@ -195,6 +203,7 @@ class Worker:
         was_alone = len(self.jobs.keys() | self._cancelled) == 1
         jobs, capacity = list(self.jobs.values()), self.abilities.capacity
         self.jobs.clear()
+        self._ahead.clear()
         started, unstarted = (
             [job for job in part if job.id not in self._cancelled] for part in (jobs[:capacity], jobs[capacity:])
         )
@@ -270,6 +279,7 @@ class Worker:
             job = None if event.id in self._cancelled else self.jobs.get(event.id)
             if event.is_terminal:
                 self.jobs.pop(event.id, None)
+                self._ahead.pop(event.id, None)
                 self._cancelled.discard(event.id)
                 self.has_finished_work |= job is not None
                 may_take_more = True
@@ -283,6 +293,8 @@ class Worker:
                 job.deliver(event)
             if job is self._suspect and (event.is_terminal or not job.num_crashes):
                 self._suspect, may_take_more = None, True
+        while self._ahead and len(self.jobs) - len(self._ahead) < self.abilities.capacity:
+            self._note_start(self._ahead.pop(next(iter(self._ahead))))
         if may_take_more:
             self._on_free(self, [])
 

@@ -14,11 +14,11 @@ _TELLING_WORD = re.compile(r"\b(?![a-z]{1,3}\b)\w+|[^\x00-\x7f]")  # any but the
 
 
 def cause_of(reply: bytes, request: bytes) -> str:
-    """A message may quote the request. So each of its words that the request has, other than as a key, is left out."""
+    """A message may quote the request. So each of its words that the request has is left out, unless it ends a key."""
 
     def shown(word: re.Match[str]) -> str:
         spellings = word[0].encode(errors="replace"), json.dumps(word[0])[1:-1].encode()
-        is_quoted = any(request.count(each) > request.count(b'"%s":' % each) for each in spellings)
+        is_quoted = any(request.count(each) > request.count(b'%s":' % each) for each in spellings)
         return "…" if is_quoted else word[0]
 
     if len(request) > _MAX_REQUEST_BYTES or not (message := _message(reply[:_MAX_REPLY_BYTES])):

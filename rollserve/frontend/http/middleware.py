@@ -17,6 +17,7 @@ from rollserve.frontend.fleet.jobs import RequestContext
 from rollserve.frontend.fleet.stats import ModelStats, RecentError, RequestStats
 from rollserve.frontend.http import access
 from rollserve.frontend.http.causes import cause_of
+from rollserve.frontend.http.tracing import Tracer
 
 logger = logging.getLogger(__name__)
 
@@ -52,9 +53,10 @@ def route_of(request: web.Request) -> str:
 
 
 class Middleware:
-    def __init__(self, settings: ServerSettings, stats: RequestStats) -> None:
+    def __init__(self, settings: ServerSettings, stats: RequestStats, tracer: Tracer | None) -> None:
         self._settings = settings
         self._stats = stats
+        self._tracer = tracer
 
     def install(self, app: web.Application) -> None:
         app.middlewares.append(self._guard)
@@ -67,6 +69,7 @@ class Middleware:
         context = request[REQUEST_CONTEXT] = RequestContext(
             _request_id(request, settings), time.monotonic(), settings.request_timeout_s, settings.max_unread_bytes
         )
+        end_trace = self._tracer and _is_traced(request) and self._tracer.begin(request, route_of(request), context)
         try:
             try:
                 if settings.cors_origins and access.is_preflight(request):
@@ -83,6 +86,8 @@ class Middleware:
             return response
         finally:
             self._record(request, context, status, response)
+            if end_trace:
+                end_trace(status)
 
     def _refusal(self, request: web.Request, error: Exception) -> web.Response:
         headers: dict[str, str] = {}
@@ -133,6 +138,12 @@ class Middleware:
             response.headers.pop("Content-Type", None)
         if self._settings.cors_origins:
             response.headers.update(access.cors_headers(request, self._settings))
+
+
+def _is_traced(request: web.Request) -> bool:
+    """Health checks, scrapes and the console's polls would crowd out the requests that matter."""
+    route = request.match_info.route
+    return bool(route.resource) and route.method not in ("GET", "HEAD") and request.path != "/ping"
 
 
 def _request_id(request: web.Request, settings: ServerSettings) -> str:

@@ -61,5 +61,9 @@ def invocation_of(request: web.Request, body: bytes, settings: ServerSettings) -
     }
     if accept := request.headers.get("X-Amzn-SageMaker-Accept"):  # Streaming calls send this in place of Accept.
         headers["Accept"] = printable(accept)
+    context = request[REQUEST_CONTEXT]
+    if context.timeline:
+        own = context.timeline.headers
+        headers = {name: value for name, value in headers.items() if name.lower() not in own} | own
     query = list(request.query.items()) if request.query_string else []
-    return Invocation(body, headers, query, request[REQUEST_CONTEXT].request_id, function)
+    return Invocation(body, headers, query, context.request_id, function)

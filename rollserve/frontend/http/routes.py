@@ -30,6 +30,7 @@ from rollserve.frontend.http.parsers import Parsers
 from rollserve.frontend.http.relay import invocation_of, relay
 from rollserve.frontend.http.replies import answer, named_adapter, predict
 from rollserve.frontend.http.status import describe_status
+from rollserve.frontend.http.tracing import tracer_for
 from rollserve.frontend.http.transform import execution_parameters
 from rollserve.frontend.http.writer import ResponseWriter
 from rollserve.protocol import custom_attributes
@@ -50,11 +51,14 @@ class Routes:
         self._settings = settings
         self._stats = RequestStats()
         self._parsers = Parsers()
+        self._tracer = tracer_for(settings)
         self.table = list(self._routes())
 
     def application(self) -> web.Application:
         app = web.Application()
-        Middleware(self._settings, self._stats).install(app)
+        Middleware(self._settings, self._stats, self._tracer).install(app)
+        if tracer := self._tracer:
+            app.on_cleanup.append(lambda _: tracer.close())
         app.add_routes(web.route(route.method, route.path, route.handler) for route in self.table)
         return app
 
@@ -179,7 +183,7 @@ class Routes:
         return json_reply(describe_api(self.table))
 
     async def _status(self, request: web.Request) -> web.Response:
-        return json_reply(describe_status(self._registry, self._settings, self.admission))
+        return json_reply(describe_status(self._registry, self._settings, self.admission, self._tracer))
 
     def _named_pool(self, request: web.Request) -> Pool | None:
         name = request.match_info.get("model") or _routing_value(request, "model_name")

@@ -2,32 +2,41 @@
 
 import time
 
+from msgspec.structs import asdict
+
 from rollserve import __version__
 from rollserve.config.effective import Setting, effective_settings
-from rollserve.config.entries import fold, printable
+from rollserve.config.entries import printable
 from rollserve.config.schema import Settings
 from rollserve.frontend.fleet.pool import Pool
 from rollserve.frontend.fleet.registry import Registry
 from rollserve.frontend.fleet.supervisor import Supervisor
 from rollserve.frontend.http.admission import AdmissionControl
 from rollserve.frontend.http.metrics import COUNTERS, GAUGES
+from rollserve.frontend.http.tracing import Tracer
 
 
-def describe_status(registry: Registry, settings: Settings, admission: AdmissionControl) -> dict[str, object]:
+def describe_status(
+    registry: Registry, settings: Settings, admission: AdmissionControl, tracer: Tracer | None
+) -> dict[str, object]:
+    warnings = _warnings(*settings.notes, *settings.unused_notes, *(tracer.warnings if tracer else ()))
     return {
         "version": __version__,
         "time": time.time(),
         "draining": admission.is_closed,
         "in_flight": admission.num_in_flight,
-        "settings": _settings(settings),
-        "warnings": _warnings(settings, with_unused=True),
-        "failed_loads": [{"label": label, "reason": reason} for label, reason in registry.failures.items()],
+        "settings": _marked(effective_settings(settings), warnings),
+        "warnings": warnings,
+        "failed_loads": list(registry.failures.values()),
         "models": [_model(model.pool) for model in registry.models],
     }
 
 
 def _model(pool: Pool) -> dict[str, object]:
-    abilities = pool.known_abilities
+    abilities, settings = pool.known_abilities, pool.model.settings
+    unused = () if pool.model.has_user_code else settings.unused_notes
+    of_workers = (warning for each in pool.supervisors for warning in each.worker.abilities.warnings)
+    warnings = _warnings(*settings.notes, *unused, *pool.placement_warnings, *of_workers)
     return {
         "name": pool.model.name,
         "version": pool.model.version,
@@ -36,6 +45,7 @@ def _model(pool: Pool) -> dict[str, object]:
         "reason": pool.health.reason,
         "task": abilities.task,
         "generates": abilities.generates,
+        "example": abilities.example,
         **{name: read(pool) for name, (_, read) in GAUGES.items()},
         **{name: getattr(pool.stats, name) for name in COUNTERS},
         "requests": pool.stats.requests,
@@ -44,8 +54,8 @@ def _model(pool: Pool) -> dict[str, object]:
         "recent_errors": list(pool.stats.recent_errors),
         "adapters": list(pool.adapters.table.adapters),
         "workers": list(map(_worker, pool.supervisors)),
-        "settings": _in_force(pool),
-        "warnings": _warnings(pool.model.settings, with_unused=not pool.model.has_user_code),
+        "settings": _marked(_in_force(pool), warnings),
+        "warnings": warnings,
     }
 
 
@@ -58,18 +68,27 @@ def _worker(supervisor: Supervisor) -> dict[str, object]:
         "pid": worker.pid,
         "requests": len(worker.jobs),
         "last_error": supervisor.last_crash or None,
+        "failed_at": supervisor.crashed_at,
     }
 
 
-def _warnings(settings: Settings, *, with_unused: bool) -> list[str]:
-    return list(map(printable, (*settings.notes, *(settings.unused_notes if with_unused else ()))))
+def _warnings(*texts: str) -> list[str]:
+    return list(dict.fromkeys(map(printable, texts)))
+
+
+def _marked(settings: list[Setting], warnings: list[str]) -> list[dict[str, str | None]]:
+    """A warning about a setting begins with its source and its key."""
+
+    def warning_of(setting: Setting) -> str | None:
+        starts = tuple(f"{setting.source}: {setting.key}{mark}" for mark in "=:")
+        return next((text.removeprefix(f"{setting.source}: ") for text in warnings if text.startswith(starts)), None)
+
+    return [asdict(each) | {"warning": warning_of(each)} for each in settings if each.value is not None]
 
 
 def _in_force(pool: Pool) -> list[Setting]:
-    """The warnings name the keys that have no effect, so those are left out."""
     settings = pool.model.settings
-    unused = {key for key, note in settings.unused.items() if note in settings.unused_notes}
-    listed = [each for each in _settings(settings) if pool.model.has_user_code or fold(each.key) not in unused]
+    listed = effective_settings(settings)
     if not any(group.was_scaled for group in pool.groups):
         return listed
     bounds = {"minWorkers": "min_workers", "maxWorkers": "max_workers"}
@@ -79,7 +98,3 @@ def _in_force(pool: Pool) -> list[Setting]:
     ]
     replaced = {*bounds, *(settings.given[field].key for field in bounds.values() if field in settings.given)}
     return scaled + [each for each in listed if each.key not in replaced]
-
-
-def _settings(settings: Settings) -> list[Setting]:
-    return [setting for setting in effective_settings(settings) if setting.value is not None]

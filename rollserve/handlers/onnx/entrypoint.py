@@ -6,6 +6,7 @@ from typing import Any
 
 from rollserve.config.tasks import IMAGES, TENSORS
 from rollserve.errors import StartupError
+from rollserve.handlers import examples
 from rollserve.handlers.backend import BackendPlan, HandlerBackend, LoadContext, Response
 from rollserve.handlers.checkpoint.hub import ModelSource
 from rollserve.handlers.checkpoint.onnx import choose_onnx_file, open_session, refuse_jvm_formats
@@ -30,7 +31,8 @@ def plan_backend(context: LoadContext) -> BackendPlan:
         raise StartupError(f"The onnx entrypoint does not do {task}. Use option.entryPoint=huggingface.")
     settings.refuse_unsupported_arguments()
     settings.require_quantize_in()
-    answer: Callable[[Any, Invocation], Response] = partial(tensors.answer, stacks=settings.batchifier == "stack")
+    stacks = settings.batchifier == "stack"
+    answer: Callable[[Any, Invocation], Response] = partial(tensors.answer, stacks=stacks)
     if task == IMAGES:
         answer = images.Classifier(folder, settings).answer
     notes.ok(f"{file}, for {task} on ONNX Runtime")
@@ -44,6 +46,7 @@ def plan_backend(context: LoadContext) -> BackendPlan:
             except Exception as error:
                 return jvm_refusal(error)
 
-        return HandlerBackend(lambda invocations: list(map(respond, invocations)))
+        example = tensors.example(session, stacks=stacks) if task == TENSORS else examples.NEEDS_A_FILE
+        return HandlerBackend(lambda invocations: list(map(respond, invocations)), example=example)
 
     return BackendPlan(load=load, task=task)

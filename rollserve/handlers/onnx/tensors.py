@@ -12,6 +12,7 @@ from rollserve.bodies import arrays
 from rollserve.bodies.ndlist import from_nd_list, to_nd_list
 from rollserve.bodies.payloads import JSON, Payload, to_json
 from rollserve.errors import InvalidRequestError
+from rollserve.handlers import examples
 from rollserve.handlers.backend import Response
 from rollserve.protocol import Invocation
 
@@ -30,6 +31,12 @@ def answer(session: Any, invocation: Invocation, *, stacks: bool) -> Response:
     media_type = next((offer for offer in (_NPZ, _SAFETENSORS, JSON) if offer in asked), _ND_LIST)
     body = _write({name: array[0] if stacks else array for name, array in outputs.items()}, media_type)
     return Response(body, headers={"Content-Type": media_type})
+
+
+def example(session: Any, *, stacks: bool) -> str:
+    """JSON can hold only one input."""
+    inputs = session.get_inputs()
+    return examples.for_array(inputs[0].shape[stacks:]) if len(inputs) == 1 else examples.NEEDS_A_FILE
 
 
 def run(session: Any, inputs: Arrays) -> Arrays:

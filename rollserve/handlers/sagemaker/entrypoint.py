@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import cast
 
+from rollserve.handlers import examples
 from rollserve.handlers.backend import BackendPlan, HandlerBackend, LoadContext, PipelineBackend
 from rollserve.handlers.sagemaker import toolkits
 from rollserve.handlers.sagemaker.context import Context
@@ -48,7 +49,9 @@ def plan_backend(
             with explained(context.model.folder):
                 model = hooks["model_fn"](hook_context, model_dir)
         transformer = Transformer(hooks, hook_context, model, context)
-        return HandlerBackend(transformer.handle, transformer.steps, 0 if hooks else getattr(model, "step_tokens", 0))
+        step_tokens = 0 if hooks else getattr(model, "step_tokens", 0)
+        example = examples.for_task(default.task, model) if default else None
+        return HandlerBackend(transformer.handle, transformer.steps, step_tokens, example)
 
     return dataclasses.replace(default, load=load) if default else BackendPlan(load=load)
 

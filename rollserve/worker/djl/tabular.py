@@ -11,6 +11,7 @@ from typing import Any
 from rollserve.bodies import payloads
 from rollserve.bodies.payloads import CSV, JSON, JSON_LINES, Payload
 from rollserve.errors import InvalidRequestError, StartupError, panics_as_errors
+from rollserve.handlers import examples
 from rollserve.handlers.backend import HandlerBackend, LoadContext, Response
 from rollserve.handlers.sagemaker.codecs import as_line
 from rollserve.handlers.sagemaker.context import Context
@@ -61,9 +62,19 @@ def plan_tabular(
             model = steps.load(folder) if steps.load else None
             if model is None and framework and estimators.has_model_file(framework, config):
                 model = (file or estimators.find_model_file(framework, config)).load()
-        return HandlerBackend(_Handler(steps, model, hook_context, context).handle)
+        return HandlerBackend(_Handler(steps, model, hook_context, context).handle, example=_example(model))
 
     return load
+
+
+def _example(model: Any) -> str | None:
+    width = model.num_features() if _is_booster(model) else getattr(model, "n_features_in_", None)
+    return examples.for_array([1, int(width)]) if width else None
+
+
+def _is_booster(model: Any) -> bool:
+    xgboost = sys.modules.get("xgboost")
+    return xgboost is not None and isinstance(model, xgboost.Booster)
 
 
 def _decorated_steps(module: ModuleType | None) -> _Steps | None:
@@ -160,8 +171,7 @@ class _Handler:
             features = features.reshape(1, -1)
         if self._steps.predict and (result := self._steps.predict(features, self._model)) is not None:
             return result
-        xgboost = sys.modules.get("xgboost")
-        if xgboost and isinstance(self._model, xgboost.Booster) and not isinstance(features, xgboost.DMatrix):
+        if _is_booster(self._model) and not isinstance(features, (xgboost := sys.modules["xgboost"]).DMatrix):
             if features.shape[-1] != (count := self._model.num_features()):  # XGBoost would take the rest as missing.
                 raise InvalidRequestError(f"A row has {features.shape[-1]} features, and the model takes {count}.")
             names = self._model.feature_names if is_array else None

@@ -31,7 +31,7 @@ from rollserve.sampling import Sampling
 from rollserve.worker.loop import Commit, Loop, Service
 from rollserve.worker.services.adapters import AdapterCache
 from rollserve.worker.services.media import MediaIntake
-from rollserve.worker.text.chat import render_chat
+from rollserve.worker.text.chat import render_chat, why_chat_fails
 from rollserve.worker.text.grammars import CompiledGrammar, Grammars, Lead, Matcher
 from rollserve.worker.text.output import Output
 from rollserve.worker.text.preparer import Preparer, run_into
@@ -115,6 +115,8 @@ class GenerationService(Service):
             events += self.step()
         if isinstance(events[-1], Failure):
             raise StartupError(f"The model loaded, but its first request failed: {events[-1].message}")
+        if self._tokenizer.chat_template and (problem := why_chat_fails(self._tokenizer)):
+            logger.warning('A chat of one "Hello" fails. %s', problem)
 
     def prepare(self, request: Generate | Invoke) -> Prepared:
         """A prompt is read once for all of its sequences, and on another thread unless that is quick."""

@@ -53,6 +53,16 @@ def render_chat(chat: Chat, tokenizer: Any, formats: Formats = Formats()) -> Ren
         raise InvalidRequestError(f"The model's chat template rejects these messages: {error}") from error
 
 
+def why_chat_fails(tokenizer: Any) -> str | None:
+    """Tries the simplest chat, and returns the cause and the remedy if that fails."""
+    try:
+        render_chat(Chat([{"role": "user", "content": "Hello"}]), tokenizer)
+    except InvalidRequestError as error:
+        remedy = ". Correct it, or set option.chat_template" if tokenizer.chat_template else ""
+        return f"{str(error).rstrip('.')}{remedy}."
+    return None
+
+
 @functools.lru_cache(maxsize=8)
 def _takes_only_parts(tokenizer: Any, template: str) -> bool:
     """The templates of some vision-language models look for a message's parts, and leave a plain text out."""

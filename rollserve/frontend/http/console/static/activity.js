@@ -9,10 +9,10 @@ export class Activity {
     requests: new Plot("Requests/s"),
     errors: new Plot("Errors", "%"),
     latency: new Plot("Latency", " ms"),
-    rate: new Plot("Generated tokens/s"),
+    rate: new Plot("Tokens/s"),
     running: new Plot("Running"),
     waiting: new Plot("Queued"),
-    kv: new Plot("KV cache in use", "%"),
+    kv: new Plot("KV cache", "%"),
   };
 
   constructor() {
@@ -45,7 +45,7 @@ function sampleOf(model, time, earlier) {
     (sample) => sample.origin === origin && sample.counts.ended <= counts.ended && time - sample.time <= GAP_S,
   );
   const grown = (name) => counts[name] - last.counts[name];
-  const perRequest = (name) => grown(name) / (grown("ended") || 1);
+  const perRequest = (name) => grown(name) / grown("ended"); // NaN if none has ended
   return {
     time,
     origin,

@@ -2,6 +2,8 @@
 
 export const byId = (id) => document.getElementById(id);
 
+export const timeOfDay = (seconds) => new Date(1000 * seconds).toLocaleTimeString();
+
 export function element(tag, attributes = {}, ...children) {
   return fill(document.createElement(tag), attributes, children);
 }

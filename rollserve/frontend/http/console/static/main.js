@@ -69,6 +69,7 @@ function draw() {
     raw.select(model);
     openTab(byId(wantsChat ? "chat-tab" : "raw-tab"));
   }
+  raw.offerExample(model);
   chat.select(model);
   activity.draw(model);
   showModels(status);

@@ -26,12 +26,12 @@ export class Plot {
     this.node = element("figure", { class: "card", "aria-label": title }, caption, chart);
   }
 
-  /** Each point is [seconds, value], oldest first. The last is taken for the present. */
+  /** Each point is [seconds, value], oldest first. The last is taken for the present. NaN is drawn as 0, with no reading. */
   draw(points) {
     const [now, latest] = points.at(-1) ?? [];
-    const top = roundedUp(Math.max(1, ...points.map(([, value]) => value)));
+    const top = roundedUp(Math.max(1, ...points.map(([, value]) => value || 0)));
     const shapes = runsOf(points).flatMap((run) => {
-      const corners = run.map(([time, value]) => [time - now, HEIGHT * (1 - value / top)]);
+      const corners = run.map(([time, value]) => [time - now, HEIGHT * (1 - (value || 0) / top)]);
       const floor = [[corners.at(-1)[0], HEIGHT], [corners[0][0], HEIGHT]];
       return [
         svgElement("polygon", { class: "area", points: [...corners, ...floor].join(" ") }),
@@ -40,7 +40,7 @@ export class Plot {
     });
     this.#shapes.replaceChildren(...shapes);
     this.#top.textContent = this.#format(top);
-    this.#reading.textContent = points.length ? this.#format(latest) : "–";
+    this.#reading.textContent = Number.isFinite(latest) ? this.#format(latest) : "–";
   }
 
   #format(value) {

@@ -2,10 +2,10 @@
 
 import { request, texts } from "./api.js";
 import { byId, element, onSend } from "./dom.js";
-import { exampleFor, hintFor } from "./examples.js";
 
 const TEXT_TYPE = /^text\/|json|xml|^$/i;
 const MAX_SHOWN_CHARACTERS = 1_000_000;
+const TEXT_EXAMPLE = JSON.stringify({ inputs: "The capital of France is" });
 
 export class RawRequest {
   #form = byId("raw");
@@ -33,10 +33,14 @@ export class RawRequest {
     unchoose.hidden = !chosen;
   }
 
-  select(model) {
+  /** A model's example is known only once it has loaded. A body that was typed is kept. */
+  offerExample(model) {
     const { body } = this.#form.elements;
-    if (body.value === this.#example) body.value = this.#example = exampleFor(model?.task); // What was typed is kept.
-    body.placeholder = hintFor(model?.task);
+    const example = model?.example ?? TEXT_EXAMPLE;
+    if (example !== this.#example && body.value === this.#example) body.value = this.#example = example;
+  }
+
+  select(model) {
     const parts = model ? ["predictions", model.name, model.version] : ["invocations"];
     this.#form.elements.path.value = `/${parts.filter(Boolean).map(encodeURIComponent).join("/")}`;
   }

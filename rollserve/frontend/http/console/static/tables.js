@@ -1,6 +1,6 @@
 // Models, workers and settings, as /status gives them.
 
-import { byId, element, show } from "./dom.js";
+import { byId, element, show, timeOfDay } from "./dom.js";
 
 const TONES = { Healthy: "good", READY: "good", FAILED: "bad" }; // Other states mean waiting.
 
@@ -23,9 +23,10 @@ export function showSettings(status, model, withDefaults) {
   show(byId("settings"), [...(model ? [section(model.label, model.settings)] : []), section("Server", status.settings)]);
 }
 
-function settingItem({ key, value, source }) {
+function settingItem({ key, value, source, warning }) {
   const setting = element("code", {}, `${key}=`, element("span", { class: "value" }, value));
-  return element("li", {}, setting, element("span", { class: "muted" }, source));
+  const note = warning ? element("p", { class: "warning" }, warning) : "";
+  return element("li", warning ? { class: "marked" } : {}, setting, element("span", { class: "muted" }, source), note);
 }
 
 function modelSection(model) {
@@ -36,8 +37,8 @@ function modelSection(model) {
     element("div", { class: "heading" }, element("h3", {}, model.label), state(model.status)),
     element("p", { class: "muted" }, factsOf(model).join(" · ")),
     model.reason ? element("p", { class: model.status === "PENDING" ? "muted" : "error" }, model.reason) : "",
+    model.recent_errors.length ? element("ul", { class: "latest", "aria-label": "Latest errors" }, ...errorItems(model)) : "",
     model.status === "FAILED" ? "" : table(["Worker", "State", "Process", "Requests"], workers),
-    model.recent_errors.length ? element("ul", { "aria-label": "Latest errors" }, ...errorItems(model)) : "",
   );
 }
 
@@ -53,8 +54,7 @@ function factsOf(model) {
 
 function errorItems(model) {
   return model.recent_errors.toReversed().map(({ time, request_id, status, cause }) => {
-    const when = new Date(1000 * time).toLocaleTimeString();
-    const details = element("span", { class: "muted" }, `${when} · ${status} · ${request_id}`);
+    const details = element("span", { class: "muted" }, `${timeOfDay(time)} · ${status} · ${request_id}`);
     return element("li", {}, element("span", { class: "error" }, cause), details);
   });
 }
