@@ -2,6 +2,7 @@
 
 import base64
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -114,6 +115,24 @@ def test_a_redirect_is_not_followed_and_a_late_reply_differs(mirror, replay):
     assert "--timeout" in report["differences"][0]["actual"]
 
 
+def test_progress_is_shown_and_ctrl_c_keeps_the_report_so_far(mirror, tmp_path):
+    (tmp_path / "c.jsonl").write_text(f"{event('a', 'slow', 'slow')}\n" * 1000)
+    command = [sys.executable, "-m", "rollserve", "replay", tmp_path / "c.jsonl", "--url", mirror.url, "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        progress = process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        report = json.loads(process.communicate()[0])
+    count, rest = progress.split(" ", 1)
+    assert (process.returncode, report["ok"], rest) == (130, False, "replayed, 0 differed\n")
+    assert 0 < int(count) <= report["exact"]["matched"] < 1000
+
+
+def test_errors_on_both_servers_are_counted(mirror, replay):
+    wrong = f"{mirror.url}/predictions/absent"
+    _, report = replay(['{"inputs": "Hi"}'], wrong, "--against", wrong)
+    assert (report["exact"]["matched"], report["failed_on_both"]) == (1, 1)
+
+
 def test_what_stops_a_replay_is_named(mirror, replay, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -177,6 +196,8 @@ def test_streams_are_what_they_add_up_to():
         (1, 1.00001, [], []),
         (True, 1, ["$"], ["$"]),
         (float("nan"), float("nan"), [], []),
+        ({"timestamp": 1}, {"timestamp": 2}, [], []),
+        ({"timestamp": [0.0, 1.0]}, {"timestamp": [0.0, 2.0]}, ["$.timestamp[]"], []),
         ([1, 2], [1], ["$ (length)"], []),
         ({"a": "x"}, {"a": ["x"]}, ["$.a"], ["$.a"]),
         ({"a": 1}, {"b": 1}, ["$.a", "$.b"], ["$.a", "$.b"]),

@@ -5,16 +5,18 @@ import asyncio
 import contextlib
 import sys
 import time
+from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from rollserve.config.entries import printable
 from rollserve.config.secrets import shown_location
 from rollserve.errors import StartupError
-from rollserve.replay.captures import read_captures
+from rollserve.replay.captures import Damaged, Exchange, read_captures
 from rollserve.replay.report import Report
 from rollserve.replay.sending import Options, Replay
 
 _PROGRESS_INTERVAL_S = 2.0
+_INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
 def replay(arguments: argparse.Namespace) -> tuple[str, int]:
@@ -38,15 +40,26 @@ def replay(arguments: argparse.Namespace) -> tuple[str, int]:
             arguments.samples_by_default,
         )
         lines = read_captures(arguments.files, needs_replies=not options.against)
-        report = asyncio.run(Replay(options, show_progress).run(lines))
+        report = _run(Replay(options, show_progress), lines)
     except StartupError as error:
         print(printable(str(error)), file=sys.stderr)
         return "", 2
     text = report.as_json() if arguments.json else report.as_text()
+    if report.was_interrupted:
+        print("Interrupted, so the report covers only part of the requests.", file=sys.stderr)
+        return text, _INTERRUPTED
     if not report.num_compared:
         print("No request could be replayed. Name Data Capture's files, or bodies with --against.", file=sys.stderr)
         return text if report.num_damaged else "", 2
     return text, 0 if report.is_ok else 1
+
+
+def _run(replaying: Replay, lines: Iterator[Exchange | Damaged]) -> Report:
+    try:
+        asyncio.run(replaying.run(lines))
+    except KeyboardInterrupt:
+        replaying.report.was_interrupted = True
+    return replaying.report
 
 
 def _url(text: str) -> str:

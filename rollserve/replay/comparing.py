@@ -45,7 +45,8 @@ class Comparison:
         if self.shape_only and field.endswith(".top_logprobs[]") and "token" not in expected:
             return  # Its keys are the tokens.
         for key in expected | actual:
-            if key in _IGNORED:
+            is_span = key == "timestamp" and isinstance(expected.get(key), list)  # A transcription's result has these.
+            if key in _IGNORED and not is_span:
                 continue
             if key in expected and key in actual:
                 yield from self.differences(expected[key], actual[key], f"{field}.{key}")

@@ -37,6 +37,8 @@ class Report:
     def __init__(self) -> None:
         self.exact, self.sampled = Counts(), Counts()
         self.num_damaged = 0
+        self.num_failed_on_both = 0  # They may match, but they prove little.
+        self.was_interrupted = False
         self.seconds: dict[str, array[float]] = defaultdict(lambda: array("f"))  # of each reply, by server
         self._damaged: list[Damaged] = []
         self._groups: dict[str, Group] = {}
@@ -51,7 +53,7 @@ class Report:
 
     @property
     def is_ok(self) -> bool:
-        return not (self.num_differed or self.num_damaged)
+        return not (self.num_differed or self.num_damaged or self.was_interrupted)
 
     def add(self, name: str, differences: Iterable[Difference], *, is_sampled: bool = False) -> None:
         fields = set()
@@ -77,6 +79,7 @@ class Report:
             "ok": self.is_ok,
             "exact": asdict(self.exact),
             "sampled": asdict(self.sampled),
+            "failed_on_both": self.num_failed_on_both,
             "differences": list(map(asdict, self._largest_groups())),
             "damaged": {"count": self.num_damaged, "lines": list(map(asdict, self._damaged))},
             "latency_ms": self._latencies(),
@@ -99,6 +102,8 @@ class Report:
         yield f"Compared in full: {self.exact.matched} matched, {self.exact.differed} differed."
         if self.sampled != Counts():
             yield f"Sampled, so compared by shape: {self.sampled.matched} matched, {self.sampled.differed} differed."
+        if self.num_failed_on_both:
+            yield f"Both servers answered {self.num_failed_on_both} of these with an error. Check the URLs and -H."
         if self.num_damaged:
             yield f"Lines skipped: {self.num_damaged}."
 

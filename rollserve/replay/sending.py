@@ -40,10 +40,10 @@ class _Reply(NamedTuple):
 class Replay:
     def __init__(self, options: Options, on_progress: Callable[[Report], None]) -> None:
         self._options, self._on_progress = options, on_progress
-        self._report = Report()
+        self.report = Report()
         self._answering: set[str] = set()
 
-    async def run(self, lines: Iterator[Exchange | Damaged]) -> Report:
+    async def run(self, lines: Iterator[Exchange | Damaged]) -> None:
         """Raises StartupError if the captures cannot be read, or a server never answers."""
         options, places = self._options, asyncio.Semaphore(self._options.concurrency)
         http = aiohttp.ClientSession(
@@ -55,13 +55,12 @@ class Replay:
             async with http, asyncio.TaskGroup() as tasks:
                 while line := await asyncio.to_thread(next, lines, None):
                     if isinstance(line, Damaged):
-                        self._report.add_damaged(line)
+                        self.report.add_damaged(line)
                         continue
                     await places.acquire()
                     tasks.create_task(self._compare(http, line)).add_done_callback(lambda _: places.release())
         except* StartupError as errors:
             raise errors.exceptions[0] from None
-        return self._report
 
     async def _compare(self, http: aiohttp.ClientSession, exchange: Exchange) -> None:
         options = self._options
@@ -72,13 +71,14 @@ class Replay:
             expected = _Reply(200, exchange.reply)  # A capture has no status.
         actual = await self._send(http, options.url, exchange)
         if expected.status != actual.status or actual.status is None:
-            self._report.add(exchange.name, [Difference("(status)", str(expected), str(actual))])
+            self.report.add(exchange.name, [Difference("(status)", str(expected), str(actual))])
         else:
+            self.report.num_failed_on_both += actual.status >= 400
             wanted, given = value_of(expected.payload), value_of(actual.payload)
             is_sampled = samples(value_of(exchange.request), wanted, by_default=options.samples_by_default)
             differences = Comparison(options.tolerance, is_sampled).differences(wanted, given)
-            self._report.add(exchange.name, differences, is_sampled=is_sampled)
-        self._on_progress(self._report)
+            self.report.add(exchange.name, differences, is_sampled=is_sampled)
+        self._on_progress(self.report)
 
     async def _send(self, http: aiohttp.ClientSession, url: str, exchange: Exchange) -> _Reply:
         """A capture has no Accept header, so the type of its reply is asked for."""
@@ -99,5 +99,5 @@ class Replay:
                 raise StartupError(f"Cannot reach {shown}: {problem}. Check the URL, and start the server.") from error
             return _Reply(None, Payload(problem.encode()))
         self._answering.add(url)
-        self._report.seconds[shown].append(time.monotonic() - began)
+        self.report.seconds[shown].append(time.monotonic() - began)
         return _Reply(response.status, payload)
