@@ -316,6 +316,7 @@ def test_a_decoder_ranks_each_text_as_it_does_alone(tmp_path, options):
         (lambda f: (f / "2_Dense/model.safetensors").write_text("x"), "Cannot load the weights"),
         (lambda f: edit(f / "1_Pooling/config.json", pooling_mode=["cls", "max"]), "cannot do text-embedding"),
         (lambda f: edit(f / "config_sentence_transformers.json", model_type="SparseEncoder"), "is a SparseEncoder"),
+        (lambda f: edit(f / "tokenizer_config.json", model_max_length="40"), "Write it without quotes"),
     ],
 )
 def test_a_broken_model_explains_itself(bert, tmp_path, damage, message):

@@ -190,6 +190,10 @@ def _plan_tokenizer(
     if stated.get("do_lower_case") if settings.lower_case is None else settings.lower_case:
         _lower_case(library)
     own = arguments.get("model_max_length") or stated.get("max_seq_length")
+    if not all(isinstance(length, int | float) for length in (own or 0, library.model_max_length)):
+        raise StartupError(
+            f"model_max_length or max_seq_length in the files of {model.name} is not a number. Write it without quotes."
+        )
     ceiling = min(settings.model_max_length or library.model_max_length, _num_positions(config))
     wanted = min(settings.max_length, max(ceiling, own or 0)) if settings.max_length else own or ceiling
     most = min(wanted, settings.model_max_length or _NO_LIMIT, settings.max_model_len or _NO_LIMIT)
