@@ -1,6 +1,8 @@
 """Traces, as a collector receives them from a real server."""
 
 import itertools
+import re
+import socket
 import sys
 import time
 import uuid
@@ -169,6 +171,21 @@ def test_grpc_and_the_last_spans_of_a_server_that_stops(start, tmp_path):
         assert collector.trace("last")[0].resource["service.name"] == "mine"
 
 
+def test_workers_restart_and_the_server_stops_while_a_grpc_collector_hangs(start, tmp_path, collector):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        given = {"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc", "OTEL_EXPORTER_OTLP_ENDPOINT": url}
+        server = start(write(tmp_path, ECHO), env=collector.env | given | {"OTEL_EXPORTER_OTLP_TIMEOUT": 600})
+        assert server.post("/invocations", "a").status == 200
+        with silent.accept()[0]:  # The export has begun.
+            psutil.Process(server.worker_pids[0]).kill()
+            eventually(lambda: len(server.worker_pids) == 2)
+            assert "GRPC_ENABLE_FORK_SUPPORT" not in psutil.Process(server.worker_pids[1]).environ()
+            server.process.terminate()
+            assert server.process.wait(60) == 0
+    assert not re.search(r"fork\(\)|SIGSEGV", server.log)
+
+
 def test_opentelemetrys_variables_alone_turn_nothing_on(start, tmp_path, collector):
     count = len(collector.spans)
     server = start(write(tmp_path, ECHO), env=collector.env | {"SERVING_TRACING": "", "PYTHONPROFILEIMPORTTIME": 1})
@@ -183,6 +200,9 @@ def test_check_and_serve_refuse_what_cannot_trace(start, check, tmp_path, monkey
     folder = write(tmp_path / "model", ECHO)
     failure = start(folder, env=collector.env | {"OTEL_EXPORTER_OTLP_PROTOCOL": "http/json"}, wait=False).failure()
     assert "SERVING_TRACING: tracing=true: the OTLP protocol must be http/protobuf or grpc" in failure
+    server = start(folder, env=collector.env | {"OTEL_EXPORTER_OTLP_HEADERS": "authorization private"}, wait=False)
+    assert "headers must be pairs" in server.failure()
+    assert "private" not in server.log
     monkeypatch.delitem(sys.modules, "rollserve.frontend.http.tracing.spans", raising=False)
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.resources", None)
     assert "pip install '.[otel]'" in check(folder, SERVING_TRACING="true")

@@ -1,12 +1,18 @@
 """Sends spans to the collector that OpenTelemetry's own variables name."""
 
+import contextlib
 import importlib
+import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
+from rollserve import logs
+
+_FORK_VARIABLE = "GRPC_ENABLE_FORK_SUPPORT"
+_HEADER_LOGGER = "opentelemetry.util.re"
 _PACKAGES = {"http/protobuf": "http", "grpc": "grpc"}  # by protocol
 _PROTOCOL_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 
@@ -18,8 +24,13 @@ class Exporter(SpanExporter):
         protocol = next(filter(None, map(os.environ.get, _PROTOCOL_VARIABLES)), "http/protobuf").strip()
         if protocol not in _PACKAGES:
             raise ValueError(f"the OTLP protocol must be {' or '.join(_PACKAGES)}, and not {protocol!r}")
-        module = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol]}.trace_exporter")
-        self._otlp: SpanExporter = module.OTLPSpanExporter()
+        complaints: list[str] = []
+        logging.getLogger(_HEADER_LOGGER).propagate = False  # It would log a malformed header, and any key in it.
+        with logs.copying_warnings(complaints.append, _HEADER_LOGGER), _without_fork_handlers():
+            module = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol]}.trace_exporter")
+            self._otlp: SpanExporter = module.OTLPSpanExporter()
+        if complaints:
+            raise ValueError("the OTLP headers must be pairs such as name=value, with commas between them")
         self.is_failing = False
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
@@ -29,3 +40,15 @@ class Exporter(SpanExporter):
 
     def shutdown(self) -> None:
         self._otlp.shutdown()
+
+
+@contextlib.contextmanager
+def _without_fork_handlers() -> Iterator[None]:
+    """gRPC's can crash a worker that is started during an export. It reads the variable once, as it initializes."""
+    given = os.environ.get(_FORK_VARIABLE)
+    os.environ[_FORK_VARIABLE] = "false"
+    try:
+        yield
+    finally:
+        del os.environ[_FORK_VARIABLE]
+        os.environ.update({} if given is None else {_FORK_VARIABLE: given})
