@@ -1,7 +1,6 @@
 """Sends spans to the collector that OpenTelemetry's own variables name."""
 
 import contextlib
-import importlib
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -13,7 +12,6 @@ from rollserve import logs
 
 _FORK_VARIABLE = "GRPC_ENABLE_FORK_SUPPORT"
 _HEADER_LOGGER = "opentelemetry.util.re"
-_PACKAGES = {"http/protobuf": "http", "grpc": "grpc"}  # by protocol
 _PROTOCOL_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 
 
@@ -21,14 +19,10 @@ class Exporter(SpanExporter):
     """The OTLP exporter for the chosen protocol, which also remembers whether its last export failed."""
 
     def __init__(self) -> None:
-        protocol = next(filter(None, map(os.environ.get, _PROTOCOL_VARIABLES)), "http/protobuf").strip()
-        if protocol not in _PACKAGES:
-            raise ValueError(f"the OTLP protocol must be {' or '.join(_PACKAGES)}, and not {protocol!r}")
         complaints: list[str] = []
         logging.getLogger(_HEADER_LOGGER).propagate = False  # It would log a malformed header, and any key in it.
         with logs.copying_warnings(complaints.append, _HEADER_LOGGER), _without_fork_handlers():
-            module = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol]}.trace_exporter")
-            self._otlp: SpanExporter = module.OTLPSpanExporter()
+            self._otlp = _otlp_exporter()
         if complaints:
             raise ValueError("the OTLP headers must be pairs such as name=value, with commas between them")
         self.is_failing = False
@@ -40,6 +34,19 @@ class Exporter(SpanExporter):
 
     def shutdown(self) -> None:
         self._otlp.shutdown()
+
+
+def _otlp_exporter() -> SpanExporter:
+    protocol = next(filter(None, map(os.environ.get, _PROTOCOL_VARIABLES)), "http/protobuf").strip()
+    if protocol == "http/protobuf":
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
+
+        return HttpExporter()
+    if protocol == "grpc":
+        from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
+
+        return GrpcExporter()
+    raise ValueError(f"the OTLP protocol must be http/protobuf or grpc, and not {protocol!r}")
 
 
 @contextlib.contextmanager
