@@ -8,7 +8,7 @@ export class Activity {
   #plots = {
     requests: new Plot("Requests/s"),
     errors: new Plot("Errors", "%"),
-    latency: new Plot("Latency", " ms"),
+    latency: new Plot("Latency, ms"),
     rate: new Plot("Tokens/s"),
     running: new Plot("Running"),
     waiting: new Plot("Queued"),
