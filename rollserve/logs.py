@@ -58,10 +58,7 @@ class _Warnings(logging.Handler):
         self._keep = keep
 
     def emit(self, record: logging.LogRecord) -> None:
-        try:
-            self._keep(one_line(record.getMessage()))
-        except Exception:  # As with any handler, a malformed logging call must not fail its caller.
-            self.handleError(record)
+        self._keep(one_line(record.getMessage()))
 
 
 def install(formatter: logging.Formatter) -> None:
@@ -82,8 +79,8 @@ def about(request_id: str) -> Iterator[None]:
 
 
 @contextmanager
-def copying_warnings(keep: Callable[[str], object], logger_name: str = "") -> Iterator[None]:
-    """Gives `keep` each warning or error that is logged in this block, as one line and without secrets."""
+def copying_warnings(keep: Callable[[str], object], logger_name: str = "rollserve") -> Iterator[None]:
+    """Gives `keep` each warning or error that this logger gets in the block, as one line and without secrets."""
     handler, logger = _Warnings(keep), logging.getLogger(logger_name)
     logger.addHandler(handler)
     try:

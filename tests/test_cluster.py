@@ -271,7 +271,7 @@ def test_more_replicas_than_could_ever_run_are_refused(node, remedy):
 
 def test_every_setting_travels_and_nothing_of_the_machine():
     named = set(re.findall(r'"([A-Z]+_[A-Z_]*)"', Path(environment.__file__).read_text()))
-    settings = dict.fromkeys({*named, "HF_MODEL_ID", "HF_TOKEN", "HF_API_TOKEN", "MODEL_SERVER_HOME"}, "")
+    settings = dict.fromkeys({*named, "HF_MODEL_ID", "HF_TOKEN", "HF_API_TOKEN", "MODEL_SERVER_HOME", "OTEL_X"}, "")
     machine = {"PATH": "/bin", "HF_HOME": "/cache", "AWS_SECRET_ACCESS_KEY": "test", "CUDA_VISIBLE_DEVICES": "0"}
     assert "ENABLE_CUDA_GRAPHS" in named
     assert plan_cluster(Flags(model="org/name"), settings | machine).variables == settings

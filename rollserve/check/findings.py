@@ -70,7 +70,7 @@ class Recorder(Notes):
         """Goes around code that `serve` runs too. An exception ends the block, and becomes a finding."""
         self.begin(topic)
         try:
-            with logs.copying_warnings(lambda text: self.add("warning", self.topic, text), "rollserve"):
+            with logs.copying_warnings(lambda text: self.add("warning", self.topic, text)):
                 yield
         except StartupError as error:
             self.add("unchecked" if isinstance(error, UncheckedError) else "blocker", self.topic, str(error))

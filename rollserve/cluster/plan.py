@@ -11,7 +11,7 @@ from rollserve.config.kinds import Address
 from rollserve.errors import StartupError
 
 # Only these variables go to replicas. Others, such as PATH, HF_HOME and AWS's keys, belong to each node.
-_PREFIXES = ("OPTION_", "ARGS_", "SERVING_", "SAGEMAKER_", "HF_MODEL_", "LMCACHE_")
+_PREFIXES = ("OPTION_", "ARGS_", "SERVING_", "OTEL_", "SAGEMAKER_", "HF_MODEL_", "LMCACHE_")
 _NAMES = {
     *(name for name, _ in (*MODEL_FALLBACKS, *BUILT_IN_FALLBACKS)),
     *REFUSED,

@@ -180,7 +180,6 @@ def test_workers_restart_and_the_server_stops_while_a_grpc_collector_hangs(start
         with silent.accept()[0]:  # The export has begun.
             psutil.Process(server.worker_pids[0]).kill()
             eventually(lambda: len(server.worker_pids) == 2)
-            assert "GRPC_ENABLE_FORK_SUPPORT" not in psutil.Process(server.worker_pids[1]).environ()
             server.process.terminate()
             assert server.process.wait(60) == 0
     assert not re.search(r"fork\(\)|SIGSEGV", server.log)

@@ -1,14 +1,13 @@
 """An OpenTelemetry collector on loopback, over HTTP or gRPC."""
 
 import contextlib
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages, trace_service_pb2_grpc as service
 
+from tests.support.mocks import QuietHandler, on_loopback
 from tests.support.server import eventually
 
 
@@ -66,7 +65,7 @@ def _values(attributes):
 def over_http():
     collector = Collector()
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             if (status := collector.status if self.path == "/v1/traces" else 404) == 200:
@@ -74,16 +73,9 @@ def over_http():
             self.send_response(status)
             self.end_headers()
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        collector.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield collector
-        finally:
-            server.shutdown()
+    with on_loopback(Handler) as server:
+        collector.url = server.url
+        yield collector
 
 
 @contextlib.contextmanager

@@ -18,6 +18,22 @@ DUMMY_AWS = {
 }
 
 
+class QuietHandler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+@contextlib.contextmanager
+def on_loopback(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
 @contextlib.contextmanager
 def web_server():
     """Answers from `server.pages`, each path to (status, headers, body), and notes each request in `server.seen`.
@@ -27,7 +43,7 @@ def web_server():
 
     locks = defaultdict(threading.Lock)
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_GET(self):
             server.seen.append(self.path)
             server.authorizations += self.headers.get_all("Authorization", [])
@@ -44,17 +60,9 @@ def web_server():
         def do_HEAD(self):
             self.do_GET()
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.pages, server.seen, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
-        server.authorizations, server.holding = [], locks.__getitem__
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    with on_loopback(Handler) as server:
+        server.pages, server.seen, server.authorizations, server.holding = {}, [], [], locks.__getitem__
+        yield server
 
 
 @contextlib.contextmanager

@@ -1,16 +1,14 @@
 """Sends spans to the collector that OpenTelemetry's own variables name."""
 
-import contextlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from rollserve import logs
 
-_FORK_VARIABLE = "GRPC_ENABLE_FORK_SUPPORT"
 _HEADER_LOGGER = "opentelemetry.util.re"
 _PROTOCOL_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 
@@ -21,7 +19,7 @@ class Exporter(SpanExporter):
     def __init__(self) -> None:
         complaints: list[str] = []
         logging.getLogger(_HEADER_LOGGER).propagate = False  # It would log a malformed header, and any key in it.
-        with logs.copying_warnings(complaints.append, _HEADER_LOGGER), _without_fork_handlers():
+        with logs.copying_warnings(complaints.append, _HEADER_LOGGER):
             self._otlp = _otlp_exporter()
         if complaints:
             raise ValueError("the OTLP headers must be pairs such as name=value, with commas between them")
@@ -43,19 +41,9 @@ def _otlp_exporter() -> SpanExporter:
 
         return HttpExporter()
     if protocol == "grpc":
+        # gRPC's fork handlers can crash a worker that is started during an export.
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "false")
         from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
 
         return GrpcExporter()
     raise ValueError(f"the OTLP protocol must be http/protobuf or grpc, and not {protocol!r}")
-
-
-@contextlib.contextmanager
-def _without_fork_handlers() -> Iterator[None]:
-    """gRPC's can crash a worker that is started during an export. It reads the variable once, as it initializes."""
-    given = os.environ.get(_FORK_VARIABLE)
-    os.environ[_FORK_VARIABLE] = "false"
-    try:
-        yield
-    finally:
-        del os.environ[_FORK_VARIABLE]
-        os.environ.update({} if given is None else {_FORK_VARIABLE: given})
