@@ -66,7 +66,7 @@ def over_http():
     collector = Collector()
 
     class Handler(QuietHandler):
-        def do_POST(self):
+        def do_POST(self):  # noqa: N802
             body = self.rfile.read(int(self.headers["Content-Length"]))
             if (status := collector.status if self.path == "/v1/traces" else 404) == 200:
                 collector.Export(messages.ExportTraceServiceRequest.FromString(body))
