@@ -118,7 +118,7 @@ def test_a_worker_that_keeps_dying_by_itself_is_given_up(deploy):
 
 
 def test_a_model_py_without_a_handler_does_not_keep_streams_from_resuming(start, tmp_path):
-    save_tiny_chat(tmp_path, hidden_size=32, max_position_embeddings=2048)
+    save_tiny_chat(tmp_path, hidden_size=24, max_position_embeddings=2048)
     server = start(write(tmp_path, {"model.py": "HELPER = 1"}))
     options = {"stream": True, "max_new_tokens": 2000, "ignore_eos": True}
     undisturbed, call = server.invoke("a", **options), server.begin("a", **options)
