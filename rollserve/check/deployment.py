@@ -39,7 +39,7 @@ def check_deployment(flags: Flags, environ: Mapping[str, str], host: Host, *, ma
     if placed is None:
         return report
     report.server.settings = effective_settings(server)
-    for note in (*server.notes, *server.unused_notes):
+    for note in server.warnings:
         notes.add("warning", "settings", note)
     with notes.recording("tls"):
         if tls_context(server):
@@ -75,7 +75,7 @@ def _place(
     config = deployment.configure(spec)
     settings = config.settings
     section.settings = effective_settings(settings)
-    for note in (*settings.notes, *(() if config.has_user_code else settings.unused_notes)):
+    for note in config.warnings:
         notes.add("warning", "settings", note)
 
     notes.begin("devices")

@@ -373,6 +373,11 @@ class ModelConfig:
             return self.settings.entrypoint not in ENTRYPOINTS
         return bool(self.sagemaker_script or (self.folder and Path(self.folder, "model.py").is_file()))
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The model's own code may read keys that rollserve does not use."""
+        return self.settings.notes if self.has_user_code else self.settings.warnings
+
 
 # Model keys that config.properties and SERVING_* variables may set for every model.
 SERVER_WIDE_KEYS = (

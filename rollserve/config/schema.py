@@ -48,6 +48,10 @@ class Settings:
     def unused_notes(self) -> tuple[str, ...]:
         return tuple(self.unused.values())
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return *self.notes, *self.unused_notes
+
     @classmethod
     def keys(cls) -> dict[str, Key]:
         return {field.name: field.metadata["key"] for field in dataclasses.fields(cls) if field.metadata}

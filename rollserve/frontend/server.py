@@ -45,7 +45,7 @@ def run_server(flags: Flags, host: Host) -> int:
 async def _serve(deployment: Deployment, host: Host) -> int:
     logs.install(logs.JsonFormatter() if deployment.server.log_format == "json" else logs.TextFormatter())
     logger.info("rollserve %s: %d CPUs, %d GPUs", __version__, host.num_cpus, len(host.gpus))
-    log_settings("server", deployment.server)
+    log_settings("server", deployment.server, deployment.server.warnings)
     if deployment.server.download_dir:  # Workers read this too, from another working folder.
         os.environ["SERVING_DOWNLOAD_DIR"] = os.path.abspath(deployment.server.download_dir)  # noqa: ASYNC240, PTH100
     stop = asyncio.Event()

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
@@ -163,7 +163,7 @@ class Registry:
 
     def _configure(self, pool: Pool, config: ModelConfig) -> None:
         title = f"model {config.label}" + (f" in {config.folder}" if config.folder else "")
-        log_settings(title, config.settings, warn_unused=not config.has_user_code)
+        log_settings(title, config.settings, config.warnings)
         with logs.copying_warnings(pool.placement_warnings.append, Placer.__module__):
             pool.configure(config, self._placer.groups(config.settings))
 
@@ -195,12 +195,12 @@ class Registry:
         return None
 
 
-def log_settings(title: str, settings: Settings, *, warn_unused: bool = True) -> None:
+def log_settings(title: str, settings: Settings, warnings: Iterable[str]) -> None:
     logger.info("%s:%s", printable(title), "" if settings.given else " default settings")
     for entry in settings.given.values():
         logger.info("  %s  (%s)", entry.shown, entry.source)
-    for note in (*settings.notes, *(settings.unused_notes if warn_unused else ())):
-        logger.warning("%s", note)
+    for warning in warnings:
+        logger.warning("%s", warning)
 
 
 async def in_thread(function: Callable[[], T]) -> T:

@@ -19,7 +19,7 @@ from rollserve.frontend.http.tracing import Tracer
 def describe_status(
     registry: Registry, settings: Settings, admission: AdmissionControl, tracer: Tracer | None
 ) -> dict[str, object]:
-    warnings = _warnings(*settings.notes, *settings.unused_notes, *(tracer.warnings if tracer else ()))
+    warnings = _warnings(*settings.warnings, *(tracer.warnings if tracer else ()))
     return {
         "version": __version__,
         "time": time.time(),
@@ -33,10 +33,9 @@ def describe_status(
 
 
 def _model(pool: Pool) -> dict[str, object]:
-    abilities, settings = pool.known_abilities, pool.model.settings
-    unused = () if pool.model.has_user_code else settings.unused_notes
+    abilities = pool.known_abilities
     of_workers = (warning for each in pool.supervisors for warning in each.worker.abilities.warnings)
-    warnings = _warnings(*settings.notes, *unused, *pool.placement_warnings, *of_workers)
+    warnings = _warnings(*pool.model.warnings, *pool.placement_warnings, *of_workers)
     return {
         "name": pool.model.name,
         "version": pool.model.version,
